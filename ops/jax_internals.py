@@ -1,0 +1,19 @@
+"""Every private JAX name that loopgrad uses, each with its reason."""
+
+from jax._src import config, core, xla_bridge
+from jax._src.lib import _jax
+
+# Inside `shard_map`, a primitive's operands must vary over the same mesh axes, or the gradient
+# of a replicated one misses its sum over devices.
+vary_alike = core.auto_insert_reshard
+
+# Asking for devices would start the runtime that the fork check wants to know about.
+runtime_has_started = xla_bridge.backends_are_initialized
+
+# The only mode that keeps int64 arrays while new arrays default to float32.
+explicit_x64_dtypes = config.explicit_x64_dtypes
+
+# The public DLPack functions spend ten times the hand-off's own time on finding a device and
+# a stream. On a CPU there is one of the first and none of the second.
+capsule_to_array = _jax.dlpack_managed_tensor_to_buffer
+array_to_capsule = _jax.buffer_to_dlpack_managed_tensor

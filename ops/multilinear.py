@@ -1,0 +1,121 @@
+"""Linear and bilinear ops whose transposes are written by hand.
+
+Pair an op with a cotangent and it is a scalar form, linear in each of its slots: for a
+convolution, `sum(y * conv(x, w))` with slots `(x, w, y)`. The op and its transposes are that
+form's gradients, each computed from the other slots. They are closed under differentiation, so
+one kernel per slot gives forward mode, reverse mode and every higher order. `jax.custom_vjp`
+would forbid forward mode, hence a primitive.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from loopgrad.ops.jax_internals import vary_alike
+
+
+class Form(Protocol):
+    """The kernels of one op. Hashable; its last slot is the op's result."""
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        """Compute one slot from the others, in their order and their common dtype.
+
+        `blocked` asks for loops over cache-sized pieces. It is set on a single CPU device only:
+        a GPU wants the whole batch, and a loop over a sharded axis would move data.
+        """
+
+
+def apply(form: Form, *operands: Array) -> Array:
+    """Compute the form's last slot."""
+    return _solve_p.bind(*vary_alike(*operands), form=form, slot=len(operands))
+
+
+@dataclass(frozen=True)
+class _Batched:
+    """A form under `vmap`: each marked slot has a new leading axis."""
+
+    form: Form
+    marked: tuple[bool, ...]
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        axes = [0 if marked else None for i, marked in enumerate(self.marked) if i != slot]
+        result = jax.vmap(lambda *xs: self.form.solve(slot, xs, blocked), axes)(*others)
+        return result if self.marked[slot] else result.sum(0)
+
+
+def _whole(*others: Array, form: Form, slot: int) -> Array:
+    return form.solve(slot, others, blocked=False)
+
+
+@functools.partial(jax.jit, static_argnames=("form", "slot"))
+def _eager(*others: Array, form: Form, slot: int) -> Array:
+    return _solve_p.bind(*others, form=form, slot=slot)
+
+
+def _impl(*others: Array, **params: Any) -> Array:
+    with jax.disable_jit(False):
+        return _eager(*others, **params)
+
+
+def _abstract_eval(*avals: Any, **params: Any) -> Any:
+    # Tracing the kernel also carries over the sharding that is part of a type.
+    return jax.make_jaxpr(functools.partial(_whole, **params))(*avals).out_avals[0]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+    terms = [
+        _solve_p.bind(*primals[:i], tangent, *primals[i + 1 :], **params)
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero)
+    ]
+    return _solve_p.bind(*primals, **params), functools.reduce(operator.add, terms)
+
+
+def _transpose(cotangent: Any, *others: Any, form: Form, slot: int) -> list[Array | None]:
+    gradients: list[Array | None] = [None] * len(others)
+    if not isinstance(cotangent, ad.Zero):
+        (unknown,) = (i for i, other in enumerate(others) if ad.is_undefined_primal(other))
+        slots = [*others[:slot], cotangent, *others[slot:]]
+        wanted = unknown + (unknown >= slot)
+        del slots[wanted]
+        gradients[unknown] = _solve_p.bind(*slots, form=form, slot=wanted)
+    return gradients
+
+
+def _batch(
+    others: Sequence[Array], axes: Sequence[int | None], *, form: Form, slot: int
+) -> tuple[Array, int]:
+    moved = [
+        x if axis is None else jax.numpy.moveaxis(x, axis, 0)
+        for x, axis in zip(others, axes, strict=True)
+    ]
+    marked = [axis is not None for axis in axes]
+    marked.insert(slot, True)
+    return _solve_p.bind(*moved, form=_Batched(form, tuple(marked)), slot=slot), 0
+
+
+def _lower_for_cpu(ctx: Any, *others: Any, form: Form, slot: int) -> Any:
+    one_device = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
+    fixed_sizes = all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape)
+
+    def kernel(*xs: Array) -> Array:
+        return form.solve(slot, xs, blocked=one_device and fixed_sizes)
+
+    return mlir.lower_fun(kernel, multiple_results=False)(ctx, *others)
+
+
+_solve_p = Primitive("loopgrad_multilinear")
+_solve_p.def_impl(_impl)
+_solve_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[_solve_p] = _jvp
+ad.primitive_transposes[_solve_p] = _transpose
+batching.primitive_batchers[_solve_p] = _batch
+mlir.register_lowering(_solve_p, mlir.lower_fun(_whole, multiple_results=False))
+mlir.register_lowering(_solve_p, _lower_for_cpu, platform="cpu")
