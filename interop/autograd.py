@@ -1,0 +1,130 @@
+"""The one autograd Function: it applies a kernel, and its rules apply derived kernels.
+
+Because each rule goes through `apply` again, every order and every nesting of transforms
+follows with no further code.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.graph_op import kernel_of, launch, library
+from loopgrad.interop.sketch import AnyKernel
+from loopgrad.interop.steps import Jvp, Mask, Vjp, Vmap, spread
+
+
+def apply(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Run a kernel as a differentiable torch op."""
+    if internals.in_func_transform():
+        return _Transformable.apply(kernel, *tensors)
+    if internals.in_forward_mode() or (
+        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    ):
+        return JaxFunction.apply(kernel, *tensors)
+    return launch(kernel, tensors)
+
+
+def _remember(ctx: Any, kernel: AnyKernel, tensors: Sequence[Any], outputs: Any) -> None:
+    ctx.kernel = kernel
+    ctx.set_materialize_grads(False)
+    whole = [y for y, spec in zip(outputs, kernel.outputs, strict=True) if not spec.differentiable]
+    if whole:
+        ctx.mark_non_differentiable(*whole)
+    wanted = ctx.needs_input_grad[1:]
+    if any(wanted):
+        ctx.save_for_backward(*_only(tensors, kernel.saved_for(wanted)))
+        # `next_functions` has an entry for each tensor argument, and none for a None.
+        ctx.passed = [t is not None for t in tensors] if sum(wanted) > 1 else None
+    if internals.in_forward_mode():
+        ctx.save_for_forward(*tensors)
+
+
+def _only(tensors: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return [t if kept else None for t, kept in zip(tensors, mask, strict=True)]
+
+
+def _asked_for(ctx: Any) -> Mask:
+    """The inputs whose gradients this backward pass will use."""
+    wanted = ctx.needs_input_grad[1:]
+    if ctx.passed is None or internals.dispatch_modes():
+        return wanted
+    edges = spread(ctx.next_functions, ctx.passed)
+    return tuple([w and internals.engine_wants(e[0]) for w, e in zip(wanted, edges, strict=True)])
+
+
+def _apply_derived(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    read = _only(tensors, kernel.reads)
+    if not any(t is not None and internals.is_legacy_batched(t) for t in read):
+        return apply(kernel, read)
+
+    def run(axes: tuple[int | None, ...], plain: list[Any]) -> tuple[Tensor, ...]:
+        batch = next(t.shape[0] for t, axis in zip(plain, axes, strict=True) if axis == 0)
+        return apply(kernel.derive(Vmap(axes), batch), plain)
+
+    return internals.over_legacy_batch(run, read)
+
+
+class JaxFunction(torch.autograd.Function):
+    """Arguments: a kernel, then its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: AnyKernel, *tensors: Any) -> tuple[Tensor, ...]:
+        outputs = launch(kernel, tensors)
+        _remember(ctx, kernel, tensors, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        outputs = ctx.kernel.outputs
+        given = tuple(
+            [c is not None and y.differentiable for c, y in zip(cotangents, outputs, strict=True)]
+        )
+        wanted = _asked_for(ctx)
+        if not (any(given) and any(wanted)):
+            return (None,) * (1 + len(wanted))
+        vjp = ctx.kernel.derive(Vjp(wanted, given))
+        gradients = _apply_derived(vjp, (*ctx.saved_tensors, *compress(cotangents, given)))
+        return None, *spread(gradients, wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        kernel = ctx.kernel
+        pairs = zip(tangents, kernel.inputs, strict=True)
+        step = Jvp(tuple(t is not None and spec.differentiable for t, spec in pairs))
+        # Torch lets a tangent's dtype differ from its primal's; JAX does not.
+        given = [
+            t.to(x.dtype)
+            for t, x in compress(zip(tangents, kernel.inputs, strict=True), step.given)
+        ]
+        pushed = _apply_derived(kernel.derive(step), (*ctx.saved_tensors, *given))
+        return tuple(spread(pushed, step.needed(kernel.outputs)))
+
+
+class _Transformable(JaxFunction):
+    """The same Function in the form that `torch.func` needs, which is slower to apply."""
+
+    @staticmethod
+    def forward(kernel: AnyKernel, *tensors: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return launch(kernel, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _remember(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], kernel: AnyKernel, *tensors: Any) -> Any:
+        outputs = apply(kernel.derive(Vmap(in_dims[1:]), info.batch_size), tensors)
+        return outputs, (0,) * len(outputs)
+
+
+def _apply_operator(*arguments: Any) -> list[Tensor]:
+    """An exported graph calls the operator directly, and is as differentiable as the function."""
+    return list(apply(*kernel_of(*arguments)))
+
+
+library.impl("kernel", _apply_operator, "Autograd")
+library.impl("kernel", _apply_operator, "FuncTorchDynamicLayerFrontMode")

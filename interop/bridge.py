@@ -1,0 +1,68 @@
+"""`from_jax`: a JAX function as a torch op."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from loopgrad.interop.entry import call_with_tensors
+from loopgrad.interop.graph_op import is_observed
+from loopgrad.interop.torch_internals import in_func_transform
+
+
+def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a pure JAX function take and return torch tensors, like a built-in op.
+
+    It is jitted, and differentiable to any order in both modes. Arguments and results may be
+    pytrees. Every leaf that is not an array is static: a new value compiles again. Called with
+    JAX arrays, the op is `fn` itself.
+
+    >>> op = from_jax(lambda x, power: jnp.sum(x**power))
+    >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> op(x, power=3).backward()
+    >>> x.grad
+    tensor([ 3., 12.])
+    """
+    if not callable(fn):
+        raise TypeError(f"`fn` is a {type(fn).__name__}. Pass the JAX function, not its result.")
+    return _Op(fn)
+
+
+def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`from_jax(fn)(*args, **kwargs)`."""
+    if torch.compiler.is_dynamo_compiling():
+        from loopgrad.interop.dynamo import call_in_graph
+
+        return call_in_graph(fn, args, kwargs)
+    return call_with_tensors(fn, args, kwargs)
+
+
+class _Op:
+    """A class, because a closure could not be pickled."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call(self._fn, args, kwargs)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator the op has taken the function's name, so only the op can be found by it.
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (from_jax, (self._fn,))
+
+    def __repr__(self) -> str:
+        return f"from_jax({self._fn!r})"
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's value is at hand, with no device to wait for and no tracer in the way."""
+    if torch.compiler.is_compiling():
+        return False
+    return tensor.is_cpu and not (is_observed([tensor]) or in_func_transform())

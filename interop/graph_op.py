@@ -1,0 +1,129 @@
+"""The operator that stands for a kernel in the graphs of `torch.compile` and `torch.export`.
+
+An operator takes no Python objects, so a graph names a registered recipe by a token, and lists
+the sizes of the kernel's inputs and outputs.
+"""
+
+import functools
+import uuid
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.call import Call, specialise
+from loopgrad.interop.kernel import CACHE_SIZE, Kernel
+from loopgrad.interop.settings import Target, target_for
+from loopgrad.interop.sketch import AnyKernel, Sketch
+from loopgrad.interop.specs import Spec
+from loopgrad.interop.steps import Mask, Specs, Step, spread
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+
+class _Recipe(NamedTuple):
+    """A kernel without its sizes."""
+
+    call: Call
+    steps: tuple[Step, ...]
+    passed: Mask  # the inputs that the operator gets
+    kinds: tuple[tuple[int, torch.dtype], ...]  # the rank and dtype of each input, then output
+
+
+# A graph may outlive everything else that knows its function, so recipes stay. They hold no
+# executables. Tokens are random, so that a graph from another process cannot hit a wrong one.
+_tokens: dict[_Recipe, str] = {}
+_recipes: dict[str, _Recipe] = {}
+
+
+def is_observed(tensors: Sequence[Any]) -> bool:
+    """Whether a tracer or a tensor subclass has to see the call as an operator."""
+    return bool(internals.dispatch_modes()) or not _PLAIN.issuperset(map(type, tensors))
+
+
+def launch(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Compute a kernel's outputs, outside autograd."""
+    if isinstance(kernel, Kernel) and not is_observed(tensors):
+        return kernel.run(tensors)
+    specs = (*kernel.inputs, *kernel.outputs)
+    kinds = tuple((len(shape), dtype) for shape, dtype in specs)
+    recipe = _Recipe(kernel.call, kernel.steps, tuple(t is not None for t in tensors), kinds)
+    token = _tokens.setdefault(recipe, uuid.uuid4().hex)
+    _recipes[token] = recipe
+    sizes = [size for spec in specs for size in spec.shape]
+    given = [t for t in tensors if t is not None]
+    with internals.below_autograd():
+        return tuple(torch.ops.loopgrad.kernel(token, sizes, given, kernel.target.device))
+
+
+def kernel_of(
+    token: str, sizes: Sequence[Any], tensors: Sequence[Tensor], device: torch.device
+) -> tuple[AnyKernel, list[Any]]:
+    """The kernel that an operator call stands for, and its inputs."""
+    recipe, target = _recipe(token), target_for(device)
+    if all(isinstance(size, int) for size in sizes):
+        kernel: AnyKernel = _rebuild(token, tuple(sizes), target)
+    else:
+        kernel = Sketch(recipe.call, recipe.steps, *_signature(recipe, sizes), target)
+    return kernel, spread(tensors, recipe.passed)
+
+
+def _recipe(token: str) -> _Recipe:
+    if token not in _recipes:
+        raise RuntimeError(
+            "This graph calls a loopgrad op that was traced in another process, and a graph "
+            "cannot hold the JAX function. Save the model's state_dict and export it again here."
+        )
+    return _recipes[token]
+
+
+def _signature(recipe: _Recipe, sizes: Sequence[Any]) -> tuple[Specs, Specs]:
+    rest = iter(sizes)
+    specs = tuple(Spec(tuple(islice(rest, rank)), dtype) for rank, dtype in recipe.kinds)
+    return specs[: len(recipe.passed)], specs[len(recipe.passed) :]
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _rebuild(token: str, sizes: tuple[int, ...], target: Target) -> Kernel:
+    recipe = _recipe(token)
+    inputs, promised = _signature(recipe, sizes)
+    kernel = _replay(recipe.call, recipe.steps, inputs, target)
+    if kernel.outputs != promised:
+        raise RuntimeError(
+            f"For inputs {list(inputs)}, the function returns {list(kernel.outputs)}, but the "
+            f"compiled graph expects {list(promised)}: its result's shape or dtype depends on a "
+            "test of a dynamic size. Pass dynamic=False to torch.compile."
+        )
+    return kernel
+
+
+def _replay(call: Call, steps: tuple[Step, ...], inputs: Specs, target: Target) -> Kernel:
+    if not steps:
+        return specialise(call, inputs, target)[0]
+    parent_inputs, batch = steps[-1].parent_inputs(inputs)
+    return _replay(call, steps[:-1], parent_inputs, target).derive(steps[-1], batch)
+
+
+def _run(token: str, sizes: list[int], tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    kernel = _rebuild(token, tuple(sizes), target_for(device))
+    return list(kernel.run(spread(tensors, _recipe(token).passed)))
+
+
+def _fake(
+    token: str, sizes: list[Any], tensors: list[Tensor], device: torch.device
+) -> list[Tensor]:
+    _, outputs = _signature(_recipe(token), sizes)
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs]
+
+
+# `torch.library.custom_op` would give zeros in forward mode, so the kernels are registered by hand.
+library = torch.library.Library("loopgrad", "DEF")
+library.define(
+    "kernel(str token, SymInt[] sizes, Tensor[] tensors, Device device) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
+)
+library.impl("kernel", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("loopgrad::kernel", _fake, lib=library)

@@ -1,0 +1,29 @@
+"""What must be arranged for the whole process before JAX's runtime starts."""
+
+import os
+
+from loopgrad.ops.jax_internals import runtime_has_started
+
+_forked_from_runtime = False
+
+
+def prepare() -> None:
+    """Leave the card's memory to torch, and watch for forks."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
+
+
+def check_not_forked() -> None:
+    """Refuse to wait for XLA threads that a fork has left behind."""
+    if _forked_from_runtime:
+        raise RuntimeError(
+            "This process was forked after JAX had started, so a loopgrad op would hang in it. "
+            "Start it with 'spawn' instead: DataLoader(..., multiprocessing_context='spawn') "
+            "or multiprocessing.get_context('spawn')."
+        )
+
+
+def _note_fork() -> None:
+    global _forked_from_runtime
+    _forked_from_runtime = runtime_has_started()

@@ -1,0 +1,47 @@
+"""The JAX settings under which a kernel is traced, compiled and run.
+
+They are entered per call and per thread, so JAX's global settings never change, and backward,
+which may run on another thread, sees what forward saw.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from enum import Enum
+from typing import NamedTuple
+
+import jax
+import torch
+
+from loopgrad.ops.jax_internals import explicit_x64_dtypes
+
+
+class Width(Enum):
+    """How JAX treats 64-bit dtypes."""
+
+    NARROW = "no 64-bit arrays"
+    WIDE = "64-bit arrays, and new arrays default to them"
+    EXPLICIT = "64-bit arrays, but new arrays default to 32 bits"
+
+
+class Target(NamedTuple):
+    """Where a kernel runs, and how exact its float32 products are there."""
+
+    device: torch.device
+    precision: str
+
+
+def target_for(device: torch.device) -> Target:
+    """Follow torch's TF32 switch for matmuls: JAX's own default would always use TF32."""
+    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return Target(device, "tensorfloat32" if tf32 else "highest")
+
+
+@contextlib.contextmanager
+def entered(target: Target, width: Width) -> Iterator[None]:
+    """Make these JAX's settings on this thread."""
+    with (
+        jax.enable_x64(width is Width.WIDE),
+        explicit_x64_dtypes("allow") if width is Width.EXPLICIT else contextlib.nullcontext(),
+        jax.default_matmul_precision(target.precision),
+    ):
+        yield

@@ -1,0 +1,36 @@
+"""What stands in for a kernel while torch traces a graph with dynamic sizes."""
+
+from dataclasses import dataclass
+
+from loopgrad.interop.call import Call
+from loopgrad.interop.kernel import Kernel
+from loopgrad.interop.settings import Target
+from loopgrad.interop.steps import Mask, Specs, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    """A kernel's signature. The kernel itself is traced when the graph runs, at the real sizes.
+
+    The function may branch on a size, so a sketch must assume that every input is read.
+    """
+
+    call: Call
+    steps: tuple[Step, ...]
+    inputs: Specs
+    outputs: Specs
+    target: Target
+
+    @property
+    def reads(self) -> Mask:
+        return (True,) * len(self.inputs)
+
+    def saved_for(self, wanted: Mask) -> Mask:
+        return self.reads
+
+    def derive(self, step: Step, batch: int | None = None) -> "Sketch":
+        inputs, outputs = step.signature(self.inputs, self.outputs, batch)
+        return Sketch(self.call, (*self.steps, step), inputs, outputs, self.target)
+
+
+AnyKernel = Kernel | Sketch

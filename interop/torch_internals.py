@@ -1,0 +1,67 @@
+"""Every private torch name that loopgrad uses, each with its reason."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+# An autograd Function that `torch.func` accepts is slower to apply, so it is used only there.
+in_func_transform = torch._C._are_functorch_transforms_active
+
+# Fake tensors, `make_fx` and FLOP counters see dispatched ops only.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+
+# Keeps our operator's autograd kernel from running again inside itself.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+# Dynamo can trace torch's pytrees, but not JAX's.
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+
+# Forward mode stands in for a missing tangent with a tensor that has no memory.
+is_zero_tensor = Tensor._is_zerotensor
+
+# `is_grads_batched` and `jacobian(vectorize=True)` use an older vmap that ignores vmap rules.
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, which `no_grad` does not turn off."""
+    return forward_ad._current_level >= 0
+
+
+def engine_wants(node: Any) -> bool:
+    """Whether the running backward pass goes on to this node; `needs_input_grad` cannot tell."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # A leaf that `autograd.grad` asks for, or no engine at all.
+        return True
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A dynamic size's present value, read without tying the compiled graph to it."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return int(size if hint is None else hint)
+
+
+def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Have Dynamo run `fn` on fake tensors, with pytrees in and out, and not read its code."""
+    from torch import _dynamo
+
+    return _dynamo.nonstrict_trace(fn)
+
+
+def over_legacy_batch(
+    run: Callable[[tuple[int | None, ...], list[Any]], Sequence[Tensor]], tensors: Sequence[Any]
+) -> tuple[Tensor, ...]:
+    """Call `run(axes, tensors)` with the older vmap's batch as a real first axis."""
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    axes = tuple(0 if t is not None and is_legacy_batched(t) else None for t in tensors)
+    plain = [
+        t if axis is None else torch._remove_batch_dim(t, level, 0, 0)
+        for t, axis in zip(tensors, axes, strict=True)
+    ]
+    return tuple(torch._add_batch_dim(t, 0, level) for t in run(axes, plain))
