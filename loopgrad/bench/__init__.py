@@ -1,1 +1,1 @@
-"""x"""
+"""The benchmark harness behind `loopgrad bench`."""

@@ -1,0 +1,92 @@
+"""The `loopgrad` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from loopgrad import doctor, machine
+from loopgrad.bench import report
+from loopgrad.bench.measure import Disagreement, measure_in_new_process
+from loopgrad.bench.workloads import WORKLOADS
+from loopgrad.interop.handoff import jax_device
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    parser = argparse.ArgumentParser(prog="loopgrad", description="Measure and check loopgrad.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check the installation on every device")
+    bench = commands.add_parser("bench", help="time forward plus backward beside plain torch")
+    bench.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        type=_workloads,
+        help=f"workloads, or the start of their names (default: all of {', '.join(WORKLOADS)})",
+    )
+    bench.add_argument("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
+    bench.add_argument("--json", type=_writable, metavar="FILE", help="also save the results")
+    bench.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    options = parser.parse_args(argv)
+    if options.command == "doctor":
+        return 0 if doctor.examine() else 1
+    names = list(dict.fromkeys(name for group in options.names for name in group))
+    return _bench(names or list(WORKLOADS), options.device, options.json, not options.eager_only)
+
+
+def _bench(names: list[str], device: torch.device, file: Path | None, compiled: bool) -> int:
+    rows = []
+    for count, name in enumerate(names, 1):
+        print(f"[{count}/{len(names)}] {name}", file=sys.stderr, flush=True)
+        try:
+            rows.append(measure_in_new_process(name, device, compiled))
+        except Disagreement as error:
+            print(f"{name} was not timed: {error}", file=sys.stderr)
+    if rows:
+        results = report.collect(rows, device)
+        report.show(results)
+        if file is not None:
+            report.save(results, file)
+    return 0 if len(rows) == len(names) else 1
+
+
+def _workloads(text: str) -> list[str]:
+    names = [text] if text in WORKLOADS else [name for name in WORKLOADS if name.startswith(text)]
+    if not names:
+        raise argparse.ArgumentTypeError(
+            f"there is no workload {text!r}; choose from {', '.join(WORKLOADS)}"
+        )
+    return names
+
+
+def _device(text: str) -> torch.device:
+    present = {str(device): device for device in machine.devices()}
+    device = present.get("cuda:0" if text == "cuda" else text)
+    if device is None:
+        raise argparse.ArgumentTypeError(
+            f"torch has no device {text!r} here; choose from {', '.join(present)}, "
+            "or run `loopgrad doctor`"
+        )
+    try:
+        jax_device(device)
+    except RuntimeError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return device
+
+
+def _writable(text: str) -> Path:
+    """Checked before the run, so that minutes of measurements are not lost after it."""
+    path = Path(text).expanduser()
+    if (
+        path.is_dir()
+        or not path.parent.is_dir()
+        or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise argparse.ArgumentTypeError(
+            f"cannot write {text!r}; name a file in a folder that exists and is writable"
+        )
+    return path
