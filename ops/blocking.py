@@ -1,12 +1,12 @@
 """Run a kernel that is written for one image over a batch, in steps that fit a CPU's cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array, lax
 
 # Below this many elements of working memory, a loop step costs more than its work.
-_SMALLEST_STEP = 1 << 16
+_SMALLEST_STEP = 1 << 18
 
 
 def images_per_step(work: int) -> int:
@@ -24,11 +24,40 @@ def per_image(kernel: Callable[..., Array], *batches: Array, blocked: bool, work
 
 def sum_in_steps(total: Callable[..., Array], *arrays: Array, step: int) -> Array:
     """Add up `total` over pieces of the arrays' first axis, `step` entries at a time."""
-    steps, rest = divmod(arrays[0].shape[0], step)
-    first = rest or step
-    result = total(*(x[:first] for x in arrays))
-    steps -= rest == 0
-    if steps < 1:
-        return result
-    pieces = [x[first:].reshape(steps, step, *x.shape[1:]) for x in arrays]
-    return lax.scan(lambda so_far, piece: (so_far + total(*piece), None), result, pieces)[0]
+    first, rest = _pieces(arrays, step)
+    if rest is None:
+        return total(*first)
+    return lax.scan(lambda so_far, piece: (so_far + total(*piece), None), total(*first), rest)[0]
+
+
+def map_in_steps(part: Callable[..., Array], *vectors: Array, step: int) -> Array:
+    """Join the vectors that `part` makes of pieces of these, `step` entries at a time."""
+    first, rest = _pieces(vectors, step)
+    if rest is None:
+        return part(*first)
+    return jax.numpy.concatenate([part(*first), lax.map(lambda xs: part(*xs), rest).ravel()])
+
+
+def _pieces(arrays: Sequence[Array], step: int) -> tuple[Sequence[Array], list[Array] | None]:
+    """A first piece of up to `step` entries, and the stack of full pieces after it."""
+    size = arrays[0].shape[0]
+    if not isinstance(size, int) or size <= step:  # A symbolic size gives no count of steps.
+        return arrays, None
+    steps = (size - 1) // step
+    first = size - steps * step
+    return [x[:first] for x in arrays], [
+        x[first:].reshape(steps, step, *x.shape[1:]) for x in arrays
+    ]
+
+
+def reshape(image: Array, *shape: int) -> Array:
+    """Reshape one image. Plain `reshape` refuses when its batch is explicitly sharded."""
+    sharding = jax.typeof(image).sharding
+    if not sharding.mesh.explicit_axes:
+        return image.reshape(shape)
+    return image.reshape(shape, out_sharding=sharding.update(spec=jax.P()))
+
+
+def reshape_images(x: Array, *shape: int) -> Array:
+    """Reshape every image of a batch."""
+    return jax.vmap(lambda image: reshape(image, *shape))(x)

@@ -1,13 +1,16 @@
 """A Gaussian kernel density estimate in memory linear in its inputs."""
 
-import functools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from numpy.polynomial import Polynomial
 
-from loopgrad.ops.blocking import sum_in_steps
+from loopgrad.ops import multilinear
+from loopgrad.ops.blocking import map_in_steps, sum_in_steps
 from loopgrad.ops.checks import check_rank
 from loopgrad.ops.dtypes import promote, widen
 
@@ -40,25 +43,63 @@ def _estimate(samples: Array, points: Array, bandwidth: Array) -> Array:
     samples, points = widen(samples), widen(points)
     bandwidth = bandwidth.reshape(()).astype(points.dtype)
     scale = jnp.where(bandwidth > 0, math.sqrt(0.5), math.nan) / bandwidth
-    bells = lax.platform_dependent(
-        samples,
-        points,
-        scale,
-        cpu=functools.partial(_sum_bells, pairs=_PAIRS_ON_CPU),
-        default=functools.partial(_sum_bells, pairs=_PAIRS_ELSEWHERE),
-    )
+    bells = multilinear.apply(_Bells((1.0,)), jnp.ones_like(samples), samples, points, scale)
     count = jnp.asarray(samples.shape[0], points.dtype)
     return (bells * (scale / count / math.sqrt(math.pi))).astype(dtype)
 
 
-def _sum_bells(samples: Array, points: Array, scale: Array, pairs: int) -> Array:
-    @jax.checkpoint  # Backward computes a step's pairs again, where it would have kept them all.
-    def part(some: Array) -> Array:
-        # Subtracting before scaling keeps the digits of data far from zero.
-        z = (points[None, :] - some[:, None]) * scale
-        # XLA's CPU reduction is slower than this product with ones.
-        return jnp.matmul(jnp.ones_like(some), jnp.exp(-z * z), precision="highest")
+@dataclass(frozen=True)
+class _Bells:
+    """The sum of `u[i] * v[j] * polynomial(z) * exp(-z * z)`, where `z = (p[j] - s[i]) * scale`.
 
-    if not all(isinstance(x.shape[0], int) for x in (samples, points)):
-        return part(samples)  # A symbolic size gives no count of steps.
-    return sum_in_steps(part, samples, step=max(_FEWEST_SAMPLES, pairs // max(1, points.shape[0])))
+    The slots are u and v; the parameters are s, p and scale. Every derivative is such a sum with
+    another polynomial, so no order has to keep the pairs, as autodiff of a loop would.
+    """
+
+    polynomial: tuple[float, ...]  # lowest power first
+    slots = 2
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        weights, samples, points, scale = others
+        pairs, count = _PAIRS_ON_CPU if blocked else _PAIRS_ELSEWHERE, points.shape[0]
+        step = max(_FEWEST_SAMPLES, pairs // max(1, count) if isinstance(count, int) else 0)
+
+        # Subtracting before scaling keeps the digits of data far from zero.
+        def onto_points(some: Array, their_weights: Array) -> Array:
+            return self._weighted_sum(
+                their_weights, (points[None, :] - some[:, None]) * scale, blocked
+            )
+
+        def onto_samples(some: Array) -> Array:
+            return self._weighted_sum(weights, (points[:, None] - some[None, :]) * scale, blocked)
+
+        if slot == 1:
+            return sum_in_steps(onto_points, samples, weights, step=step)
+        return map_in_steps(onto_samples, samples, step=step)
+
+    def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
+        weights, samples, points, scale = others
+        own, z = Polynomial(self.polynomial), Polynomial([0, 1])
+        slope = own.deriv() - 2 * z * own
+
+        def summed(polynomial: Polynomial, by: Array) -> Array:
+            form = _Bells(tuple(map(float, polynomial.coef)))
+            return multilinear.apply(form, by, samples, points, scale, slot=slot)
+
+        if which == 3:
+            return summed(z * slope, weights) * (tangent / scale)
+        change = tangent * (-scale if which == 1 else scale)
+        if which == slot + 1:  # The positions that move are the ones that the result lies on.
+            return summed(slope, weights) * change
+        return summed(slope, weights * change)
+
+    def _weighted_sum(self, weights: Array, z: Array, blocked: bool) -> Array:
+        # Past the clip the bell is zero anyway, and the polynomial could overflow.
+        z = jnp.clip(z, -30, 30)
+        factor: Array | float = self.polynomial[-1]
+        for coefficient in self.polynomial[-2::-1]:
+            factor = factor * z + coefficient
+        bells = factor * jnp.exp(-z * z)
+        if blocked:  # XLA's CPU reductions are slower than a product with a vector on the left.
+            return jnp.matmul(weights, bells, precision="highest")
+        return (weights[:, None] * bells).sum(0)

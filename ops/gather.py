@@ -34,6 +34,8 @@ class Gather:
     `index` is flat and in range. Tables compare by content, so equal ones share their kernels.
     """
 
+    slots = 2
+
     def __init__(self, index: np.ndarray, sources: int) -> None:
         self.index = np.array(index, np.int32)
         self.sources = sources

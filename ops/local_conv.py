@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops import multilinear
-from loopgrad.ops.blocking import per_image
+from loopgrad.ops.blocking import per_image, reshape
 from loopgrad.ops.checks import check_rank
 from loopgrad.ops.dtypes import promote, widen
 from loopgrad.ops.gather import take
@@ -53,6 +53,7 @@ class _LocalConv:
 
     kh: int
     kw: int
+    slots = 3
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         image = others[1] if slot == 0 else others[0]
@@ -104,7 +105,7 @@ class _LocalConv:
 
         p, q = np.indices((self.kh, self.kw), np.int32)
         by_tap = self._cropped(lax.map(one_tap, (p * pitch + q).ravel()), height, width)
-        return by_tap.transpose(1, 2, 0).reshape(height * width, self.kh, self.kw)
+        return reshape(by_tap.transpose(1, 2, 0), height * width, self.kh, self.kw)
 
     def _kernel_gradient_by_rows(self, x: Array, y: Array) -> Array:
         """Multiply each row by the rows that its window covers, and read the product's band.
@@ -135,7 +136,7 @@ class _LocalConv:
         return lax.fori_loop(1, self.kh, lambda p, total: total + row(p), row(0))
 
     def _by_tap(self, kernels: Array, height: int, width: int) -> Array:
-        return kernels.reshape(height, width, self.kh * self.kw).transpose(2, 0, 1)
+        return reshape(kernels, height, width, self.kh * self.kw).transpose(2, 0, 1)
 
     def _padded(self, planes: Array) -> Array:
         """Zeros on every side, and one more row for the last shifts to run into."""
@@ -147,10 +148,10 @@ class _LocalConv:
         return _flat(jnp.pad(planes, ((0, 0), (0, 0), (0, self.kw - 1))))
 
     def _cropped(self, flat: Array, height: int, width: int) -> Array:
-        planes = lax.optimization_barrier(flat).reshape(flat.shape[0], height, width + self.kw - 1)
+        planes = reshape(lax.optimization_barrier(flat), flat.shape[0], height, width + self.kw - 1)
         return planes[:, :, :width]
 
 
 def _flat(planes: Array) -> Array:
     count, height, width = planes.shape
-    return lax.optimization_barrier(planes.reshape(count, height * width))
+    return lax.optimization_barrier(reshape(planes, count, height * width))

@@ -9,7 +9,7 @@ would forbid forward mode, hence a primitive.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,29 +24,53 @@ from loopgrad.ops.jax_internals import vary_alike
 class Form(Protocol):
     """The kernels of one op. Hashable; its last slot is the op's result."""
 
+    @property
+    def slots(self) -> int:
+        """How many slots there are. Further operands are parameters, as in `Varying`."""
+
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
-        """Compute one slot from the others, in their order and their common dtype.
+        """Compute one slot from the other slots, in their order, and then the parameters.
 
         `blocked` asks for loops over cache-sized pieces. It is set on a single CPU device only:
         a GPU wants the whole batch, and a loop over a sharded axis would move data.
         """
 
 
-def apply(form: Form, *operands: Array) -> Array:
-    """Compute the form's last slot."""
-    return _solve_p.bind(*vary_alike(*operands), form=form, slot=len(operands))
+class Varying(Form, Protocol):
+    """A form that also depends, in any smooth way, on floating-point parameters."""
+
+    def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
+        """The change in `solve(slot, others)` when the parameter `others[which]` changes."""
+
+
+def apply(form: Form, *others: Array, slot: int = -1) -> Array:
+    """Compute a slot of the form, by default its last."""
+    return _solve_p.bind(*vary_alike(*others), form=form, slot=slot % form.slots)
 
 
 @dataclass(frozen=True)
 class _Batched:
-    """A form under `vmap`: each marked slot has a new leading axis."""
+    """A form under `vmap`: each marked slot or parameter has a new leading axis."""
 
-    form: Form
+    form: Any
     marked: tuple[bool, ...]
 
+    @property
+    def slots(self) -> int:
+        return self.form.slots
+
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        return self._map(lambda *xs: self.form.solve(slot, xs, blocked), slot, others)
+
+    def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
+        def single(*xs: Array) -> Array:
+            return self.form.vary(slot, xs[:-1], which, xs[-1])
+
+        return self._map(single, slot, [*others, tangent], which)
+
+    def _map(self, fn: Callable[..., Array], slot: int, xs: Sequence[Array], *like: int) -> Array:
         axes = [0 if marked else None for i, marked in enumerate(self.marked) if i != slot]
-        result = jax.vmap(lambda *xs: self.form.solve(slot, xs, blocked), axes)(*others)
+        result = jax.vmap(fn, [*axes, *(axes[i] for i in like)])(*xs)
         return result if self.marked[slot] else result.sum(0)
 
 
@@ -69,13 +93,17 @@ def _abstract_eval(*avals: Any, **params: Any) -> Any:
     return jax.make_jaxpr(functools.partial(_whole, **params))(*avals).out_avals[0]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, form: Any, slot: int
+) -> tuple[Array, Array]:
     terms = [
-        _solve_p.bind(*primals[:i], tangent, *primals[i + 1 :], **params)
+        apply(form, *primals[:i], tangent, *primals[i + 1 :], slot=slot)
+        if i < form.slots - 1
+        else form.vary(slot, primals, i, tangent)
         for i, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero)
     ]
-    return _solve_p.bind(*primals, **params), functools.reduce(operator.add, terms)
+    return apply(form, *primals, slot=slot), functools.reduce(operator.add, terms)
 
 
 def _transpose(cotangent: Any, *others: Any, form: Form, slot: int) -> list[Array | None]:

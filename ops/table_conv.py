@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from loopgrad.ops import multilinear
-from loopgrad.ops.blocking import images_per_step, per_image, sum_in_steps
+from loopgrad.ops.blocking import images_per_step, per_image, reshape, reshape_images, sum_in_steps
 from loopgrad.ops.checks import check_rank
 from loopgrad.ops.dtypes import accumulator, promote
 from loopgrad.ops.gather import Gather
@@ -51,14 +51,14 @@ def _check_image(x: Array, taps: TapTable) -> None:
 
 
 def _planes(x: Array) -> Array:
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return reshape_images(x, x.shape[1], math.prod(x.shape[2:]))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _expand(x: Array, taps: TapTable) -> Array:
     (height, width), (kh, kw) = taps.output_shape, taps.kernel_size
     expanded = multilinear.apply(taps._by_patch, _planes(x))
-    return expanded.reshape(*x.shape[:2], height * kh, width * kw)
+    return reshape_images(expanded, x.shape[1], height * kh, width * kw)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -66,7 +66,7 @@ def _convolve(x: Array, taps: TapTable, weight: Array, bias: Array | None) -> Ar
     x, weight, *biases = promote(x=x, weight=weight, **({} if bias is None else {"bias": bias}))
     form = _TableConv(taps._by_tap, math.prod(taps.kernel_size))
     y = multilinear.apply(form, _planes(x), _planes(weight))
-    y = y.reshape(*y.shape[:2], *taps.output_shape)
+    y = reshape_images(y, y.shape[1], *taps.output_shape)
     if bias is None:
         return y
     # Widened, so that the bias's gradient is summed in the wide dtype.
@@ -84,6 +84,7 @@ class _TableConv:
 
     gather: Gather
     taps: int
+    slots = 3
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         kernel = (self._image_gradient, self._weight_gradient, self._forward)[slot]
@@ -91,7 +92,7 @@ class _TableConv:
 
     def _columns(self, image: Array) -> Array:
         rows = image.shape[0] * self.taps
-        return self.gather.read(image).reshape(rows, self.gather.index.size // self.taps)
+        return reshape(self.gather.read(image), rows, self.gather.index.size // self.taps)
 
     def _work(self, channels: int) -> int:
         return channels * self.gather.index.size
@@ -109,7 +110,7 @@ class _TableConv:
 
         def one(image: Array) -> Array:
             columns = _contract("ko,op->kp", matrix, image)
-            return self.gather.sum_readers(columns.reshape(channels, self.gather.index.size))
+            return self.gather.sum_readers(reshape(columns, channels, self.gather.index.size))
 
         return per_image(one, y, blocked=blocked, work=self._work(channels))
 

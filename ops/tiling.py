@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from loopgrad.ops.blocking import reshape_images
 from loopgrad.ops.checks import per_axis
 
 Order = Literal["CRD", "DCR"]
@@ -62,17 +63,17 @@ def _interleaving(rank: int, order: Order) -> list[int]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _spread(x: Array, blocks: tuple[int, ...], order: Order) -> Array:
-    batch, channels, *sizes = x.shape
+    _, channels, *sizes = x.shape
     maps = channels // math.prod(blocks)
     depth = (maps, *blocks) if order == "CRD" else (*blocks, maps)
-    tiles = x.reshape(batch, *depth, *sizes).transpose(_interleaving(len(blocks), order))
-    return tiles.reshape(batch, maps, *(size * b for size, b in zip(sizes, blocks, strict=True)))
+    tiles = reshape_images(x, *depth, *sizes).transpose(_interleaving(len(blocks), order))
+    return reshape_images(tiles, maps, *(size * b for size, b in zip(sizes, blocks, strict=True)))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _collect(x: Array, blocks: tuple[int, ...], order: Order) -> Array:
-    batch, maps, *sizes = x.shape
+    _, maps, *sizes = x.shape
     coarse = [size // b for size, b in zip(sizes, blocks, strict=True)]
-    tiles = x.reshape(batch, maps, *(n for pair in zip(coarse, blocks, strict=True) for n in pair))
+    tiles = reshape_images(x, maps, *(n for pair in zip(coarse, blocks, strict=True) for n in pair))
     stacked = tiles.transpose(np.argsort(_interleaving(len(blocks), order)).tolist())
-    return stacked.reshape(batch, maps * math.prod(blocks), *coarse)
+    return reshape_images(stacked, maps * math.prod(blocks), *coarse)
