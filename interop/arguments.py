@@ -46,7 +46,7 @@ def check_arguments(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
                 f"`{name}` is a JAX array, but `{next(iter(tensors))}` is a torch tensor. "
                 "Pass one framework's arrays: torch.from_dlpack converts without a copy."
             )
-        elif not isinstance(leaf, np.ndarray):
+        elif not isinstance(leaf, np.ndarray | torch.SymInt | torch.SymFloat):
             _check_static(name, leaf)
 
 

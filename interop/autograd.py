@@ -4,6 +4,8 @@ Because each rule goes through `apply` again, every order and every nesting of t
 follows with no further code.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -13,17 +15,17 @@ from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.graph_op import kernel_of, launch, library
-from loopgrad.interop.sketch import AnyKernel
-from loopgrad.interop.steps import Jvp, Mask, Vjp, Vmap, spread
+from loopgrad.interop.sketch import AnyKernel, Sketch
+from loopgrad.interop.steps import Jvp, Mask, Vmap, spread
 
 
 def apply(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     """Run a kernel as a differentiable torch op."""
     if internals.in_func_transform():
         return _Transformable.apply(kernel, *tensors)
-    if internals.in_forward_mode() or (
-        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    ):
+    if (
+        torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
+    ) or internals.in_forward_mode():
         return JaxFunction.apply(kernel, *tensors)
     return launch(kernel, tensors)
 
@@ -31,11 +33,10 @@ def apply(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
 def _remember(ctx: Any, kernel: AnyKernel, tensors: Sequence[Any], outputs: Any) -> None:
     ctx.kernel = kernel
     ctx.set_materialize_grads(False)
-    whole = [y for y, spec in zip(outputs, kernel.outputs, strict=True) if not spec.differentiable]
-    if whole:
-        ctx.mark_non_differentiable(*whole)
+    if False in kernel.differentiable:
+        ctx.mark_non_differentiable(*compress(outputs, map(operator.not_, kernel.differentiable)))
     wanted = ctx.needs_input_grad[1:]
-    if any(wanted):
+    if True in wanted:
         ctx.save_for_backward(*_only(tensors, kernel.saved_for(wanted)))
         # `next_functions` has an entry for each tensor argument, and none for a None.
         ctx.passed = [t is not None for t in tensors] if sum(wanted) > 1 else None
@@ -45,6 +46,9 @@ def _remember(ctx: Any, kernel: AnyKernel, tensors: Sequence[Any], outputs: Any)
 
 def _only(tensors: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
     return [t if kept else None for t, kept in zip(tensors, mask, strict=True)]
+
+
+_is_given = functools.partial(operator.is_not, None)
 
 
 def _asked_for(ctx: Any) -> Mask:
@@ -58,7 +62,7 @@ def _asked_for(ctx: Any) -> Mask:
 
 def _apply_derived(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     read = _only(tensors, kernel.reads)
-    if not any(t is not None and internals.is_legacy_batched(t) for t in read):
+    if not any(map(internals.is_legacy_batched, filter(_is_given, read))):
         return apply(kernel, read)
 
     def run(axes: tuple[int | None, ...], plain: list[Any]) -> tuple[Tensor, ...]:
@@ -79,16 +83,12 @@ class JaxFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        outputs = ctx.kernel.outputs
-        given = tuple(
-            [c is not None and y.differentiable for c, y in zip(cotangents, outputs, strict=True)]
-        )
-        wanted = _asked_for(ctx)
-        if not (any(given) and any(wanted)):
+        kernel, wanted = ctx.kernel, _asked_for(ctx)
+        given = tuple([c is not None for c in _only(cotangents, kernel.differentiable)])
+        if True not in given or True not in wanted:
             return (None,) * (1 + len(wanted))
-        vjp = ctx.kernel.derive(Vjp(wanted, given))
-        gradients = _apply_derived(vjp, (*ctx.saved_tensors, *compress(cotangents, given)))
-        return None, *spread(gradients, wanted)
+        inputs = (*ctx.saved_tensors, *compress(cotangents, given))
+        return None, *spread(_apply_derived(kernel.vjp(wanted, given), inputs), wanted)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
@@ -101,7 +101,7 @@ class JaxFunction(torch.autograd.Function):
             for t, x in compress(zip(tangents, kernel.inputs, strict=True), step.given)
         ]
         pushed = _apply_derived(kernel.derive(step), (*ctx.saved_tensors, *given))
-        return tuple(spread(pushed, step.needed(kernel.outputs)))
+        return tuple(spread(pushed, kernel.differentiable))
 
 
 class _Transformable(JaxFunction):
@@ -117,6 +117,8 @@ class _Transformable(JaxFunction):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], kernel: AnyKernel, *tensors: Any) -> Any:
+        if isinstance(info.batch_size, torch.SymInt):
+            kernel = Sketch(kernel.call, kernel.steps, kernel.inputs, kernel.outputs, kernel.target)
         outputs = apply(kernel.derive(Vmap(in_dims[1:]), info.batch_size), tensors)
         return outputs, (0,) * len(outputs)
 

@@ -45,6 +45,10 @@ class _Op:
     def __init__(self, fn: Callable[..., Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
+        try:
+            hash(fn)
+        except TypeError:  # Kernels are cached by their function.
+            self._fn = functools.partial(fn)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return call(self._fn, args, kwargs)

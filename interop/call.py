@@ -28,6 +28,10 @@ class Static(NamedTuple):
 
 def static(value: Any) -> Static:
     """Tell 1 from 1.0 and 0.0 from -0.0, and let NaN equal itself."""
+    if isinstance(value, torch.SymInt | torch.SymFloat):  # This guards the graph on the value.
+        value = int(value) if isinstance(value, torch.SymInt) else float(value)
+    elif isinstance(value, torch.Size):
+        value = torch.Size(map(int, value))
     kind = type(value)
     if kind is float:
         return Static(None, kind, value.hex())
@@ -42,13 +46,9 @@ class Call(NamedTuple):
     """All of a call but its tensors, which go where `leaves` has None."""
 
     fn: Callable[..., Any]
-    identity: int  # of `fn`, since equal callables need not behave alike
     tree: Any
     leaves: tuple[Static | None, ...]
     x64: bool  # the user's own JAX setting
-
-    def __hash__(self) -> int:
-        return hash(self[1:])  # `fn` may be unhashable
 
 
 @dataclass
@@ -59,6 +59,8 @@ class Results:
     leaves: Sequence[Any] = ()
 
     def fill(self, arrays: Sequence[Any]) -> Any:
+        if len(arrays) == len(self.leaves):
+            return self.tree.unflatten(arrays)
         rest = iter(arrays)
         return self.tree.unflatten([next(rest) if leaf is None else leaf for leaf in self.leaves])
 

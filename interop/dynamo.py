@@ -24,7 +24,8 @@ _objects: dict[str, Any] = {}
 def call_in_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """As `call_with_tensors`, without a graph break."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    return _call(_name(fn), tree_map(lambda leaf: _encode(leaf, tensors), (args, kwargs)))
+    result = _call(_name(fn), tree_map(lambda leaf: _encode(leaf, tensors), (args, kwargs)))
+    return tree_map(_restore, result, is_leaf=_is_stand_in)
 
 
 def _encode(leaf: Any, tensors: list[Tensor]) -> Any:
@@ -32,7 +33,17 @@ def _encode(leaf: Any, tensors: list[Tensor]) -> Any:
         return from_numpy(leaf, tensors)
     if leaf is None or isinstance(leaf, (Tensor, bool, int, float, str)):
         return leaf
-    return tuple(leaf) if isinstance(leaf, torch.Size) else _name(leaf)
+    return _name(leaf)
+
+
+def _is_stand_in(node: Any) -> bool:
+    """Dynamo takes no None or string as a result, but it takes them in a dict's key."""
+    keys = list(node) if isinstance(node, dict) else []
+    return len(keys) == 1 and isinstance(keys[0], tuple) and keys[0][:1] == (_PREFIX,)
+
+
+def _restore(node: Any) -> Any:
+    return next(iter(node))[1] if _is_stand_in(node) else node
 
 
 def _name(value: Any) -> str:
@@ -54,9 +65,6 @@ def _register(name: str, value: Any) -> bool:
 
 
 def _decode(leaf: Any) -> Any:
-    if isinstance(leaf, torch.SymInt | torch.SymFloat):
-        # A number is static, so the graph is guarded on its value.
-        return int(leaf) if isinstance(leaf, torch.SymInt) else float(leaf)
     return _objects.get(leaf, leaf) if isinstance(leaf, str) else leaf
 
 
@@ -67,4 +75,8 @@ def _call(name: str, arguments: Any) -> Any:
 
 @torch.compiler.disable
 def _untraced(name: str, arguments: Any) -> Any:
-    return call_with_tensors(_objects[name], *tree_map(_decode, arguments))
+    result = call_with_tensors(_objects[name], *tree_map(_decode, arguments))
+    return tree_map(
+        lambda leaf: {(_PREFIX, leaf): ()} if leaf is None or isinstance(leaf, str) else leaf,
+        result,
+    )

@@ -1,6 +1,8 @@
 """Call a JAX function with pytrees of tensors."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,42 +12,67 @@ from torch import Tensor
 
 from loopgrad.interop.arguments import check_arguments, common_device, from_numpy
 from loopgrad.interop.autograd import apply
-from loopgrad.interop.call import Call, specialise, static
+from loopgrad.interop.call import Call, Results, Static, specialise, static
 from loopgrad.interop.graph_op import is_observed
+from loopgrad.interop.kernel import CACHE_SIZE
 from loopgrad.interop.process import check_not_forked
-from loopgrad.interop.settings import target_for
+from loopgrad.interop.settings import matmul_precision, target_for
+from loopgrad.interop.sketch import AnyKernel
 from loopgrad.interop.specs import Spec
 from loopgrad.interop.symbolic import specialise_dynamic
+from loopgrad.interop.torch_internals import jit_is_tracing
+
+_describe = operator.attrgetter("shape", "dtype", "device", "layout")
+
+
+class _Irregular(Exception):
+    """The tensors are not all dense and on one device."""
 
 
 def call_with_tensors(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`fn(*args, **kwargs)` as one differentiable torch op. With no tensor it is just that call."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    """`fn(*args, **kwargs)` as one differentiable torch op. With no tensor it is just that call.
+
+    A call that hits the cache only builds its key; the arguments are examined when that fails.
+    """
+    leaves, tree = jax.tree_util.default_registry.flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if not tensors:
         return fn(*args, **kwargs)
-    check_not_forked()
-    if torch.jit.is_tracing():
+    if jit_is_tracing():
         raise RuntimeError("torch.jit.trace cannot record a loopgrad op. Use torch.export.export.")
-
-    device = tensors[0].device
-    if any(t.device != device or t.layout is not torch.strided or t.is_nested for t in tensors):
-        check_arguments(fn, args, kwargs)
-        device = common_device(tensors)
-        leaves = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    others: tuple[Static | None, ...] = (None,) * len(leaves)
     if len(tensors) < len(leaves):
         leaves = [from_numpy(x, tensors) if isinstance(x, np.ndarray) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-    others = tuple([None if isinstance(leaf, Tensor) else static(leaf) for leaf in leaves])
-    call = Call(fn, id(fn), tree, others, jax.enable_x64.value)
-    inputs = tuple([Spec(t.shape, t.dtype) for t in tensors])
-    find = specialise_dynamic if is_observed(tensors) else specialise
+        others = tuple([None if isinstance(leaf, Tensor) else static(leaf) for leaf in leaves])
     try:
-        kernel, results = find(call, inputs, target_for(device))
-    except (TypeError, KeyError):
-        # Checked only now, to keep a call that hits the cache quick.
+        call = (fn, tree, others, jax.enable_x64.value)
+        described = tuple(map(_describe, tensors))
+        if is_observed(tensors):
+            kernel, results = _specialise(call, described, specialise_dynamic)
+        else:
+            kernel, results = _cached(call, described, tensors[0].is_cuda and matmul_precision())
+    except _Irregular:
+        check_arguments(fn, args, kwargs)
+        device = common_device(tensors)
+        moved = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return call_with_tensors(fn, *tree.unflatten(moved))
+    except Exception:
         check_arguments(fn, args, kwargs)
         raise
     return results.fill(apply(kernel, tensors) if kernel.outputs else ())
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _cached(call: Any, described: Sequence[Any], precision: Any) -> tuple[AnyKernel, Results]:
+    return _specialise(call, described, specialise)
+
+
+def _specialise(
+    call: Any, described: Sequence[Any], how: Callable[..., tuple[AnyKernel, Results]]
+) -> tuple[AnyKernel, Results]:
+    check_not_forked()
+    shapes, dtypes, devices, layouts = zip(*described, strict=True)
+    if len(set(devices)) > 1 or set(layouts) != {torch.strided}:
+        raise _Irregular
+    return how(Call(*call), tuple(map(Spec, shapes, dtypes)), target_for(devices[0]))

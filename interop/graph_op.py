@@ -61,7 +61,7 @@ def launch(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
 
 def kernel_of(
     token: str, sizes: Sequence[Any], tensors: Sequence[Tensor], device: torch.device
-) -> tuple[AnyKernel, list[Any]]:
+) -> tuple[AnyKernel, Sequence[Any]]:
     """The kernel that an operator call stands for, and its inputs."""
     recipe, target = _recipe(token), target_for(device)
     if all(isinstance(size, int) for size in sizes):

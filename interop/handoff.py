@@ -1,16 +1,20 @@
 """Hand memory between torch and JAX through DLPack."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
-from loopgrad.interop import streams
-from loopgrad.interop.torch_internals import is_zero_tensor
+from loopgrad.interop import recycling, streams
+from loopgrad.interop.steps import Flat, Specs
+from loopgrad.interop.torch_internals import capsule_to_tensor
 from loopgrad.ops.jax_internals import array_to_capsule, capsule_to_array
+
+Runner = Callable[[Iterable[Tensor]], tuple[Tensor, ...]]
 
 _CPU_ALIGNMENT = 64
 _CUDA_ALIGNMENT = 16
@@ -49,37 +53,61 @@ def exportable(tensor: Tensor, alignment: int) -> Tensor:
     """The tensor itself if JAX can read its memory as it lies, else a copy that it can."""
     if tensor.layout is not torch.strided:  # An embedding may send a sparse cotangent.
         tensor = tensor.detach().to_dense()
+    address = tensor.data_ptr()  # 0 for the zero tensors of forward mode, which have no memory
     if (
-        tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
-        and tensor.data_ptr() % alignment == 0
+        not address
+        or address % alignment
+        or not tensor.is_contiguous()
+        or tensor.is_conj()
+        or tensor.is_neg()
     ):
-        if 1 not in tensor.shape and 0 not in tensor.shape:
-            return tensor
-        # Such an axis may have any stride, which JAX would read as another layout.
+        fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return fresh.copy_(tensor.detach())
+    if 1 in tensor.shape:  # Such an axis may have any stride, which JAX reads as another layout.
         return tensor.detach().view(-1).view(tensor.shape)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
-        tensor.detach()
-    )
+    return tensor
 
 
-def execute(
-    compiled: Callable[..., Sequence[jax.Array]], tensors: Sequence[Tensor], device: torch.device
-) -> tuple[Tensor, ...]:
-    """Run an executable on tensors. The inputs may be overwritten as soon as this returns."""
-    if device.type == "cuda":
-        return _execute_on_cuda(compiled, tensors, device)
-    # Naming the device also keeps a pinned tensor from going to JAX's CUDA backend.
-    cpu = jax_device(device)
-    arrays = [
-        capsule_to_array(torch.to_dlpack(exportable(t, _CPU_ALIGNMENT)), cpu, None) for t in tensors
+def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runner:
+    """Compile a flat function into one on tensors, which may be overwritten once it returns."""
+    here = jax.sharding.SingleDeviceSharding(jax_device(device))
+    recycled = [
+        i
+        for i, spec in enumerate(outputs)
+        if device.type == "cpu" and recycling.is_worthwhile(spec)
     ]
+    spares = [outputs[i].aval() for i in recycled]
+
+    def loopgrad_kernel(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return fn(*arrays[len(spares) :])
+
+    donated = tuple(range(len(spares)))
+    jitted = jax.jit(loopgrad_kernel, out_shardings=here, donate_argnums=donated, keep_unused=True)
+    avals = [*spares, *(spec.aval() for spec in inputs)]
+    abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
+    compiled = jitted.lower(*abstract).compile()
+    if device.type == "cuda":
+        return functools.partial(_run_on_cuda, compiled, device)
+    return functools.partial(_run_on_cpu, compiled, jax_device(device), recycled, spares)
+
+
+def _run_on_cpu(
+    compiled: Any, cpu: Any, recycled: list[int], spares: list[Any], tensors: Iterable[Tensor]
+) -> tuple[Tensor, ...]:
+    arrays = [recycling.spare(aval, cpu) for aval in spares] if spares else []
+    for tensor in tensors:
+        # Naming the device also keeps a pinned tensor from going to JAX's CUDA backend.
+        arrays.append(capsule_to_array(to_dlpack(exportable(tensor, _CPU_ALIGNMENT)), cpu, None))
+    results = compiled(*arrays)
     # Exporting an output waits until it is computed.
-    return tuple([torch.from_dlpack(array_to_capsule(y)) for y in compiled(*arrays)])
+    outputs = tuple(map(capsule_to_tensor, map(array_to_capsule, results)))
+    for i in recycled:
+        recycling.watch(results[i], outputs[i])
+    return outputs
 
 
-def _execute_on_cuda(
-    compiled: Callable[..., Sequence[jax.Array]], tensors: Sequence[Tensor], device: torch.device
+def _run_on_cuda(
+    compiled: Any, device: torch.device, tensors: Iterable[Tensor]
 ) -> tuple[Tensor, ...]:
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():

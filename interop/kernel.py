@@ -1,7 +1,7 @@
 """A flat JAX function at fixed shapes: traced once, pruned, and compiled on its first run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -16,8 +16,8 @@ from loopgrad.interop.settings import Target, Width, entered
 from loopgrad.interop.specs import spec_of_result
 from loopgrad.interop.steps import Flat, Mask, Specs, Step, Vjp
 
-# Each of the two kernel caches, of calls and of their derivatives, keeps this many.
-CACHE_SIZE = 512
+# How many entries each cache of kernels keeps.
+CACHE_SIZE = 256
 
 
 class Kernel:
@@ -41,6 +41,7 @@ class Kernel:
         with entered(target, width):
             self._traced = jax.make_jaxpr(fn)(*(spec.aval() for spec in inputs))
         self.outputs = tuple(map(spec_of_result, self._traced.out_avals))
+        self.differentiable = tuple(spec.differentiable for spec in self.outputs)
         self._pruned, self.reads = self._prune((True,) * len(self.outputs))
         self._saved: dict[Mask, Mask] = {}
 
@@ -48,12 +49,15 @@ class Kernel:
         """The kernel that `step` makes of this one."""
         return _derive(self, step, batch)
 
+    def vjp(self, wanted: Mask, given: Mask) -> "Kernel":
+        """`derive(Vjp(wanted, given))`, quick enough for every backward pass."""
+        return _vjp(self, wanted, given)
+
     def saved_for(self, wanted: Mask) -> Mask:
         """Which inputs the gradients of the `wanted` ones read."""
         if wanted not in self._saved:
-            every = tuple(spec.differentiable for spec in self.outputs)
             try:
-                self._saved[wanted] = self.derive(Vjp(wanted, every)).reads[: len(wanted)]
+                self._saved[wanted] = self.vjp(wanted, self.differentiable).reads[: len(wanted)]
             except Exception:  # With no VJP it still runs forward; backward will raise this.
                 self._saved[wanted] = self.reads
         return self._saved[wanted]
@@ -61,33 +65,36 @@ class Kernel:
     def run(self, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
         """Compute the outputs, outside autograd. An input that is not read may be None."""
         check_not_forked()
-        device = self.target.device
-        if device.type == "meta":
-            return tuple(torch.empty(s, dtype=d, device=device) for s, d in self.outputs)
-        read = list(compress(tensors, self.reads))
-        if self.width is Width.NARROW:
-            return handoff.execute(self._compiled, read, device)
-        with jax.enable_x64(True):
-            return handoff.execute(self._compiled, read, device)
+        return self._runner(compress(tensors, self.reads))
 
     @functools.cached_property
-    def _compiled(self) -> Any:
-        here = jax.sharding.SingleDeviceSharding(handoff.jax_device(self.target.device))
-        avals = [spec.aval() for spec in compress(self.inputs, self.reads)]
-        abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
+    def _runner(self) -> handoff.Runner:
+        device, outputs = self.target.device, self.outputs
+        if device.type == "meta":
+            return lambda _: tuple(torch.empty(s, dtype=d, device=device) for s, d in outputs)
         # The trace has fixed every dtype, and only x64 mode lowers and runs all 64-bit ones.
-        with entered(self.target, Width.NARROW if self.width is Width.NARROW else Width.WIDE):
-            return jax.jit(self._pruned, out_shardings=here).lower(*abstract).compile()
+        narrow = self.width is Width.NARROW
+        with entered(self.target, Width.NARROW if narrow else Width.WIDE):
+            read = tuple(compress(self.inputs, self.reads))
+            runner = handoff.build(self._pruned, read, outputs, device)
+        return runner if narrow else functools.partial(_run_wide, runner)
 
     def _prune(self, needed: Mask) -> tuple[Flat, Mask]:
         """The function from the inputs that the needed outputs read to those outputs."""
         jaxpr, constants, reads = partial_eval.dce_jaxpr_consts(self._traced.jaxpr, needed)
         kept = list(compress(self._traced.consts, constants))
 
-        def loopgrad_kernel(*read: Any) -> list[Any]:
-            return jax.core.eval_jaxpr(jaxpr, kept, *read)
+        return functools.partial(jax.core.eval_jaxpr, jaxpr, kept), tuple(reads)
 
-        return loopgrad_kernel, tuple(reads)
+
+def _run_wide(runner: handoff.Runner, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    with jax.enable_x64(True):
+        return runner(tensors)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _vjp(parent: Kernel, wanted: Mask, given: Mask) -> Kernel:
+    return _derive(parent, Vjp(wanted, given), None)
 
 
 @functools.lru_cache(CACHE_SIZE)

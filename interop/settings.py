@@ -30,10 +30,14 @@ class Target(NamedTuple):
     precision: str
 
 
+def matmul_precision() -> str:
+    """Torch's TF32 switch for CUDA, in JAX's words. JAX's own default would always use TF32."""
+    return "tensorfloat32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+
+
 def target_for(device: torch.device) -> Target:
-    """Follow torch's TF32 switch for matmuls: JAX's own default would always use TF32."""
-    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Target(device, "tensorfloat32" if tf32 else "highest")
+    """The target that torch's switches select now."""
+    return Target(device, matmul_precision() if device.type == "cuda" else "highest")
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from loopgrad.interop.call import Call
 from loopgrad.interop.kernel import Kernel
 from loopgrad.interop.settings import Target
-from loopgrad.interop.steps import Mask, Specs, Step
+from loopgrad.interop.steps import Mask, Specs, Step, Vjp
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,13 @@ class Sketch:
     @property
     def reads(self) -> Mask:
         return (True,) * len(self.inputs)
+
+    @property
+    def differentiable(self) -> Mask:
+        return tuple(spec.differentiable for spec in self.outputs)
+
+    def vjp(self, wanted: Mask, given: Mask) -> "Sketch":
+        return self.derive(Vjp(wanted, given))
 
     def saved_for(self, wanted: Mask) -> Mask:
         return self.reads

@@ -103,8 +103,10 @@ class Vmap:
 Step = Vjp | Jvp | Vmap
 
 
-def spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+def spread(values: Sequence[Any], mask: Sequence[bool]) -> Sequence[Any]:
     """Put `values` where `mask` is true, and None elsewhere."""
+    if False not in mask:
+        return values
     rest = iter(values)
     return [next(rest) if chosen else None for chosen in mask]
 

@@ -63,8 +63,9 @@ def _most_general(
 
 
 def _formulas(kernel: Kernel, inputs: Specs, variables: dict[str, str]) -> list[list[str]] | None:
-    """The output shapes in these variables, if they agree with the kernel's at the present sizes."""
-    scope, hints, abstract = jax.export.SymbolicScope(), {}, []
+    """The output shapes in these variables, if they match the kernel's at the present sizes."""
+    scope, abstract = jax.export.SymbolicScope(), []
+    hints: dict[str, int] = {}
     for shape, dtype in inputs:
         dims = [variables.get(str(n), str(size_hint(n))) for n in shape]
         hints |= {dim: size_hint(n) for dim, n in zip(dims, shape, strict=True)}

@@ -11,6 +11,12 @@ from torch.utils import _pytree
 # An autograd Function that `torch.func` accepts is slower to apply, so it is used only there.
 in_func_transform = torch._C._are_functorch_transforms_active
 
+# One call in place of a Python loop, on the path of every op.
+any_requires_grad = torch._C._any_requires_grad
+
+# `torch.jit.is_tracing`, without the Python around it.
+jit_is_tracing = torch._C._is_tracing
+
 # Fake tensors, `make_fx` and FLOP counters see dispatched ops only.
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -20,8 +26,8 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 # Dynamo can trace torch's pytrees, but not JAX's.
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 
-# Forward mode stands in for a missing tangent with a tensor that has no memory.
-is_zero_tensor = Tensor._is_zerotensor
+# `torch.from_dlpack` spends most of its time finding out that it was given a capsule.
+capsule_to_tensor = torch._C._from_dlpack
 
 # `is_grads_batched` and `jacobian(vectorize=True)` use an older vmap that ignores vmap rules.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor

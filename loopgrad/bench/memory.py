@@ -8,12 +8,14 @@ from pathlib import Path
 
 import torch
 
+from loopgrad.interop import recycling
 from loopgrad.interop.handoff import jax_device
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device, uses_jax: bool) -> int | None:
     """Run `step` once. None where the system cannot tell."""
     gc.collect()
+    recycling.clear()
     return _on_card(step, device, uses_jax) if device.type == "cuda" else _resident(step)
 
 
@@ -28,7 +30,7 @@ def _on_card(step: Callable[[], object], device: torch.device, uses_jax: bool) -
 
 
 def _resident(step: Callable[[], object]) -> int | None:
-    """The resident set sees both frameworks' allocators. Resetting its peak needs Linux and glibc."""
+    """The resident set sees both allocators. Resetting its peak needs Linux and glibc."""
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the step would reuse freed memory unseen
         Path("/proc/self/clear_refs").write_text("5")
