@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import checks
+
+settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
+settings.register_profile("long", max_examples=200, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests' tensors live: cpu or cuda")
+
+
+def pytest_configure(config):
+    checks.DEVICE = torch.device(config.getoption("--device"))
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,106 @@
+import dataclasses
+import json
+import sys
+
+import pytest
+import torch
+
+import checks
+from loopgrad import cli, doctor
+from loopgrad.bench import measure, memory, report
+from loopgrad.bench.workloads import WORKLOADS, Workload
+
+
+@pytest.fixture(autouse=True)
+def _short_rounds(monkeypatch):
+    monkeypatch.setattr(measure, "_ROUNDS", 2)
+    monkeypatch.setattr(measure, "_SECONDS_PER_TURN", 0)
+
+
+def against_square(ours):
+    return Workload("square", [(5,)], lambda device: (ours, {"square": torch.square}))
+
+
+@pytest.mark.parametrize("name", [n for n in WORKLOADS if n not in ("local_conv_k5", "overhead")])
+def test_the_forms_of_a_workload_agree(name):
+    workload = WORKLOADS[name]
+    first, *rest = workload.shapes
+    small = dataclasses.replace(workload, shapes=[(min(2, first[0]), *first[1:]), *rest])
+    row = measure.measure(small, checks.DEVICE, compiled=False)
+    assert len(row.forms) > 1
+    assert all(len(form.rounds_s) == 2 for form in row.forms.values())
+
+
+@pytest.mark.parametrize(
+    ("ours", "what"),
+    [(lambda x: x * x + 1, "output"), (lambda x: x * x.detach(), "gradient of input 0")],
+)
+def test_a_wrong_form_is_not_timed(ours, what):
+    with pytest.raises(measure.Disagreement, match=what):
+        measure.measure(against_square(ours), checks.DEVICE, compiled=False)
+
+
+def test_torch_forms_also_run_compiled():
+    row = measure.measure(against_square(lambda x: x * x), checks.DEVICE, compiled=True)
+    assert list(row.forms) == ["loopgrad", "square", "square, compiled"]
+
+
+def test_the_ratio_is_to_the_fastest_form():
+    rounds = {"loopgrad": [1, 2, 4], "slow": [9, 9, 9], "quick [x]": [4, 6, 8]}
+    row = measure.Row("w", [(1,)], {n: measure.Timing(0, r, None) for n, r in rounds.items()})
+    (result,) = report.collect([row], torch.device("cpu"))["workloads"]
+    assert (result["fastest_peer"], result["ratio"], result["ratio_range"]) == (
+        "quick [x]",
+        3,
+        [2, 4],
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_peak_memory_sees_a_temporary():
+    peak = memory.peak_bytes(lambda: torch.ones(25_000_000).sum(), torch.device("cpu"), False)
+    assert peak == pytest.approx(100e6, rel=0.1)
+
+
+def test_the_command_prints_and_saves(tmp_path, capsys):
+    file = tmp_path / "results.json"
+    assert cli.main(["bench", "over", "--device", str(checks.DEVICE), "--json", str(file)]) == 0
+    saved = json.loads(file.read_text())
+    assert saved.keys() == {"format_version", "device", "hardware", "versions", "workloads"}
+    (row,) = saved["workloads"]
+    assert row["forms"]["loopgrad"].keys() == {"first_call_s", "rounds_s", "peak_bytes"}
+    printed = capsys.readouterr().out
+    assert f"{row['ratio']:.2f}x" in printed
+    assert saved["hardware"] in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tilling"], "no workload 'tilling'; choose from tiling"),
+        (["--device", "cuda:99"], "no device 'cuda:99'"),
+        (["--json", "no/such/folder.json"], "cannot write 'no/such/folder.json'"),
+    ],
+)
+def test_bad_arguments_stop_the_command_before_it_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_doctor_on_a_sound_installation(capsys):
+    assert cli.main(["doctor"]) == 0
+    assert "make the round trip" in capsys.readouterr().out
+
+
+def test_doctor_reports_a_failure_and_a_driver_without_a_card(monkeypatch, capsys):
+    def fail(device):
+        raise RuntimeError("JAX cannot use that device.\nInstall it.")
+
+    monkeypatch.setattr(doctor, "_round_trip", fail)
+    monkeypatch.setattr(doctor.shutil, "which", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert cli.main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert "FAILED\n  JAX cannot use that device.\n  Install it." in printed
+    assert "torch sees no card" in printed

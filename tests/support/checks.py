@@ -1,0 +1,61 @@
+"""Helpers that compare an op with a reference."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+import loopgrad as lg
+
+DEVICE = torch.device("cpu")  # set by --device
+
+TAPS = lg.TapTable.sphere(4, 6)
+
+# Each op as a function of its arrays, and their shapes. The first has the batch, if there is one.
+OPS = {
+    "depth_to_space": (lambda x: lg.depth_to_space(x, 2), [(2, 8, 2, 3)]),
+    "space_to_depth": (lambda x: lg.space_to_depth(x, (2, 1), "DCR"), [(2, 2, 4, 3)]),
+    "expand_patches": (lambda x: lg.expand_patches(x, TAPS), [(2, 1, 4, 6)]),
+    "table_conv": (
+        lambda x, w, b: lg.table_conv(x, TAPS, w, b),
+        [(2, 2, 4, 6), (2, 2, 3, 3), (2,)],
+    ),
+    "local_conv": (lg.local_conv, [(2, 2, 2, 3), (2, 6, 3, 3)]),
+    "kde": (lambda p, s, b: lg.kde(s, p, b * b + 0.5), [(4,), (7,), ()]),
+}
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True)
+
+
+def doubles(*shapes):
+    return [randn(*shape, dtype=torch.float64) for shape in shapes]
+
+
+def assert_same(op, reference, *args, tol=None):
+    """The values agree, and so do the gradients for a random cotangent."""
+    got, want = op(*args), reference(*args)
+    tol = (1e-10 if want.dtype == torch.float64 else 1e-4) if tol is None else tol
+    torch.testing.assert_close(got, want, rtol=tol, atol=tol)
+    leaves = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
+    cotangent = torch.randn_like(want)
+    torch.testing.assert_close(
+        torch.autograd.grad(got, leaves, cotangent),
+        torch.autograd.grad(want, leaves, cotangent, materialize_grads=True)
+        if want.requires_grad
+        else [torch.zeros_like(x) for x in leaves],
+        rtol=tol,
+        atol=tol,
+    )
+
+
+def run_python(*args, **env):
+    """Run Python in a new process that must end cleanly, and return what it printed."""
+    command = [sys.executable, *(textwrap.dedent(str(arg)) for arg in args)]
+    env = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | env
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
