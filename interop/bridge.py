@@ -9,7 +9,12 @@ import torch
 
 from loopgrad.interop.entry import call_with_tensors
 from loopgrad.interop.graph_op import is_observed
-from loopgrad.interop.torch_internals import in_func_transform
+from loopgrad.interop.torch_internals import (
+    in_forward_mode,
+    in_func_transform,
+    is_fake,
+    is_func_wrapper,
+)
 
 
 def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,15 +59,29 @@ class _Op:
         return call(self._fn, args, kwargs)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # As a decorator the op has taken the function's name, so only the op can be found by it.
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (from_jax, (self._fn,))
+        return pickled_name(self) or (from_jax, (self._fn,))
 
     def __repr__(self) -> str:
         return f"from_jax({self._fn!r})"
+
+
+def pickled_name(op: Any) -> str | None:
+    """As a decorator an op has taken its function's name, so pickle can find only the op by it."""
+    name = getattr(op, "__qualname__", "")
+    found: Any = sys.modules.get(op.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is op else None
+
+
+def is_transformed() -> bool:
+    """Whether derivatives may be wanted of tensors that do not say `requires_grad`."""
+    return in_func_transform() or in_forward_mode()
+
+
+def is_concrete(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has memory of its own to read."""
+    return not (tensor.is_meta or is_func_wrapper(tensor) or is_fake(tensor))
 
 
 def is_readable(tensor: torch.Tensor) -> bool:

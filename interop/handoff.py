@@ -1,6 +1,8 @@
 """Hand memory between torch and JAX through DLPack."""
 
+import atexit
 import functools
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,6 +20,11 @@ Runner = Callable[[Iterable[Tensor]], tuple[Tensor, ...]]
 
 _CPU_ALIGNMENT = 64
 _CUDA_ALIGNMENT = 16
+
+
+# An XLA thread lets go of a call's inputs just after the call returns, and needs the GIL for
+# that. If Python is shutting down by the time it gets the GIL, the process aborts.
+atexit.register(time.sleep, 0.05)
 
 
 @functools.cache

@@ -1,12 +1,16 @@
 """Every private torch name that loopgrad uses, each with its reason."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 # An autograd Function that `torch.func` accepts is slower to apply, so it is used only there.
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -31,6 +35,23 @@ capsule_to_tensor = torch._C._from_dlpack
 
 # `is_grads_batched` and `jacobian(vectorize=True)` use an older vmap that ignores vmap rules.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+
+# Tensors that stand in for others, and have no values to read.
+is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+is_fake = fake_tensor.is_fake
+
+# A view's history cannot be dropped in place.
+is_view = Tensor._is_view
+
+# The compiler's own torch calls must not be intercepted as the user's are.
+without_torch_function = torch._C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Make ordinary tensors, even inside `torch.func` or `torch.export`."""
+    with pyfunctorch.temporarily_clear_interpreter_stack(), _disable_current_modes():
+        yield
 
 
 def in_forward_mode() -> bool:

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from loopgrad.compiler.errors import CompileError
 from loopgrad.functional import (
     depth_to_space,
     expand_patches,
@@ -16,12 +17,17 @@ from loopgrad.ops.taps import TapTable
 
 if TYPE_CHECKING:
     from loopgrad import nn
+    from loopgrad.compiler.compiled import compile
+    from loopgrad.compiler.explain import explain
     from loopgrad.interop.bridge import from_jax
 
 __all__ = [
+    "CompileError",
     "TapTable",
+    "compile",
     "depth_to_space",
     "expand_patches",
+    "explain",
     "from_jax",
     "kde",
     "local_conv",
@@ -31,7 +37,13 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must not depend on where the code lives.
-TapTable.__module__ = __name__
+TapTable.__module__ = CompileError.__module__ = __name__
+
+_NEED_TORCH = {
+    "compile": "loopgrad.compiler.compiled",
+    "explain": "loopgrad.compiler.explain",
+    "from_jax": "loopgrad.interop.bridge",
+}
 
 _process.prepare()
 
@@ -40,8 +52,8 @@ def __getattr__(name: str) -> Any:
     """Import the names that need torch on first use."""
     if name == "nn":
         return importlib.import_module("loopgrad.nn")
-    if name == "from_jax":
-        return importlib.import_module("loopgrad.interop.bridge").from_jax
+    if name in _NEED_TORCH:
+        return getattr(importlib.import_module(_NEED_TORCH[name]), name)
     raise AttributeError(f"module 'loopgrad' has no attribute {name!r}")
 
 

@@ -94,8 +94,8 @@ class _Bells:
         return summed(slope, weights * change)
 
     def _weighted_sum(self, weights: Array, z: Array, blocked: bool) -> Array:
-        # Past the clip the bell is zero anyway, and the polynomial could overflow.
-        z = jnp.clip(z, -30, 30)
+        if len(self.polynomial) > 2:  # Past the clip the bell is zero, and a power could overflow.
+            z = jnp.clip(z, -30, 30)
         factor: Array | float = self.polynomial[-1]
         for coefficient in self.polynomial[-2::-1]:
             factor = factor * z + coefficient

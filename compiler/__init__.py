@@ -1,0 +1,1 @@
+"""A user's loop as a JAX function. The public names are in `loopgrad`."""

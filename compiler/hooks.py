@@ -1,0 +1,191 @@
+"""What rewritten code calls: the gate for every call, loop and write of the user's."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from loopgrad.compiler import rewrite
+from loopgrad.compiler.errors import Site
+from loopgrad.compiler.lanes import Diverged, Lanes
+from loopgrad.compiler.proxy import Proxy
+from loopgrad.compiler.state import has_hooks, is_library
+from loopgrad.compiler.substitutes import substitute_for
+from loopgrad.compiler.torch_calls import lift
+from loopgrad.compiler.tracer import current
+
+# Libraries whose functions give the same result on every call, apart from the names below.
+_PURE = frozenset(
+    ("builtins", "math", "cmath", "itertools", "functools", "operator", "_operator", "_functools",
+     "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "typing", "enum", "copy",
+     "contextlib", "dataclasses", "types", "statistics", "fractions", "numpy", "scipy", "torch", "loopgrad")
+)  # fmt: skip
+_IMPURE = frozenset(
+    ("open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
+     "load", "save", "savez", "savetxt", "loadtxt", "fromfile", "tofile", "manual_seed", "seed", "rvs")
+)  # fmt: skip
+# What may be called while lanes are running, because it changes nothing on the host.
+_READ_ONLY = frozenset(
+    ("range", "len", "int", "float", "bool", "abs", "min", "max", "sum", "round", "divmod", "pow",
+     "zip", "enumerate", "reversed", "sorted", "list", "tuple", "slice", "any", "all", "isinstance",
+     "get", "items", "keys", "values", "index", "count", "item", "tolist", "astype", "reshape", "numel")
+)  # fmt: skip
+_WRITES_ARRAYS = frozenset(("copyto", "put", "place", "putmask", "fill_diagonal", "put_along_axis"))
+
+
+def callee(fn: Any) -> Any:
+    """What to call in place of `fn`."""
+    if isinstance(fn, MethodType) and not is_library(fn.__func__.__module__):  # also a compiled one
+        return MethodType(callee(fn.__func__), fn.__self__)
+    if isinstance(fn, FunctionType) and not is_library(fn.__globals__.get("__name__")):
+        return _with_hooks(fn)
+    bound = getattr(fn, "__self__", None)
+    if isinstance(bound, Proxy) or isinstance(fn, Proxy):
+        return fn
+    kind = type(fn)
+    if kind.__module__.startswith(("numba", "loopgrad")) and hasattr(fn, "py_func"):
+        if getattr(fn, "through_numpy", current().through_numpy) != current().through_numpy:
+            current().refuse(
+                f"`{fn.__name__}` is compiled with another `through_numpy` than its caller",
+                "Give both the same setting.",
+            )
+        return callee(fn.py_func)
+    if isinstance(fn, torch.nn.Module):
+        return _forward_of(fn)
+    if isinstance(fn, functools.partial):
+        return functools.partial(callee(fn.func), *fn.args, **fn.keywords)
+    if not is_library(kind.__module__) and not isinstance(fn, type) and callable(fn):
+        return callee(fn.__call__)
+    return substitute_for(fn) or _checked(fn, bound)
+
+
+def _with_hooks(fn: FunctionType) -> Callable[..., Any]:
+    hooked = rewrite.with_hooks(fn, sys.modules[__name__])
+    if hooked is None:
+        current().refuse(
+            f"the source of `{fn.__qualname__}` cannot be found, or has changed since its import",
+            "Define it in a file or a notebook cell, and reload it after an edit.",
+        )
+    return hooked
+
+
+def _forward_of(layer: torch.nn.Module) -> Callable[..., Any]:
+    if has_hooks(layer):
+        current().refuse(
+            f"this {type(layer).__name__} has hooks, which would run only once",
+            "Remove them, or call the layer outside the compiled function.",
+        )
+    if type(layer).forward is torch.nn.Sequential.forward:
+        return lambda x: functools.reduce(lambda y, part: callee(part)(y), layer.children(), x)
+    return callee(layer.forward)
+
+
+def _checked(fn: Any, bound: Any) -> Any:
+    tracer, name = current(), getattr(fn, "__name__", "")
+    is_method = bound is not None and not isinstance(bound, ModuleType)
+    module = type(bound).__module__ if is_method else getattr(fn, "__module__", None)
+    module = module or type(fn).__module__
+    if not is_library(module):  # a class of the user's
+        tracer.diverge("it makes an object")
+        return fn
+    package = module.partition(".")[0]
+    if package not in _PURE or name in _IMPURE or ".random" in module:
+        tracer.refuse(
+            f"`{name or fn}` is random, has a side effect or cannot be traced, so a compiled call "
+            "could not repeat it",
+            "Call it outside the compiled function, and pass its result in.",
+        )
+    if tracer.loops:
+        free = package in ("math", "itertools") or (
+            package == "numpy" and name not in _WRITES_ARRAYS
+        )
+        if not (package == "torch" or name in _READ_ONLY or (free and not is_method)):
+            tracer.diverge(f"it calls `{name}`")
+        if package == "numpy":
+            return functools.partial(_without_output, fn)
+    return fn
+
+
+def _without_output(fn: Any, *args: Any, **kwargs: Any) -> Any:
+    if "out" in kwargs or len(args) > getattr(fn, "nin", len(args)):
+        current().diverge("it changes a Python object")
+    return fn(*args, **kwargs)
+
+
+def target(value: Any) -> Any:
+    """An object whose item or attribute is about to be set."""
+    if not isinstance(value, Proxy | torch.Tensor):
+        current().diverge("it changes a Python object")
+    return value
+
+
+class owner:
+    """An object whose attribute is about to be set. A layer would refuse a proxy as a buffer."""
+
+    def __init__(self, value: Any) -> None:
+        object.__setattr__(self, "value", target(value))
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "value"), name)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(object.__getattribute__(self, "value"), name)
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        value = object.__getattribute__(self, "value")
+        if isinstance(value, torch.nn.Module) and isinstance(new, Proxy):
+            if new is lift(getattr(value, name, None)):
+                return  # `+=` stores the tensor that it has just changed.
+            if name in value._buffers:
+                value._buffers[name] = new
+                return
+        setattr(value, name, new)
+
+
+def updated(value: Any) -> None:
+    """The left side of `+=` and its kin."""
+    if not isinstance(value, int | float | np.generic | tuple | Lanes):
+        target(value)
+
+
+def imports(module: str) -> None:
+    """An import inside the function, which the guards do not follow."""
+    if not is_library(module):
+        current().refuse(f"`{module}` is imported inside the function", "Import it at the top.")
+
+
+def caught() -> None:
+    """The start of an `except` block, which must not see what running as lanes has raised."""
+    error = sys.exception()
+    if error is not None and not isinstance(error, Exception):
+        raise error
+    tracer = current()
+    if tracer.choices.as_lanes:
+        raise Diverged(tracer.choices.as_lanes[-1], "the function catches an exception")
+
+
+class loop:
+    """The iterable of one `for` statement."""
+
+    def __init__(self, iterable: Any, fit: bool) -> None:
+        frame = sys._getframe(1)
+        self._tracer, self._iterable = current(), iterable
+        self._site = Site(frame.f_code, frame.f_lasti)
+        self._fit = fit and type(iterable) is range and len(iterable) > 1
+        self._fit = self._fit and max(abs(iterable[0]), abs(iterable[-1])) < 1 << 31
+        self.as_lanes = self._fit and self._site in self._tracer.choices.as_lanes
+        if self.as_lanes and any(isinstance(x, Iterator) for x in frame.f_locals.values()):
+            raise Diverged(self._site, "an iterator is in reach")
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.as_lanes:
+            return self._tracer.iterate(self._iterable, self._site, self._fit)
+        return self._once()
+
+    def _once(self) -> Iterator[Lanes]:
+        yield self._tracer.enter_lanes(self._iterable, self._site)
+        self._tracer.leave_lanes()

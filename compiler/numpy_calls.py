@@ -1,0 +1,105 @@
+"""What each NumPy function and array method does to proxies, and what floats do."""
+
+from typing import Any
+
+import numpy as np
+
+from loopgrad.compiler import arithmetic, movement, vocabulary
+from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedScalar, TracedTensor
+from loopgrad.compiler.standins import like_proxy, probe, proxies_in, replace
+from loopgrad.compiler.torch_calls import lift
+from loopgrad.compiler.vocabulary import Call, Handlers
+from loopgrad.interop.specs import JAX_DTYPES
+
+_MOVERS = (
+    "reshape", "ravel", "flatten", "squeeze", "expand_dims", "transpose", "T", "swapaxes",
+    "moveaxis", "broadcast_to", "copy", "flip", "fliplr", "flipud", "roll", "rot90", "repeat",
+    "tile", "take", "take_along_axis", "diagonal", "diag", "tril", "triu", "split", "array_split",
+    "sliding_window_view", "atleast_1d", "atleast_2d",
+)  # fmt: skip
+
+
+def _as_numpy(value: Any) -> Any:
+    """NumPy reads a tensor through `.numpy()`."""
+    value = lift(value)
+    return value.numpy() if isinstance(value, TracedTensor) else value
+
+
+def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = replace((tuple(args), kwargs), _as_numpy)
+    return vocabulary.dispatch(HANDLERS, Call(name, fn, args, kwargs))
+
+
+def convert(fn: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """`np.array`, `np.asarray`, `np.float32` and their kin."""
+    data = replace(data, _as_numpy)
+    if not proxies_in(data):
+        return fn(data, *args, **kwargs)
+    found = probe(fn.__name__, fn, (data, *args), kwargs)
+    if not isinstance(data, Proxy):
+        return movement.nested(data, found)
+    may_share = fn.__name__.startswith("as") or kwargs.get("copy", True) is not True
+    if may_share and found.cls is type(data) and found.dtype == like_proxy(data).dtype:
+        options = {key: value for key, value in kwargs.items() if key != "dtype"}
+        return movement.move(fn, data, **options)
+    return arithmetic.cast(data, found)
+
+
+def fill(fn: Any, *args: Any, **kwargs: Any) -> Any:
+    """`np.zeros` and its kin. Floats are traced, so that traced values can be written into them."""
+    name = fn.__name__
+    args, kwargs = replace((args, kwargs), _as_numpy)
+    model = args[:1] if name.endswith("_like") else movement.known(args[:1])
+    found = probe(name, fn, (*model, *args[1:]), kwargs)
+    value = int(name.startswith("ones"))
+    if name.startswith("full"):
+        value = kwargs["fill_value"] if "fill_value" in kwargs else args[1]
+    if not found.dtype.is_floating_point and not proxies_in((args, kwargs)):
+        return np.full(found.shape, value, JAX_DTYPES[found.dtype])
+    result = arithmetic.zeros(found)
+    movement.assign(result.region, value, error=ValueError)
+    return result
+
+
+def _astype(call: Call, x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    found = call.result()
+    return x if not copy and found.dtype == x.region.storage.dtype else arithmetic.cast(x, found)
+
+
+def _pad(
+    call: Call, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+) -> Any:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
+        call.refuse(f" with mode {mode!r} and these values")
+    return movement.move(call.fn, array, pad_width, mode, fill=constant_values)
+
+
+def _clip(
+    call: Call, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    return arithmetic.clamp(call.result(), a, low, high)
+
+
+def _outer(call: Call, a: Any, b: Any) -> Any:
+    return arithmetic.pointwise("multiply", call.result(), a.reshape(-1, 1), b.reshape(1, -1))
+
+
+HANDLERS: Handlers = {
+    **vocabulary.SHARED,
+    **dict.fromkeys(_MOVERS, vocabulary.mover),
+    **dict.fromkeys(("concatenate", "stack", "hstack", "vstack", "dstack"), vocabulary.joiner),
+    "equal": vocabulary.SHARED["eq"],
+    "max": vocabulary.SHARED["amax"],
+    "min": vocabulary.SHARED["amin"],
+    "clamp": _clip,
+    "shape": lambda call, x: x.region.shape,
+    "ndim": lambda call, x: len(x.region.shape),
+    "size": lambda call, x: x.size,
+    "astype": _astype,
+    "fill": lambda call, x, value: movement.assign(x.region, value, error=ValueError),
+    "pad": _pad,
+    "outer": _outer,
+}
+
+TracedArray.call = TracedScalar.call = TracedFloat.call = _call

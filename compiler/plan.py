@@ -1,0 +1,143 @@
+"""Everything that a call needs once its function has been traced. It holds no tensor."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from loopgrad.compiler import memory
+from loopgrad.compiler.emit import Emitted, emit
+from loopgrad.compiler.errors import Site, refusal
+from loopgrad.compiler.log import CUT
+from loopgrad.compiler.memory import Access, Grad, View
+from loopgrad.compiler.proxy import Proxy, TracedTensor
+from loopgrad.compiler.schedule import schedule
+from loopgrad.compiler.template import Template
+from loopgrad.compiler.trace import Trace
+from loopgrad.compiler.tracer import Tracer
+
+
+class Fresh(NamedTuple):
+    """A result that is one of the function's outputs."""
+
+    output: int
+    cls: type[Proxy]
+    device: torch.device
+    has_gradient: bool
+
+
+class Alias(NamedTuple):
+    """A result that is one of the caller's tensors, or a view of one."""
+
+    position: int
+    view: tuple[tuple[int, ...], tuple[int, ...], int] | None  # shape, strides and offset
+    detached: bool
+
+
+class Write(NamedTuple):
+    """An output that is copied into one of the caller's tensors."""
+
+    output: int
+    position: int
+    has_gradient: bool
+    kept: np.ndarray | None  # which of its old elements are still used, if any
+    linked: np.ndarray  # which of its new elements may have a gradient from this call
+
+
+@dataclass(frozen=True)
+class Plan:
+    emitted: Emitted
+    template: Template
+    results: list[Fresh | Alias]  # one for each of the template's holes
+    writes: list[Write]
+    checks: list[tuple[int, Exception]]  # raise if the output has a true element
+    error: Exception | None
+    touched: list[int]  # the positions of all the arrays that the function used
+    steering: dict[int, bytes]  # the values that this plan is valid for
+    cuts: list[Site]  # where a gradient that reaches the outputs was lost to NumPy or Python
+    loops: list[tuple[Site, str]]
+
+
+def make_plan(traced: Trace) -> Plan:
+    """Schedule and lower a trace."""
+    tracer, state = traced.tracer, traced.tracer.state
+    tables: list[np.ndarray] = []
+    dtypes: list[torch.dtype] = []
+    sites: list[Site | None] = []
+
+    def output(view: View) -> int:
+        if view.storage.bypassed and view.access is Access.KEEP:
+            raise refusal(Tracer.BYPASS[0], tracer.last_writes.get(view.storage), Tracer.BYPASS[1])
+        tables.append(memory.read(view, ()))
+        dtypes.append(view.storage.dtype)
+        sites.append(tracer.last_writes.get(view.storage))
+        return len(tables) - 1
+
+    results = [
+        _alias(x, tracer) or Fresh(output(x.region), type(x), x.device, x.region.grad is Grad.LIVE)
+        for x in traced.proxies
+    ]
+    written = {p: view for p, view in tracer.inputs.items() if view.storage.written}
+    for position in [p for p in written if state.described[p].is_jax]:
+        view = written.pop(position)
+        if not any(x.region.storage is view.storage for x in traced.proxies):
+            cause = f"`{state.paths[position]}` is written to, but a JAX array cannot change"
+            raise refusal(
+                cause, tracer.last_writes.get(view.storage), "Return it from the function."
+            )
+    copies = {position: output(view) for position, view in written.items()}
+
+    checks: dict[str, tuple[list[np.ndarray], Exception]] = {}
+    for ids, error in tracer.checks:
+        checks.setdefault(repr(error), ([], error))[0].append(ids.ravel())
+    flags = [(len(tables) + i, error) for i, (_, error) in enumerate(checks.values())]
+    tables += [np.concatenate(ids) for ids, _ in checks.values()]
+    dtypes += [torch.bool] * len(checks)
+    sites += [None] * len(checks)
+
+    program = schedule(tracer.log, tables)
+    writes = []
+    for position, index in copies.items():
+        ids, own = tables[index], tracer.input_ids[position]
+        kept = program.used[own]
+        linked = (ids != own) & (ids > 0) & (ids < CUT)
+        has_gradient = written[position].grad is Grad.LIVE
+        writes.append(Write(index, position, has_gradient, kept if kept.any() else None, linked))
+    overwritten = {write.position for write in writes if write.kept is None}
+    inputs = [position for position in sorted(tracer.inputs) if position not in overwritten]
+    lost = (
+        site for site, storage in tracer.cuts if site and program.used_cut[storage.ids & ~CUT].any()
+    )
+    return Plan(
+        emitted=emit(program, dtypes, sites, inputs),
+        template=traced.template,
+        results=results,
+        writes=writes,
+        checks=flags,
+        error=traced.error,
+        touched=sorted(tracer.inputs),
+        steering={position: state.bytes_of(position) or b"" for position in tracer.steering},
+        cuts=list(dict.fromkeys(lost)),
+        loops=[(site, _how_traced(tracer, site)) for site in tracer.iterations],
+    )
+
+
+def _alias(x: Proxy, tracer: Tracer) -> Alias | None:
+    for position, whole in tracer.inputs.items():
+        about = tracer.state.described[position]
+        if whole.storage is x.region.storage and isinstance(x, TracedTensor) and not about.is_jax:
+            detached = x.region.access is Access.CUT
+            if x.region[1:4] == whole[1:4]:
+                return Alias(position, None, detached)
+            if not about.overlaps:
+                return Alias(position, (x.region.shape, x.region.strides, x.region.offset), detached)
+    return None
+
+
+def _how_traced(tracer: Tracer, site: Site) -> str:
+    count = f"{tracer.iterations[site]:,} iterations, traced"
+    if site in tracer.choices.as_lanes:
+        return f"{count} all at once"
+    reason = tracer.choices.refused.get(site)
+    return f"{count} one by one" + (f", because {reason}" if reason else "")

@@ -1,0 +1,371 @@
+"""Everything outside itself that a function can read: its key, its tensors and its containers.
+
+The walk follows arguments, globals, closure cells and attributes. Of the globals and attributes
+it takes only those that the reachable code names. Two calls with equal keys trace alike.
+"""
+
+import collections
+import dis
+import enum
+import functools
+import operator
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.errors import Site, refusal
+from loopgrad.interop.bridge import is_concrete, is_transformed
+from loopgrad.interop.specs import TORCH_DTYPES
+from loopgrad.interop.torch_internals import outside_transforms
+
+_LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {"torch", "numpy", "scipy", "numba"}
+_LIBRARIES |= {"jax", "jaxlib", "loopgrad"}
+_ATOMS = frozenset({int, str, bytes, type(None), range, type(...), torch.dtype, torch.device})
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
+_REFLECTION = frozenset({"getattr", "hasattr", "setattr", "vars", "__dict__"})
+_layout = operator.attrgetter("shape", "dtype", "strides")
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    """Whether a module's code is taken as given, and not read."""
+    return module is not None and module.partition(".")[0] in _LIBRARIES
+
+
+class Described(NamedTuple):
+    """All that a trace may know of an input without reading its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: torch.dtype
+    device: torch.device
+    differentiable: bool
+    is_leaf: bool
+    is_jax: bool
+    overlaps: bool = False  # Its elements share memory, so it is traced as a dense copy.
+
+
+@dataclass
+class State:
+    """The result of one walk. Walks with equal keys list their objects in the same order."""
+
+    names: set[str]  # grows as code is found; a function keeps it from call to call
+    key: list[Any] = field(default_factory=list)
+    labels: list[Any] = field(default_factory=list)  # where each part of the key was found
+    arrays: list[Any] = field(default_factory=list)
+    described: list[Described] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)  # those that have an identity
+    seen: dict[int, int] = field(default_factory=dict)  # from id to position in `objects`
+    positions: dict[int, int] = field(default_factory=dict)  # from id to position in `arrays`
+    codes: list[CodeType] = field(default_factory=list)
+
+    def value(self, position: int) -> Tensor | None:
+        """A copy of an input on the CPU, unless a transform hides its values."""
+        array = self.arrays[position]
+        if isinstance(array, Tensor):
+            with outside_transforms():
+                return array.detach().to("cpu", copy=True) if is_concrete(array) else None
+        return (
+            None if isinstance(array, jax.core.Tracer) else torch.from_dlpack(array).cpu().clone()
+        )
+
+    def bytes_of(self, position: int) -> bytes | None:
+        """An input's values, to compare with earlier ones."""
+        value = self.value(position)
+        with outside_transforms():
+            return None if value is None else value.flatten().view(torch.uint8).numpy().tobytes()
+
+
+def capture(fn: Callable[..., Any], arguments: dict[str, Any], names: set[str]) -> State:
+    """Walk from a function and its named arguments."""
+    while True:
+        known, state = len(names), State(names)
+        for name, value in arguments.items():
+            _part(state, name, name)
+            _walk(state, value, name)
+        _walk(state, fn, getattr(fn, "__name__", "the function"))
+        if len(names) == known:
+            return state
+
+
+def _part(state: State, part: Any, path: str) -> None:
+    state.key.append(part)
+    state.labels.append(path)
+
+
+def _walk(state: State, value: Any, path: str) -> None:
+    kind = type(value)
+    if kind in _ATOMS:
+        return _part(state, value, path)
+    if kind in (float, bool, complex, slice) or isinstance(value, np.generic | np.dtype):
+        return _part(state, (kind, repr(value)), path)
+    if isinstance(value, tuple):
+        return _walk_items(state, value, path)
+    if isinstance(value, MethodType):
+        return _walk_items(state, (value.__func__, value.__self__), path)
+    if id(value) in state.seen:
+        return _part(state, (State, state.seen[id(value)]), path)
+    state.seen[id(value)] = len(state.objects)
+    state.objects.append(value)
+    walker = next((walker for kinds, walker in _WALKERS if isinstance(value, kinds)), _walk_object)
+    walker(state, value, path)
+
+
+def _walk_array(state: State, array: Any, path: str) -> None:
+    if isinstance(array, Tensor):
+        if array.layout is not torch.strided:
+            raise _unguardable(state, path, "is not a dense tensor", "Pass .to_dense().")
+        wanted = array.requires_grad and torch.is_grad_enabled()
+        differentiable = wanted or (is_transformed() and array.is_floating_point())
+        overlaps = not array.is_contiguous() and _overlaps(array)
+        strides = None if array.is_contiguous() or overlaps else array.stride()
+        leaf = wanted and array.is_leaf and not is_transformed()
+        about = Described(
+            tuple(array.shape),
+            strides,
+            array.dtype,
+            array.device,
+            differentiable,
+            leaf,
+            False,
+            overlaps,
+        )
+    else:
+        dtype = TORCH_DTYPES[array.dtype]
+        about = Described(
+            array.shape, None, dtype, torch.device("cpu"), dtype.is_floating_point, False, True
+        )
+    state.positions[id(array)] = len(state.arrays)
+    state.arrays.append(array)
+    state.described.append(about)
+    state.paths.append(path)
+    _part(state, about, path)
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _walk_numpy(state: State, array: np.ndarray, path: str) -> None:
+    if array.dtype == object:
+        return _walk_items(state, (array.shape, *array.flat), path)
+    _part(state, (type(array), _layout(array), array.tobytes()), path)
+
+
+def _walk_items(state: State, items: Any, path: str, keys: Any = None) -> None:
+    kinds = set(map(type, items))
+    if kinds <= _ATOMS:
+        return _part(state, (type(items), *items), path)
+    # A table of thousands of small arrays or lists is compared without a Python call for each.
+    if len(items) > 64 and kinds <= {np.ndarray, np.matrix} and items[0].dtype != object:
+        data = b"".join(map(np.ndarray.tobytes, items))
+        state.objects.append(Table(items))
+        return _part(
+            state, (type(items), tuple(map(type, items)), tuple(map(_layout, items)), data), path
+        )
+    _part(state, (type(items), len(items)), path)
+    for key, item in zip(range(len(items)) if keys is None else keys, items, strict=True):
+        _walk(state, item, path if len(items) > 64 else f"{path}[{key!r}]")
+
+
+class Table(NamedTuple):
+    """Many arrays that were compared together."""
+
+    arrays: Any
+
+
+def _walk_dict(state: State, mapping: dict[Any, Any], path: str) -> None:
+    keys = tuple(mapping)
+    if len(keys) > 64:  # Pickled, because 1, 1.0 and True are equal keys.
+        _part(state, (type(mapping), _pickled(state, keys, path)), path)
+    else:
+        _walk_items(state, (type(mapping), *keys), path)
+    _walk_items(state, list(mapping.values()), path, keys)
+    if type(mapping) is not dict:
+        _walk(state, getattr(mapping, "default_factory", None), path)
+
+
+def _walk_named(state: State, namespace: Any, names: Any, prefix: str) -> None:
+    for name in names:
+        _part(state, name, prefix + name)
+        _walk(state, namespace[name], prefix + name)
+
+
+def _named(state: State, namespace: Any) -> list[str]:
+    everything = not _REFLECTION.isdisjoint(state.names)
+    return [name for name in namespace if everything or name in state.names]
+
+
+def _walk_function(state: State, fn: FunctionType, path: str) -> None:
+    ours = not is_library(fn.__globals__.get("__name__"))
+    _part(state, fn.__code__, path)
+    if ours:
+        state.codes.append(fn.__code__)
+        attributes, globals_ = _names_in(fn.__code__)
+        state.names |= attributes
+        state.objects.append(Globals(fn.__globals__, globals_))
+        _walk_named(state, fn.__globals__, [n for n in globals_ if n in fn.__globals__], "")
+        _walk(state, (fn.__defaults__, *(fn.__kwdefaults__ or {}).values()), f"{path}'s defaults")
+    # A library's wrapper, such as `torch.no_grad()`, may hold a function of the user's.
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        if ours or isinstance(cell_value(cell), FunctionType):
+            _walk(state, cell, name)
+
+
+class Globals(NamedTuple):
+    """The globals that one function names."""
+
+    namespace: dict[str, Any]
+    names: tuple[str, ...]
+
+
+def cell_value(cell: CellType) -> Any:
+    """A cell's value, or `...` if it has none."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ...
+
+
+@functools.lru_cache(1024)
+def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
+    """Every name in the code, and the globals among them."""
+    names = set(code.co_names)
+    found = [
+        i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_NAME"))
+    ]
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            more, globals_ = _names_in(inner)
+            names |= more
+            found += globals_
+    return frozenset(names), tuple(dict.fromkeys(found))
+
+
+def _walk_module(state: State, module: ModuleType, path: str) -> None:
+    _part(state, module, path)
+    if not is_library(module.__name__):
+        names = [name for name in vars(module) if name in state.names and name[:2] != "__"]
+        _walk_named(state, vars(module), names, f"{path}.")
+
+
+def _walk_class(state: State, cls: type, path: str) -> None:
+    _part(state, cls, path)
+    for base in cls.__mro__:
+        if not is_library(base.__module__):
+            members = vars(base)
+            special = [
+                n for n, m in members.items() if isinstance(m, FunctionType) and n[:2] == "__"
+            ]
+            plain = [n for n in members if n[:2] != "__" and (n in state.names or n == "forward")]
+            # A constructor runs only if the code names the class, and most names are its own.
+            special = [n for n in special if n != "__init__" or base.__name__ in state.names]
+            _walk_named(state, members, special + plain, f"{base.__name__}.")
+
+
+def _walk_wrapper(state: State, wrapper: Any, path: str) -> None:
+    parts = ("func", "args", "keywords", "fget", "fset", "__func__")
+    _walk_items(state, tuple(getattr(wrapper, part, None) for part in parts), path)
+
+
+def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
+    attributes = vars(layer)
+    _walk(state, type(layer), path)
+    # Torch's own layers read settings that the user's code never names.
+    given = is_library(type(layer).forward.__module__)
+    settings = [n for n in attributes if n not in _MODULE_MACHINERY]
+    _walk_named(state, attributes, settings if given else _named(state, settings), f"{path}.")
+    lists_all = given or not state.names.isdisjoint(
+        ("parameters", "children", "buffers", "modules")
+    )
+    for part in _MODULE_PARTS:
+        members = attributes[part]
+        state.objects.append(members)
+        _walk_named(state, members, members if lists_all else _named(state, members), f"{path}.")
+    _part(state, any(attributes[hooks] for hooks in _MODULE_HOOKS), f"{path}'s hooks")
+
+
+def has_hooks(layer: torch.nn.Module) -> bool:
+    return any(vars(layer)[hooks] for hooks in _MODULE_HOOKS)
+
+
+def _walk_object(state: State, value: Any, path: str) -> None:
+    kind = type(value)
+    original = (
+        getattr(value, "py_func", None)
+        if kind.__module__.startswith(("numba", "loopgrad"))
+        else None
+    )
+    if original is not None:
+        _walk(state, original, path)
+    elif isinstance(value, Iterator):
+        raise _unguardable(state, path, "is an iterator, which a call uses up", "Pass a list.")
+    elif kind is SimpleNamespace or not is_library(kind.__module__):
+        _walk(state, kind, path)
+        attributes = getattr(value, "__dict__", {})
+        _walk_named(state, attributes, _named(state, attributes), f"{path}.")
+        slots = {n: getattr(value, n, ...) for n in _named(state, slots_of(kind))}
+        _walk_named(state, slots, slots, f"{path}.")
+    elif isinstance(value, enum.Enum) or (callable(value) and type(value).__hash__ is not None):
+        _part(state, value, path)
+        behind = getattr(value, "__wrapped__", None), getattr(value, "__self__", None)
+        if kind.__module__ in ("builtins", "functools") and not isinstance(behind[1], ModuleType):
+            _walk(state, behind, path)  # as for `table.get`, or a cached function
+    else:
+        _part(state, _pickled(state, value, path), path)
+
+
+def slots_of(kind: type) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        for name in vars(base).get("__slots__", ())
+        if name[:2] != "__"
+    ]
+
+
+def _pickled(state: State, value: Any, path: str) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        cause = f"is a {type(value).__name__}, whose changes cannot be seen"
+        raise _unguardable(state, path, cause, "Use it outside the compiled function.") from None
+
+
+def _unguardable(state: State, path: str, cause: str, cure: str) -> Exception:
+    name = path.rpartition(".")[2].partition("[")[0]
+    uses = (
+        Site(c, i.offset) for c in state.codes for i in dis.get_instructions(c) if i.argval == name
+    )
+    return refusal(f"`{path}` {cause}", next(uses, None), cure)
+
+
+_WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [
+    ((Tensor, jax.Array), _walk_array),
+    (FunctionType, _walk_function),
+    (ModuleType, _walk_module),
+    (np.ndarray, _walk_numpy),
+    ((list, collections.deque), _walk_items),
+    (dict, _walk_dict),
+    (CellType, lambda state, cell, path: _walk(state, cell_value(cell), path)),
+    (torch.nn.Module, _walk_layer),
+    (type, _walk_class),
+    ((set, frozenset), lambda state, items, path: _walk_items(state, (type(items), *items), path)),
+    ((functools.partial, property, staticmethod, classmethod), _walk_wrapper),
+]

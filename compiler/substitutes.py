@@ -1,0 +1,125 @@
+"""Functions that no protocol lets a proxy intercept, and what is called in their place."""
+
+import functools
+import math
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from loopgrad.compiler import arithmetic, numpy_calls, torch_calls, vocabulary
+from loopgrad.compiler.lanes import Lanes
+from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
+from loopgrad.compiler.standins import like_proxy, proxies_in, replace
+from loopgrad.interop.torch_internals import without_torch_function
+
+# From `math`'s name to the rule, and the comparison with a bound that makes a domain error.
+_MATH = {
+    **{
+        name: (name, None)
+        for name in ("exp", "expm1", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf", "hypot")
+    },
+    **{name: (name, "less_equal") for name in ("log", "log2", "log10")},
+    "sqrt": ("sqrt", "less"),
+    "fabs": ("abs", None),
+    "atan": ("arctan", None),
+    "atan2": ("arctan2", None),
+}
+
+
+def substitute_for(fn: Any) -> Callable[..., Any] | None:
+    """What stands in for `fn` during a trace, if anything."""
+    numba = sys.modules.get("numba")
+    if numba is not None and fn is numba.prange:
+        return range
+    if isinstance(fn, type(torch.FloatTensor)) or fn is torch.Tensor:
+        substitute: Any = functools.partial(_legacy_tensor, fn)
+    else:
+        substitute = _SUBSTITUTES.get(id(fn))
+    return substitute and functools.partial(_run, substitute)
+
+
+def _run(substitute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with without_torch_function():
+        return substitute(*args, **kwargs)
+
+
+def _float(value: Any = 0.0) -> Any:
+    value = torch_calls.lift(value)
+    if isinstance(value, TracedFloat):
+        return value
+    number = vocabulary.item(None, value) if isinstance(value, Proxy) else value
+    return number if isinstance(number, Proxy) else float(number)
+
+
+def _math(name: str, *args: Any) -> Any:
+    if not any(isinstance(x, Proxy | torch.Tensor) for x in args):
+        return getattr(math, name)(*args)
+    floats = [_float(x) for x in args]
+    traced = proxies_in(floats)
+    rule, outside = _MATH[name]
+    if not traced or len(args) != 1 + (name in ("hypot", "atan2")):
+        return getattr(math, name)(*floats)
+    if outside:
+        arithmetic.require(outside, floats[0], 0, ValueError("math domain error"))
+    return arithmetic.pointwise(rule, like_proxy(traced[0]), *floats)
+
+
+def _real_type(value: Any) -> type:
+    if isinstance(value, Lanes):
+        return int
+    if isinstance(value, Proxy):
+        return value.dtype.type if value.imitates is np.generic else value.imitates  # type: ignore[attr-defined]
+    return type(value)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    if isinstance(value, Proxy | Lanes):
+        return issubclass(_real_type(value), kinds)
+    return isinstance(value, kinds)
+
+
+def _legacy_tensor(kind: Any, *args: Any) -> Any:
+    """`torch.FloatTensor(2, 3)` or `torch.Tensor([1, 2])`."""
+    legacy = kind is not torch.Tensor
+    dtype, device = (
+        kind.dtype if legacy else torch.get_default_dtype(),
+        "cuda" if legacy and kind.is_cuda else "cpu",
+    )
+    if all(isinstance(arg, numbers.Integral | torch.Size) for arg in args):
+        shape = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
+        return TracedTensor.call("zeros", torch.zeros, (shape,), {"dtype": dtype, "device": device})
+    (data,) = replace(args, torch_calls.lift)
+    return torch_calls.tensor(
+        data, dtype, device, copy=not isinstance(data, TracedTensor | TracedArray)
+    )
+
+
+def _table() -> dict[Any, Callable[..., Any]]:
+    fills = [
+        getattr(np, name + end)
+        for name in ("zeros", "empty", "ones", "full")
+        for end in ("", "_like")
+    ]
+    converters = (np.array, np.asarray, np.ascontiguousarray, np.float32, np.float64)
+    return {
+        float: _float,
+        int: lambda *args: (
+            args[0]
+            if args and isinstance(args[0], Lanes)
+            else int(*replace(args, torch_calls.lift))
+        ),
+        isinstance: _isinstance,
+        type: lambda value: _real_type(value),
+        torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
+        torch.from_numpy: torch_calls.from_numpy,
+        **{getattr(math, name): functools.partial(_math, name) for name in _MATH},
+        **{fn: functools.partial(numpy_calls.fill, fn) for fn in fills},
+        **{fn: functools.partial(numpy_calls.convert, fn) for fn in converters},
+    }
+
+
+_SUBSTITUTES = {id(fn): substitute for fn, substitute in _table().items()}

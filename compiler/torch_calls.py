@@ -1,0 +1,376 @@
+"""What each torch function and tensor method does to proxies."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from loopgrad.compiler import arithmetic, movement, vocabulary
+from loopgrad.compiler.arithmetic import pointwise, shaped
+from loopgrad.compiler.memory import Access, Grad
+from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedTensor, is_contiguous
+from loopgrad.compiler.standins import Like, like_proxy, probe, proxies_in, replace
+from loopgrad.compiler.tracer import current
+from loopgrad.compiler.vocabulary import Call, Handlers, with_in_place
+from loopgrad.interop.torch_internals import without_torch_function
+
+_RANDOM = re.compile(r"rand|normal_?$|uniform|bernoulli|multinomial|poisson|dropout|rrelu|gumbel")
+_MOVERS = (
+    "view", "reshape", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "permute",
+    "transpose", "t", "T", "mT", "swapaxes", "movedim", "moveaxis", "expand", "broadcast_to",
+    "narrow", "select", "diagonal", "split", "chunk", "unbind", "contiguous", "clone", "flip",
+    "fliplr", "flipud", "roll", "rot90", "repeat", "tile", "repeat_interleave", "index_select",
+    "gather", "take", "take_along_dim", "masked_select", "tril", "triu", "diag", "diag_embed",
+    "pixel_shuffle", "pixel_unshuffle",
+)  # fmt: skip
+_DTYPES = {
+    "float": torch.float32, "double": torch.float64, "half": torch.float16, "long": torch.int64,
+    "bfloat16": torch.bfloat16, "int": torch.int32, "short": torch.int16, "byte": torch.uint8,
+    "bool": torch.bool,
+}  # fmt: skip
+
+
+class Intercept(TorchFunctionMode):
+    """Bring in the calls that have no proxy argument: factories, and ops on the caller's tensors."""
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = fn.__name__, kwargs or {}
+        with without_torch_function():
+            if name == "__get__":
+                return getattr(lift(args[0]), fn.__self__.__name__)
+            if name.startswith("__"):
+                x, *rest = replace(args, lift)
+                return getattr(x, name)(*rest, **kwargs)
+            return _call(name, fn, args, kwargs)
+
+
+def lift(value: Any) -> Any:
+    """The proxy for one of the caller's tensors. Anything else is left as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    tracer = current()
+    position = tracer.state.positions.get(id(value))
+    if position is None:
+        tracer.refuse(
+            "this tensor is reached in a way that the guards cannot follow, so it would be frozen",
+            "Pass it as an argument, or keep it in an attribute, a global or a closure.",
+        )
+    if position not in tracer.proxies:
+        if value.is_complex():
+            tracer.refuse("complex values cannot be traced", "Keep real and imaginary parts apart.")
+        tracer.proxies[position] = TracedTensor(tracer.input(position), value.device)
+    return tracer.proxies[position]
+
+
+def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = replace((tuple(args), kwargs), lift)
+    if kwargs.pop("inplace", False):
+        name += "_"
+    wants_gradient = kwargs.pop("requires_grad", False) if name != "requires_grad_" else False
+    call = Call(name, fn, args, kwargs)
+    if name not in HANDLERS and _RANDOM.search(name):
+        current().refuse(
+            f"`{name}` is random, and a compiled call would repeat its first draw",
+            "Draw the numbers outside the compiled function, and pass them in.",
+        )
+    result = vocabulary.dispatch(HANDLERS, call)
+    return _requires_grad(call, result) if wants_gradient else result
+
+
+def _device(given: Any, default: torch.device) -> torch.device:
+    device = default if given is None else torch.device(given)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _factory(fill: Callable[..., Any]) -> Callable[..., Any]:
+    """A handler for a function that makes a tensor of one value. Nothing reads `empty`'s."""
+
+    def handler(call: Call, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        has_model = call.name.startswith("new_") or call.name.endswith("_like")
+        model, rest = (args[:1], args[1:]) if has_model else ((), args)
+        rest, kwargs = movement.known((rest, kwargs)) if "full" not in call.name else (rest, kwargs)
+        found = probe(call.name, call.fn, (*model, *rest), kwargs)
+        found = found._replace(
+            device=_device(device, found.device if model else torch.get_default_device())
+        )
+        result = arithmetic.zeros(found)
+        value = fill(*rest, **kwargs)
+        if isinstance(value, Proxy) or value != 0:
+            movement.assign(result.region, _as_number(value))
+        return result
+
+    return handler
+
+
+def _as_number(value: Any) -> Any:
+    return vocabulary.item(None, value) if isinstance(value, TracedTensor) else value
+
+
+def _fill_value(*args: Any, **kwargs: Any) -> Any:
+    return kwargs["fill_value"] if "fill_value" in kwargs else args[-1]
+
+
+def _converted(x: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
+    own = like_proxy(x)
+    wanted = own._replace(dtype=dtype or own.dtype, device=_device(device, own.device))
+    if wanted == own and not copy:
+        return x
+    strides = probe("clone", torch.clone, (x,), {}).strides
+    return arithmetic.cast(x, wanted._replace(strides=strides))
+
+
+def _to(call: Call, x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+    if "memory_format" in kwargs:
+        call.refuse(" with `memory_format=`")
+    dtype, device = kwargs.get("dtype"), kwargs.get("device")
+    for arg in args:
+        if isinstance(arg, TracedTensor):
+            dtype, device = arg.dtype, arg.device
+        elif isinstance(arg, torch.dtype):
+            dtype = arg
+        elif not isinstance(arg, bool):
+            device = arg
+    return _converted(x, dtype, device, copy)
+
+
+def _type(call: Call, x: Any, dtype: Any) -> Any:
+    if isinstance(dtype, str):
+        call.refuse(" with a string")
+    legacy = not isinstance(dtype, torch.dtype)
+    device = ("cuda" if dtype.is_cuda else "cpu") if legacy else None
+    return _converted(x, dtype.dtype if legacy else dtype, device)
+
+
+def from_numpy(array: Any) -> TracedTensor:
+    """A tensor on an array's memory."""
+    if isinstance(array, TracedArray):
+        if min(array.region.strides, default=0) < 0:
+            raise ValueError("tensors with negative strides are not supported; use array.copy()")
+        return TracedTensor(array.region)
+    result = arithmetic.constant(torch.from_numpy(array))
+    current().shared.append((array, array.copy(), result.region, current().site()))
+    return result
+
+
+def tensor(data: Any, dtype: Any = None, device: Any = None, *, copy: bool = True) -> Any:
+    """`torch.tensor`, or with `copy=False`, `torch.as_tensor`."""
+    if not copy and isinstance(data, TracedTensor):
+        return _converted(data, dtype, device)
+    if not copy and (type(data) is TracedArray or isinstance(data, np.ndarray)):
+        return _converted(from_numpy(data), dtype, device)
+    device = _device(
+        device, data.device if isinstance(data, TracedTensor) else torch.get_default_device()
+    )
+    if not proxies_in(data):
+        return arithmetic.constant(torch.tensor(data, dtype=dtype), device)
+    if isinstance(data, TracedTensor):
+        return _converted(_detach(None, data), dtype, device, copy=True)
+    found = probe("tensor", torch.tensor, (data,), {"dtype": dtype})._replace(device=device)
+    # Torch reads tensors in a list as numbers, which cuts their gradient as `.item()` does.
+    numbers = replace(
+        data, lambda x: TracedArray(vocabulary.leave_torch(x)) if isinstance(x, TracedTensor) else x
+    )
+    return movement.nested(numbers, shaped(found, found.shape))
+
+
+def _detach(call: Call | None, x: Any) -> Any:
+    return TracedTensor(x.region._replace(access=Access.CUT), x.device)
+
+
+def _numpy(call: Call | None, x: Any, *, force: bool = False) -> TracedArray:
+    if x.requires_grad and not (force or current().through_numpy or current().cuts_gradients()):
+        raise RuntimeError(
+            "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy()."
+        )
+    if x.dtype is torch.bfloat16 or (x.device != CPU and not force):
+        raise TypeError(f"can't convert a {x.dtype} tensor on {x.device} to numpy")
+    return TracedArray(vocabulary.leave_torch(x))
+
+
+def _requires_grad(call: Call, x: Any, requires_grad: bool = True) -> Any:
+    """A tensor that the function made becomes a new leaf, or under `through_numpy` stays linked."""
+    tracer = current()
+    if x.requires_grad != requires_grad:
+        if not requires_grad or any(x is own for own in tracer.proxies.values()):
+            call.refuse(" on a tensor that has a gradient or is the caller's")
+        x.region = tracer.new(tracer.read(x.region)[0], x.dtype, Grad.LIVE)
+    return x
+
+
+def _assign(call: Call, x: Any, value: Any, non_blocking: bool = False) -> Any:
+    movement.assign(x.region, value)
+    return x
+
+
+def _like(name: str) -> Callable[..., Any]:
+    return lambda call, x, other: getattr(x, name)(other.shape)
+
+
+def _pad(call: Call, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    return movement.move(call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
+
+
+def _unfold(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """The method is a view. The function copies, and takes floats only."""
+    numbers = (
+        np.float64 if getattr(call.fn, "__module__", "") == "torch.nn.functional" else np.int32
+    )
+    return movement.move(call.fn, x, *args, numbers=numbers, **kwargs)
+
+
+def _view(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
+        call.refuse(" with a dtype")
+    return movement.move(call.fn, x, *args, **kwargs)
+
+
+def _interpolate(call: Call, input: Any, *args: Any, mode: str = "nearest", **kwargs: Any) -> Any:
+    if not mode.startswith("nearest"):
+        call.refuse(f" with mode {mode!r}")
+    return movement.move(call.fn, input, *args, mode=mode, numbers=np.float64, **kwargs)
+
+
+def _extreme(which: str) -> Callable[..., Any]:
+    def handler(
+        call: Call, input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None
+    ) -> Any:
+        found = call.result()
+        if isinstance(dim, Proxy) or other is not None:
+            return pointwise(f"{which}imum", found, input, dim if other is None else other)
+        if dim is None:
+            return arithmetic.reduce(f"a{which}", found, input, None)
+        values = arithmetic.reduce(f"first_{which}", found[0], input, dim)
+        indices = arithmetic.reduce(f"arg{which}", found[1], input, dim, input.dtype)
+        return getattr(torch.return_types, which)((values, indices))
+
+    return handler
+
+
+def _norm(
+    call: Call,
+    input: Any,
+    p: Any = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    out: Any = None,
+    dtype: Any = None,
+) -> Any:
+    if p not in (1, 2, "fro") or dtype is not None:
+        call.refuse(f" with p={p!r} and dtype={dtype}")
+    found = call.result()
+    if p == 1:
+        return arithmetic.reduce("sum", found, abs(input), dim)
+    exact = _converted(input, arithmetic.wide(input.dtype))
+    squares = arithmetic.reduce("sum", found._replace(dtype=exact.dtype), exact * exact, dim)
+    return pointwise("root_of_squares", found, squares)
+
+
+@with_in_place
+def _leaky_relu(call: Call, input: Any, negative_slope: float = 0.01) -> Any:
+    return pointwise("choose", call.result(), input > 0, input, input * negative_slope)
+
+
+@with_in_place
+def _masked_fill(call: Call, input: Any, mask: Any, value: Any) -> Any:
+    return pointwise("choose", call.result(), mask, value, input)
+
+
+def _where(call: Call, *args: Any, **kwargs: Any) -> Any:
+    if call.fn is not torch.where and len(args) == 3:  # The method has the condition second.
+        args = args[1], args[0], args[2]
+    if len(args) + len(kwargs) == 1:
+        return vocabulary.on_host(call)
+    return vocabulary.SHARED["where"](call, *args, **kwargs)
+
+
+def _linear(call: Call, input: Any, weight: Any, bias: Any = None) -> Any:
+    found: Like = call.result()
+    product = arithmetic.block("matmul", found, input, weight.t())
+    return product if bias is None else pointwise("add", found, product, bias)
+
+
+def _dropout(call: Call, input: Any, p: float = 0.5, training: bool = True) -> Any:
+    if training and p:
+        current().refuse("dropout is random", "Apply it outside the compiled function.")
+    return input
+
+
+def _size(call: Call, x: Any, dim: int | None = None) -> Any:
+    return x.shape if dim is None else x.shape[dim]
+
+
+_FILLS = {
+    "zeros": lambda *_, **__: 0,
+    "empty": lambda *_, **__: 0,
+    "ones": lambda *_, **__: 1,
+    "full": _fill_value,
+}
+
+HANDLERS: Handlers = {
+    **vocabulary.SHARED,
+    **dict.fromkeys(_MOVERS, vocabulary.mover),
+    **dict.fromkeys(
+        ("cat", "concat", "concatenate", "stack", "hstack", "vstack"), vocabulary.joiner
+    ),
+    **{
+        form.format(name): _factory(fill)
+        for name, fill in _FILLS.items()
+        for form in ("{}", "{}_like", "new_{}")
+    },
+    **{
+        name: functools.partial(lambda dtype, call, x: _converted(x, dtype), dtype)
+        for name, dtype in _DTYPES.items()
+    },
+    **{name: vocabulary.unary(name) for name in ("rsqrt", "erf", "sigmoid", "relu")},
+    **{name: vocabulary.along_axis(name) for name in ("softmax", "log_softmax")},
+    **{f"{name}_as": _like(name) for name in ("view", "reshape", "expand")},
+    "size": _size,
+    "dim": lambda call, x: x.ndim,
+    "numel": lambda call, x: math.prod(x.shape),
+    "is_floating_point": lambda call, x: x.dtype.is_floating_point,
+    "is_contiguous": lambda call, x: is_contiguous(x.region),
+    "to": _to,
+    "type": _type,
+    "type_as": lambda call, x, other: _converted(x, other.dtype, other.device),
+    "cpu": lambda call, x: _converted(x, device=CPU),
+    "cuda": lambda call, x, device=None: _converted(x, device="cuda" if device is None else device),
+    "tensor": lambda call, data, **options: tensor(data, **options),
+    "as_tensor": lambda call, data, dtype=None, device=None: tensor(
+        data, dtype, device, copy=False
+    ),
+    "new_tensor": lambda call, x, data, dtype=None, device=None: tensor(
+        data, dtype or x.dtype, device or x.device
+    ),
+    "detach": _detach,
+    "data": _detach,
+    "numpy": _numpy,
+    "requires_grad_": _requires_grad,
+    "copy_": _assign,
+    "fill_": _assign,
+    "zero_": lambda call, x: _assign(call, x, 0),
+    "view": _view,
+    "pad": _pad,
+    "unfold": _unfold,
+    "interpolate": _interpolate,
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "norm": _norm,
+    "logsumexp": vocabulary.reduction("logsumexp"),
+    "clamp_min": with_in_place(lambda call, x, min: arithmetic.clamp(call.result(), x, min, None)),
+    "clamp_max": with_in_place(lambda call, x, max: arithmetic.clamp(call.result(), x, None, max)),
+    "leaky_relu": _leaky_relu,
+    "masked_fill": _masked_fill,
+    "where": _where,
+    "linear": _linear,
+    "dropout": _dropout,
+}
+
+TracedTensor.call = _call
