@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.lanes import Lanes
-from loopgrad.compiler.log import CUT, Kind, Rule
+from loopgrad.compiler.frames import Restart
+from loopgrad.compiler.lanes import Lanes, apply
+from loopgrad.compiler.log import CUT, Kind, Rule, spread
 from loopgrad.compiler.memory import Grad, dense_strides
 from loopgrad.compiler.proxy import Proxy
 from loopgrad.compiler.standins import Like, like, like_proxy
 from loopgrad.compiler.tracer import current
+
+_MOST_SHAPES = 3
 
 
 def wrap(ids: np.ndarray, grad: Grad, found: Like) -> Any:
@@ -22,13 +25,13 @@ def wrap(ids: np.ndarray, grad: Grad, found: Like) -> Any:
 
 
 def zeros(found: Like) -> Any:
-    return wrap(np.zeros(current().lanes + found.shape, np.int32), Grad.NONE, found)
+    return wrap(np.zeros((current().lanes, *found.shape), np.int32), Grad.NONE, found)
 
 
 def shaped(found: Like, shape: Sequence[int], dtype: torch.dtype | None = None) -> Like:
     """The same kind of proxy, dense, with another shape or dtype."""
     return found._replace(
-        shape=tuple(shape), strides=dense_strides(shape), dtype=dtype or found.dtype
+        shape=tuple(shape), strides=dense_strides(tuple(shape)), dtype=dtype or found.dtype
     )
 
 
@@ -50,14 +53,17 @@ def operand(x: Any, dtype: torch.dtype | None) -> tuple[np.ndarray, Grad, torch.
     if isinstance(x, Proxy):
         return *tracer.read(x.region), x.region.storage.dtype
     if isinstance(x, Lanes):
-        x.diverge()
+        if dtype is None or x.items is not None:
+            return operand(x.single(), dtype)
+        return tracer.constant(torch.from_numpy(x.now()).to(dtype)), Grad.NONE, dtype
     if dtype is not None and isinstance(x, numbers.Real | np.bool_):
         return tracer.number(x.item() if isinstance(x, np.generic) else x, dtype), Grad.NONE, dtype
     values = x if isinstance(x, torch.Tensor) else torch.from_numpy(_numeric(x))
-    if values.numel() and (values == values.flatten()[0]).all():  # One id serves a whole fill.
-        one = tracer.number(values.flatten()[0].item(), values.dtype)
+    first = values.flatten()[:1]
+    if first.count_nonzero() and (values == first).all():  # One id serves a whole fill.
+        one = tracer.number(first.item(), values.dtype)
         return _spread(one, tuple(values.shape)), Grad.NONE, values.dtype
-    return tracer.constant(values), Grad.NONE, values.dtype
+    return tracer.constant(values[None]), Grad.NONE, values.dtype
 
 
 def cast_ids(ids: np.ndarray, given: torch.dtype, wanted: torch.dtype) -> np.ndarray:
@@ -65,8 +71,8 @@ def cast_ids(ids: np.ndarray, given: torch.dtype, wanted: torch.dtype) -> np.nda
     if given == wanted or not ids.any():
         return ids
     tracer = current()
-    shape = ids.shape[len(tracer.loops) :]
-    result = tracer.record(Kind.POINTWISE, Rule("cast", (), wanted), [ids & ~CUT], shape, wanted)
+    rule = Rule("cast", (), wanted)
+    result = tracer.record(Kind.POINTWISE, rule, [ids & ~CUT], ids.shape[1:], wanted)
     return result | (ids & CUT)
 
 
@@ -92,6 +98,8 @@ def pointwise(
 
 def subtract(found: Like, a: Any, b: Any) -> Any:
     """As an addition, so that a chain of `-=` is a sum too."""
+    if isinstance(b, Lanes):
+        return pointwise("add", found, a, -apply(float if found.dtype.is_floating_point else int, b))
     if isinstance(b, Proxy) or not found.dtype.is_floating_point:
         own = like_proxy(b) if isinstance(b, Proxy) else shaped(found, np.shape(b))
         return pointwise(
@@ -117,34 +125,61 @@ def require(name: str, x: Any, bound: Any, error: Exception) -> None:
     if isinstance(x, Proxy):
         found = shaped(like_proxy(x), x.region.shape, torch.bool)
         failed = pointwise(name, found, x, bound, compute=x.region.storage.dtype)
-        current().checks.append((current().read(failed.region)[0], error))
+        tracer = current()
+        tracer.checks.append((tracer.nest.top, tracer.read(failed.region)[0], error))
 
 
 def reduce(name: str, found: Like, x: Proxy, axes: Any, compute: torch.dtype | None = None) -> Any:
-    """Reduce over some axes (None: all) with a rule on the last axis, or with "sum" or "mean"."""
-    tracer, rank = current(), len(x.region.shape)
+    """Reduce over some axes (None: all) with a rule on the last axis, or with "mean"."""
+    tracer, shape = current(), x.region.shape
     ids, grad = tracer.read(x.region)
-    chosen = (
-        range(rank) if axes is None or not rank else [a % rank for a in np.ravel(axes).tolist()]
-    )
-    kept, depth = [a for a in range(rank) if a not in chosen], len(tracer.loops)
-    count = math.prod(x.region.shape[a] for a in chosen)
-    order = [*range(depth), *(depth + a for a in (*kept, *chosen))]
-    rows = ids.transpose(order).reshape((*tracer.lanes, *found.shape, count))
-    if name not in ("sum", "mean"):
-        rule = Rule(name, () if name.startswith("first") else (-1,), compute or wide(found.dtype))
-        return wrap(tracer.record(Kind.BLOCK, rule, [rows], found.shape, found.dtype), grad, found)
-    summed = found._replace(dtype=wide(found.dtype)) if name == "mean" else found
-    total = wrap(tracer.record(Kind.SUM, None, [rows], found.shape, summed.dtype), grad, summed)
-    return pointwise("true_divide", found, total, count) if name == "mean" else total
+    every = range(len(shape))
+    chosen = every if axes is None or not shape else [a % len(shape) for a in np.ravel(axes).tolist()]
+    order = [0, *(1 + a for a in every if a not in chosen), *(1 + a for a in sorted(chosen))]
+    count = math.prod(shape[a] for a in chosen)
+    terms = ids.transpose(order).reshape((tracer.lanes, *found.shape, count))
+    if name == "mean":
+        total = _reduced("sum", found._replace(dtype=wide(found.dtype)), terms, grad, compute)
+        return pointwise("true_divide", found, total, count)
+    return _reduced(name, found, terms, grad, compute)
 
 
-def block(name: str, found: Like, *args: Any, static: Any = ()) -> Any:
+def _reduced(name: str, found: Like, terms: np.ndarray, grad: Grad, compute: Any) -> Any:
+    rule = Rule(name, (-1,), compute or wide(found.dtype))
+    return wrap(current().record(Kind.REDUCE, rule, [terms], found.shape, found.dtype), grad, found)
+
+
+def block(name: str, found: Like, *args: Any, static: Any = (), compute: Any = None) -> Any:
     """Apply a rule to whole operands."""
     read = [operand(x, None) for x in args]
-    rule = Rule(name, static, wide(found.dtype))
+    rule = Rule(name, static, compute or wide(found.dtype))
     ids = current().record(Kind.BLOCK, rule, [ids for ids, _, _ in read], found.shape, found.dtype)
     return wrap(ids, max(grad for _, grad, _ in read), found)
+
+
+def is_ragged(name: str, *args: Any) -> bool:
+    """Whether this line's operands come in many shapes. Each would be a step of its own."""
+    tracer = current()
+    key = tracer.site(), name
+    if key not in tracer.choices.ragged:
+        tracer.shapes[key].add(tuple(tuple(x.shape) for x in args))
+        if len(tracer.shapes[key]) <= _MOST_SHAPES:
+            return False
+        tracer.choices.ragged.add(key)
+        raise Restart
+    return True
+
+
+def matmul(found: Like, a: Any, b: Any) -> Any:
+    """As one op or, where that suits, as sums of products, which may have any lengths."""
+    is_dot = a.ndim == b.ndim == 1
+    is_thin = math.prod(found.shape) * a.shape[-1] <= 8 * (math.prod(a.shape) + math.prod(b.shape))
+    if not is_dot and not (is_thin and is_ragged("matmul", a, b)):
+        return block("matmul", found, a, b)
+    if b.ndim > 1:
+        a, b = (a, b.swapaxes(-1, -2)) if a.ndim == 1 else (a[..., None, :], b.swapaxes(-1, -2)[..., None, :, :])
+    products = shaped(found, (*found.shape, a.shape[-1]), wide(found.dtype))
+    return reduce("sum", found, pointwise("multiply", products, a, b), -1)
 
 
 def _numeric(value: Any) -> np.ndarray:
@@ -154,8 +189,7 @@ def _numeric(value: Any) -> np.ndarray:
 
 
 def _spread(ids: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    depth = len(current().loops)
-    lanes, own = ids.shape[:depth], ids.shape[depth:]
+    lanes, own = len(ids), ids.shape[1:]
     if own == shape:
         return ids
-    return np.broadcast_to(ids.reshape(lanes + (1,) * (len(shape) - len(own)) + own), lanes + shape)
+    return spread(ids.reshape((lanes, *(1,) * (len(shape) - len(own)), *own)), (lanes, *shape))

@@ -3,26 +3,33 @@
 import collections
 import functools
 import inspect
+import math
 import sys
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
 import torch
 
 from loopgrad.compiler import hooks
+from loopgrad.compiler.emit import Target
 from loopgrad.compiler.errors import Site, refusal
 from loopgrad.compiler.execute import execute
 from loopgrad.compiler.plan import Plan, make_plan
+from loopgrad.compiler.schedule import Sizes
 from loopgrad.compiler.state import State, capture
-from loopgrad.compiler.trace import trace
-from loopgrad.compiler.tracer import is_tracing
+from loopgrad.compiler.trace import Trace, trace
+from loopgrad.compiler.tracer import Choices, is_tracing
+from loopgrad.compiler.trees import leaves
 from loopgrad.interop.bridge import pickled_name
 from loopgrad.interop.torch_internals import outside_transforms
 
-_MOST_PLANS = 32
+_MOST_VARIANTS = 32
+# Above this many values, a function is first taken to be called with the same indices again.
+_MOST_REPLANNED = 1 << 22
 _COMPILES_BEFORE_WARNING = 8
 
 # A trace changes the caller's objects until it is undone, so no walk may run beside it.
@@ -46,6 +53,18 @@ def compile(fn: Callable[..., Any] | None = None, through_numpy: bool = False) -
     return Compiled(fn.py_func if isinstance(fn, Compiled) else fn, through_numpy)
 
 
+@dataclass
+class _Variant:
+    """The plans for one key. They differ in the values that indices and branches have read."""
+
+    key: Any
+    hashed: int
+    fixed: Plan | None = None  # Its tables are part of its program.
+    latest: Plan | None = None  # Its tables are padded, and passed to a program in `padded`.
+    padded: Target = field(default_factory=lambda: Target(Sizes(padded=True)))
+    choices: Choices = field(default_factory=Choices)
+
+
 class Compiled:
     """What `compile` returns. It binds as a method does."""
 
@@ -57,9 +76,7 @@ class Compiled:
             p.name for p in inspect.signature(fn).parameters.values() if p.kind in positional
         ]
         self._names: set[str] = set()
-        self._plans: collections.deque[tuple[int, Any, Plan]] = collections.deque(
-            maxlen=_MOST_PLANS
-        )
+        self._variants: list[_Variant] = []  # the latest first
         self._changes: collections.Counter[str] = collections.Counter()
         self._reported: set[Site] = set()
 
@@ -80,30 +97,40 @@ class Compiled:
         return execute(*self.plan(args, kwargs))
 
     def plan(self, args: Any, kwargs: Any) -> tuple[Plan, State]:
-        """The plan for these arguments, compiled if no cached one fits."""
-        names = [
-            *self._parameters,
-            *(f"*args[{i}]" for i in range(len(args) - len(self._parameters))),
-        ]
-        named = dict(zip(names, args, strict=False)) | {
-            f"{name}": value for name, value in kwargs.items()
-        }
+        """The plan for these arguments, made now if no cached one fits."""
+        extra = (f"*args[{i}]" for i in range(len(args) - len(self._parameters)))
+        named = dict(zip((*self._parameters, *extra), args, strict=False)) | kwargs
         with _lock:
             state = capture(self.py_func, named, self._names)
             key = len(args), _torch_settings(), *state.key
             hashed = hash(key)
-            for i, (other_hash, other, plan) in enumerate(self._plans):
-                if other_hash == hashed and other == key and not _steered_elsewhere(plan, state):
-                    del self._plans[i]
-                    break
-            else:
-                with outside_transforms():
-                    plan = make_plan(trace(self.py_func, args, kwargs, state, self.through_numpy))
-                self._check_undone(state, capture(self.py_func, named, self._names))
-                self._report(plan, key, state)
-            if plan.error is None:  # A raised exception has the frames of this call only.
-                self._plans.appendleft((hashed, key, plan))
+            found = (v for v in self._variants if v.hashed == hashed and v.key == key)
+            variant = next(found, None) or _Variant(key, hashed)
+            plans = (plan for plan in (variant.fixed, variant.latest) if plan)
+            plan = next((plan for plan in plans if not _steered_elsewhere(plan, state)), None)
+            if plan is None:
+                plan = self._make_plan(variant, (args, kwargs), named, state)
+            if plan.error is None:
+                others = [v for v in self._variants if v is not variant]
+                self._variants = [variant, *others[: _MOST_VARIANTS - 1]]
         return plan, state
+
+    def _make_plan(self, variant: _Variant, call: Any, named: dict[str, Any], state: State) -> Plan:
+        choices, compiled = variant.choices.copy(), variant.padded.executable.cache_info().misses
+        with outside_transforms():
+            traced = trace(self.py_func, call, state, choices, self.through_numpy)
+            is_padded = bool(variant.fixed or variant.latest) or _expects_new_data(traced, named)
+            plan = make_plan(traced, variant.padded if is_padded else Target(Sizes(padded=False)))
+        self._check_undone(state, capture(self.py_func, named, self._names))
+        self._report_cuts(plan)
+        if not is_padded or variant.padded.executable.cache_info().misses > compiled:
+            self._count_compile(variant, state)
+        # A raised exception has the frames of this call only, and has ruled out lanes for nothing.
+        if plan.error is None and is_padded:
+            variant.choices, variant.latest = choices, plan
+        elif plan.error is None:
+            variant.fixed = plan
+        return plan
 
     def _check_undone(self, before: State, after: State) -> None:
         if before.key != after.key:
@@ -114,7 +141,7 @@ class Compiled:
                 "Change it outside the compiled function.",
             )
 
-    def _report(self, plan: Plan, key: Any, state: State) -> None:
+    def _report_cuts(self, plan: Plan) -> None:
         new = [site for site in plan.cuts if site not in self._reported]
         self._reported.update(new)
         if new:
@@ -123,10 +150,12 @@ class Compiled:
                 f"The gradient is cut where a tensor goes to NumPy or Python:\n{where}\n"
                 "To keep it, use loopgrad.compile(through_numpy=True)."
             )
-        if not self._plans:
+
+    def _count_compile(self, variant: _Variant, state: State) -> None:
+        if not self._variants:
             return
-        _, last_key, last = self._plans[0]
-        if last_key == key:
+        last_key, key = self._variants[0].key, variant.key
+        if last := variant.latest or variant.fixed:
             changed = f"the values in `{_steered_elsewhere(last, state)}`"
         elif last_key[2:] == key[2:]:
             changed = "torch's grad mode, autocast or default dtype"
@@ -147,6 +176,17 @@ def _torch_settings() -> Any:
         torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
     ]
     return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
+
+
+def _expects_new_data(traced: Trace, arguments: dict[str, Any]) -> bool:
+    """An argument that steers is likely to change with each call, and an attribute is not."""
+    tracer = traced.tracer
+    if not tracer.steering:
+        return False
+    given = {id(leaf) for leaf in leaves(arguments, object)}
+    steering = (tracer.state.arrays[position] for position in tracer.steering)
+    size = tracer.log.size + sum(math.prod(x.region.shape) for x in traced.proxies)
+    return size <= _MOST_REPLANNED and any(id(array) in given for array in steering)
 
 
 def _steered_elsewhere(plan: Plan, state: State) -> str | None:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -26,6 +27,8 @@ def execute(plan: Plan, state: State) -> Any:
     """Do what the function would do for the arguments that `state` was captured from."""
     on_jax = any(about.is_jax for about in state.described)
     outputs = _run_on_jax(plan, state) if on_jax else _run_on_torch(plan, state)
+    for output, shape in plan.emitted.trimmed.items():
+        outputs[output] = outputs[output][: math.prod(shape)].reshape(shape)
     for output, error in plan.checks:
         flags = outputs[output]
         readable = not isinstance(flags, jax.core.Tracer) if on_jax else is_concrete(flags)
@@ -65,7 +68,8 @@ def _run_on_jax(plan: Plan, state: State) -> Any:
                 f"`{state.paths[position]}` is a torch tensor that needs a gradient or is written "
                 "to, but the call has JAX arrays. Pass one framework's arrays."
             )
-    return plan.emitted.jitted(*(as_jax(state, position) for position in plan.emitted.inputs))
+    inputs = [as_jax(state, position) for position in plan.emitted.inputs]
+    return plan.emitted.executable.jitted(*inputs, *map(jnp.from_dlpack, plan.emitted.extras))
 
 
 def _run_on_torch(plan: Plan, state: State) -> Any:
@@ -81,9 +85,10 @@ def _run_on_torch(plan: Plan, state: State) -> Any:
         )
         for p in plan.emitted.inputs
     ]
+    inputs += [extra.to(device) for extra in plan.emitted.extras]
     if plan.emitted.has_64_bits or not inputs:  # The bridge takes its mode and device from tensors.
         inputs.append(torch.zeros((), dtype=torch.float64, device=device))
-    return call_with_tensors(plan.emitted.function, inputs, {})
+    return call_with_tensors(plan.emitted.executable.function, inputs, {})
 
 
 def _is_stale(write: Write, target: Tensor) -> bool:

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 from loopgrad.compiler.compiled import Compiled, compile
@@ -50,10 +51,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         avals = [
             Spec(state.described[p].shape, state.described[p].dtype).aval() for p in emitted.inputs
         ]
-        stablehlo = emitted.jitted.lower(*avals).as_text()
+        extras = [jnp.from_dlpack(extra) for extra in emitted.extras]
+        function = jax.jit(lambda *arrays: emitted.executable.function(*arrays, *extras))
+        stablehlo = function.lower(*avals).as_text()
     print(text)
     return Explanation(
-        text, emitted.jitted, tuple(state.paths[p] for p in emitted.inputs), stablehlo
+        text, function, tuple(state.paths[p] for p in emitted.inputs), stablehlo
     )
 
 
@@ -75,7 +78,7 @@ def _report(plan: Plan, state: State) -> str:
         if len(distinct) > _MOST_NOTES_PER_LINE:
             lines.append(f"    and {len(distinct) - _MOST_NOTES_PER_LINE} more steps")
     lines += [
-        f"New values in `{state.paths[p]}` compile again, because indices or branches read them."
+        f"New values in `{state.paths[p]}` are traced again, because indices or branches read them."
         for p in plan.steering
     ]
     return "\n".join(lines)

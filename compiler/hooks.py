@@ -1,8 +1,10 @@
 """What rewritten code calls: the gate for every call, loop and write of the user's."""
 
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -10,13 +12,18 @@ import numpy as np
 import torch
 
 from loopgrad.compiler import rewrite
-from loopgrad.compiler.errors import Site
-from loopgrad.compiler.lanes import Diverged, Lanes
+from loopgrad.compiler.carry import Appended
+from loopgrad.compiler.frames import Diverged
+from loopgrad.compiler.lanes import Lanes, apply, singles
+from loopgrad.compiler.loops import Running as Running
 from loopgrad.compiler.proxy import Proxy
+from loopgrad.compiler.series import BUILDERS
 from loopgrad.compiler.state import has_hooks, is_library
 from loopgrad.compiler.substitutes import substitute_for
 from loopgrad.compiler.torch_calls import lift
 from loopgrad.compiler.tracer import current
+from loopgrad.compiler.trees import leaves, replace
+from loopgrad.interop.torch_internals import buffers_of
 
 # Libraries whose functions give the same result on every call, apart from the names below.
 _PURE = frozenset(
@@ -34,17 +41,20 @@ _READ_ONLY = frozenset(
      "zip", "enumerate", "reversed", "sorted", "list", "tuple", "slice", "any", "all", "isinstance",
      "get", "items", "keys", "values", "index", "count", "item", "tolist", "astype", "reshape", "numel")
 )  # fmt: skip
+_ON_DATA = frozenset(("len", "abs", "round", "divmod", "pow", "range", "get"))
 _WRITES_ARRAYS = frozenset(("copyto", "put", "place", "putmask", "fill_diagonal", "put_along_axis"))
 
 
 def callee(fn: Any) -> Any:
     """What to call in place of `fn`."""
+    if isinstance(fn, MethodType) and isinstance(fn.__self__, Appended):
+        return fn
     if isinstance(fn, MethodType) and not is_library(fn.__func__.__module__):  # also a compiled one
         return MethodType(callee(fn.__func__), fn.__self__)
     if isinstance(fn, FunctionType) and not is_library(fn.__globals__.get("__name__")):
         return _with_hooks(fn)
     bound = getattr(fn, "__self__", None)
-    if isinstance(bound, Proxy) or isinstance(fn, Proxy):
+    if isinstance(bound, Proxy | Lanes) or isinstance(fn, Proxy):
         return fn
     kind = type(fn)
     if kind.__module__.startswith(("numba", "loopgrad")) and hasattr(fn, "py_func"):
@@ -61,6 +71,12 @@ def callee(fn: Any) -> Any:
     if not is_library(kind.__module__) and not isinstance(fn, type) and callable(fn):
         return callee(fn.__call__)
     return substitute_for(fn) or _checked(fn, bound)
+
+
+def builder(fn: Any) -> Any:
+    """What to call in place of `fn` in the head of a `for`."""
+    fn = range if substitute_for(fn) is range else fn
+    return (isinstance(fn, type) and BUILDERS.get(fn)) or callee(fn)
 
 
 def _with_hooks(fn: FunctionType) -> Callable[..., Any]:
@@ -90,7 +106,7 @@ def _checked(fn: Any, bound: Any) -> Any:
     module = type(bound).__module__ if is_method else getattr(fn, "__module__", None)
     module = module or type(fn).__module__
     if not is_library(module):  # a class of the user's
-        tracer.diverge("it makes an object")
+        tracer.nest.diverge("it makes an object")
         return fn
     package = module.partition(".")[0]
     if package not in _PURE or name in _IMPURE or ".random" in module:
@@ -99,28 +115,75 @@ def _checked(fn: Any, bound: Any) -> Any:
             "could not repeat it",
             "Call it outside the compiled function, and pass its result in.",
         )
-    if tracer.loops:
-        free = package in ("math", "itertools") or (
-            package == "numpy" and name not in _WRITES_ARRAYS
-        )
-        if not (package == "torch" or name in _READ_ONLY or (free and not is_method)):
-            tracer.diverge(f"it calls `{name}`")
-        if package == "numpy":
-            return functools.partial(_without_output, fn)
+    if not tracer.nest.loops or package == "torch":
+        return fn
+    is_free = package in ("math", "numpy") and not is_method and name not in _WRITES_ARRAYS
+    if not (is_free or name in _READ_ONLY or package == "itertools"):
+        tracer.nest.diverge(f"it calls `{name}`")
+    if is_free or name in _ON_DATA:
+        return functools.partial(_in_each_lane, fn)
     return fn
 
 
-def _without_output(fn: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_each_lane(fn: Any, *args: Any, **kwargs: Any) -> Any:
     if "out" in kwargs or len(args) > getattr(fn, "nin", len(args)):
-        current().diverge("it changes a Python object")
-    return fn(*args, **kwargs)
+        current().nest.diverge("it changes a Python object")
+    if leaves((args, kwargs), (Proxy, torch.Tensor)):
+        return fn(*args, **kwargs)
+    return apply(functools.partial(fn, **singles(kwargs)) if kwargs else fn, *args)
+
+
+def source(value: Any) -> Any:
+    """An object whose item is about to be read."""
+    if isinstance(value, Proxy):
+        return value
+    if isinstance(value, torch.Tensor):
+        return lift(value)
+    nest = current().nest
+    if nest.loops and hasattr(value, "__missing__"):
+        nest.diverge("a lookup may change a dict")
+    is_table = type(value) in (list, tuple, dict, OrderedDict, range, np.ndarray, np.matrix)
+    return _Table(value) if nest.loops and is_table else value
+
+
+class _Table:
+    """Plain data, which each lane may read at another place."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(self._value, dict):
+            index = replace(index, _position)
+        if leaves(index, Lanes) and not leaves(index, Proxy):
+            return apply(operator.getitem, self._value, index)
+        return self._value[index]
+
+
+def _position(value: Any) -> Any:
+    if isinstance(value, Proxy) and not value.region.shape:
+        dtype = value.region.storage.dtype
+        return value if dtype.is_floating_point or dtype is torch.bool else value.number()
+    return value
 
 
 def target(value: Any) -> Any:
     """An object whose item or attribute is about to be set."""
     if not isinstance(value, Proxy | torch.Tensor):
-        current().diverge("it changes a Python object")
-    return value
+        current().nest.diverge("it changes a Python object")
+    return lift(value)
+
+
+def itself(value: Any) -> Any:
+    """An operand of `is`, or the subject of a `match`."""
+    return lift(singles(value) if leaves(value, Lanes) else value)
+
+
+def context(manager: Any) -> Any:
+    """What a `with` enters. It might swallow an exception that only some lanes would raise."""
+    if not type(manager).__module__.startswith(("torch.autograd", "numpy")):
+        current().nest.diverge("it has a `with`")
+    return manager
 
 
 class owner:
@@ -140,15 +203,16 @@ class owner:
         if isinstance(value, torch.nn.Module) and isinstance(new, Proxy):
             if new is lift(getattr(value, name, None)):
                 return  # `+=` stores the tensor that it has just changed.
-            if name in value._buffers:
-                value._buffers[name] = new
+            if name in buffers_of(value):
+                buffers_of(value)[name] = new
                 return
         setattr(value, name, new)
 
 
 def updated(value: Any) -> None:
     """The left side of `+=` and its kin."""
-    if not isinstance(value, int | float | np.generic | tuple | Lanes):
+    kind = value.kind if isinstance(value, Lanes) else type(value)
+    if not issubclass(kind, int | float | np.generic | tuple):
         target(value)
 
 
@@ -164,28 +228,5 @@ def caught() -> None:
     if error is not None and not isinstance(error, Exception):
         raise error
     tracer = current()
-    if tracer.choices.as_lanes:
-        raise Diverged(tracer.choices.as_lanes[-1], "the function catches an exception")
-
-
-class loop:
-    """The iterable of one `for` statement."""
-
-    def __init__(self, iterable: Any, fit: bool) -> None:
-        frame = sys._getframe(1)
-        self._tracer, self._iterable = current(), iterable
-        self._site = Site(frame.f_code, frame.f_lasti)
-        self._fit = fit and type(iterable) is range and len(iterable) > 1
-        self._fit = self._fit and max(abs(iterable[0]), abs(iterable[-1])) < 1 << 31
-        self.as_lanes = self._fit and self._site in self._tracer.choices.as_lanes
-        if self.as_lanes and any(isinstance(x, Iterator) for x in frame.f_locals.values()):
-            raise Diverged(self._site, "an iterator is in reach")
-
-    def __iter__(self) -> Iterator[Any]:
-        if not self.as_lanes:
-            return self._tracer.iterate(self._iterable, self._site, self._fit)
-        return self._once()
-
-    def _once(self) -> Iterator[Lanes]:
-        yield self._tracer.enter_lanes(self._iterable, self._site)
-        self._tracer.leave_lanes()
+    if tracer.as_lanes:
+        raise Diverged([*tracer.as_lanes][-1], "the function catches an exception")

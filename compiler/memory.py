@@ -1,16 +1,18 @@
 """Storages of ids, and the strided views through which the traced code reads and writes them."""
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from loopgrad.compiler.lanes import Diverged, Lanes, Loop
-from loopgrad.compiler.log import CUT
+from loopgrad.compiler.frames import Frame
+from loopgrad.compiler.lanes import Lanes
+from loopgrad.compiler.log import CUT, spread
 
 
 class Grad(IntEnum):
@@ -31,15 +33,20 @@ class Access(IntEnum):
 
 @dataclass(eq=False, slots=True)
 class Storage:
-    """The current id in each cell. One made inside running lanes has a copy for each lane."""
+    """The current id in each cell, for each lane of the frame that made it."""
 
-    ids: np.ndarray  # (*lanes, cells)
+    ids: np.ndarray  # (lanes, cells). Readers share it until the first write.
+    frame: Frame
     dtype: torch.dtype
     grad: Grad
+    origin: Hashable  # names it from one trace to the next
     is_leaf: bool = False  # Torch forbids writing to it.
-    written: bool = False
+    writes: int = 0
+    is_private: bool = False  # No reader shares `ids`.
     bypassed: bool = False  # It has a gradient, but was written through a view that has none.
-    owners: np.ndarray | None = None  # scratch for `check_independent`
+    watcher: Callable[[], None] | None = None  # may object to each use
+    copies: list["Storage"] = field(default_factory=list)  # which stand in for views of this one
+    is_stale: bool = False  # It is such a copy, and the original has been written since.
 
 
 class View(NamedTuple):
@@ -59,7 +66,8 @@ class View(NamedTuple):
         return Grad.CUT if self.access is Access.CUT else Grad.LIVE
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(1024)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
@@ -72,108 +80,78 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
 
 
 def allocate(
-    ids: np.ndarray,
-    depth: int,
-    dtype: torch.dtype,
-    grad: Grad,
-    strides: Sequence[int] | None = None,
+    ids: np.ndarray, strides: Sequence[int] | None, make: Callable[[np.ndarray], Storage]
 ) -> View:
-    """A new tensor that holds `ids`, whose first `depth` axes are lanes."""
-    lanes, shape = ids.shape[:depth], ids.shape[depth:]
-    strides = dense_strides(shape) if strides is None else tuple(strides)
+    """A new tensor that holds `ids`, (lanes, *shape), in the storage that `make` gives."""
+    shape = ids.shape[1:]
+    dense = dense_strides(shape)
+    if strides is None or tuple(strides) == dense:
+        cells = np.ascontiguousarray(ids).reshape(len(ids), -1)
+        return View(make(cells), 0, shape, dense)
     low, high = extent(shape, strides)
-    view = View(
-        Storage(np.zeros((*lanes, high - low), np.int32), dtype, grad), -low, shape, strides
-    )
+    view = View(make(np.zeros((len(ids), high - low), np.int32)), -low, shape, tuple(strides))
     _window(view)[...] = ids
     return view
 
 
-def read(view: View, loops: Sequence[Loop], cells: np.ndarray | None = None) -> np.ndarray:
-    """A copy of the ids, (*lanes, *shape). `cells`, if given, replace the view's own."""
-    storage, depth = view.storage, len(loops)
-    own = storage.ids.ndim - 1
-    if cells is None and type(view.offset) is int:
-        ids = _window(view).copy()
-        if own < depth:
-            ids = ids.reshape(ids.shape[:own] + (1,) * (depth - own) + view.shape)
+def read(view: View, frame: Frame, cells: np.ndarray | None = None) -> np.ndarray:
+    """The ids, (lanes, *shape), not to be changed. `cells`, if given, replace the view's own."""
+    storage = view.storage
+    if cells is not None or isinstance(view.offset, Lanes):
+        ids = storage.ids.take(addresses(view, frame, cells))
+    elif len(storage.ids) > 1 and frame is not storage.frame:
+        ids = frame.take(_window(view), storage.frame)
     else:
-        ids = np.asarray(storage.ids.ravel()[_addresses(view, depth, cells)])
-    if view.access is Access.CUT:
-        ids = cut(ids)
-    elif view.access is Access.RESTORE:
-        ids &= ~CUT
-    if own == depth:
-        return ids
-    _note(view, loops, cells)
-    return np.broadcast_to(ids, tuple(loop.size for loop in loops) + ids.shape[depth:])
+        ids = _window(view).copy() if storage.is_private else _window(view)
+    return spread(seen_through(view.access, ids), (frame.size, *ids.shape[1:]))
 
 
-def write(
-    view: View, loops: Sequence[Loop], ids: np.ndarray, cells: np.ndarray | None = None
-) -> None:
-    """Overwrite the view's cells with `ids`, (*lanes, *shape)."""
-    storage, depth = view.storage, len(loops)
-    own = storage.ids.ndim - 1
-    storage.written = True
-    if cells is None and type(view.offset) is int and own == depth:
+def write(view: View, frame: Frame, ids: np.ndarray, cells: np.ndarray | None = None) -> None:
+    """Overwrite the view's cells with `ids`, in a storage that the running lanes do not share."""
+    own = own_cells(view.storage)
+    if cells is None and not isinstance(view.offset, Lanes) and frame is view.storage.frame:
         _window(view)[...] = ids
-        return
-    addresses = _addresses(view, depth, cells)
-    for axis in range(own, depth):
-        if addresses.shape[axis] == 1:
-            raise Diverged(loops[axis].site, "its iterations write to the same place")
-        loops[axis].written.add(storage)
-    _note(view, loops, cells)
-    storage.ids.ravel()[addresses] = ids
+    else:
+        own[addresses(view, frame, cells)] = ids
 
 
-def cut(ids: np.ndarray) -> np.ndarray:
-    """The same values without their gradient."""
-    return np.where(ids == 0, ids, ids | CUT)
+def own_cells(storage: Storage) -> np.ndarray:
+    """All the cells, flat, to be written."""
+    if not storage.is_private:
+        storage.ids, storage.is_private = storage.ids.copy(), True
+    return storage.ids.reshape(-1)
 
 
-def check_independent(loop: Loop, axis: int) -> None:
-    """Require that no lane touched a cell that another lane wrote."""
-    for storage in loop.written:
-        if storage.owners is None:
-            storage.owners = np.full(storage.ids.size, -1, np.int32)
-        touched = [where() for other, where in loop.accesses if other is storage]
-        lanes = [np.arange(loop.size).reshape(-1, *[1] * (a.ndim - axis - 1)) for a in touched]
-        # Reads count as claims too. That only refuses lanes that share a read of a written tensor.
-        for addresses, lane in zip(touched, lanes, strict=True):
-            storage.owners[np.broadcast_arrays(addresses, lane)[0]] = lane
-        if any((storage.owners[a] != lane).any() for a, lane in zip(touched, lanes, strict=True)):
-            raise Diverged(loop.site, "an iteration uses what another one writes")
+def seen_through(access: Access, ids: np.ndarray) -> np.ndarray:
+    if access is Access.KEEP:
+        return ids
+    return ids & ~CUT if access is Access.RESTORE else np.where(ids == 0, ids, ids | CUT)
+
+
+def addresses(view: View, frame: Frame, cells: np.ndarray | None = None) -> np.ndarray:
+    """Where each element is in the flat storage, (lanes, *shape)."""
+    rows, size = view.storage.ids.shape
+    start = view.offset.now() if isinstance(view.offset, Lanes) else view.offset
+    if rows > 1:
+        start = start + size * frame.rows_in(view.storage.frame)
+    if cells is None:
+        cells = relative_cells(view.shape, view.strides)[None]
+    found = np.reshape(start, (-1,) + (1,) * (cells.ndim - 1)) + cells
+    return spread(found, (frame.size, *cells.shape[1:]))
 
 
 def relative_cells(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
     """The cell of each element of a view, counted from its offset."""
-    steps = (np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))
-    return np.asarray(sum(np.ix_(*steps), 0))
+    cells = np.zeros((), np.intp)
+    for size, stride in zip(shape, strides, strict=True):
+        cells = cells[..., None] + stride * np.arange(size)
+    return cells
 
 
 def _window(view: View) -> np.ndarray:
     ids = view.storage.ids
-    shape = ids.shape[:-1] + view.shape
+    shape = (len(ids), *view.shape)
     if 0 in shape:
         return np.zeros(shape, np.int32)
-    strides = ids.strides[:-1] + tuple([4 * stride for stride in view.strides])
-    return np.ndarray(shape, np.int32, ids, 4 * view.offset, strides)
-
-
-def _addresses(view: View, depth: int, cells: np.ndarray | None) -> np.ndarray:
-    *lanes, size = view.storage.ids.shape
-    start = (np.arange(math.prod(lanes)) * size).reshape(*lanes, *[1] * (depth - len(lanes)), -1)[
-        ..., 0
-    ]
-    start = start + (view.offset.over(depth) if isinstance(view.offset, Lanes) else view.offset)
-    if cells is None:
-        cells = relative_cells(view.shape, view.strides)
-    return np.reshape(start, np.shape(start) + (1,) * cells.ndim) + cells
-
-
-def _note(view: View, loops: Sequence[Loop], cells: np.ndarray | None) -> None:
-    access = view.storage, lambda depth=len(loops): _addresses(view, depth, cells)
-    for loop in loops[view.storage.ids.ndim - 1 :]:
-        loop.accesses.append(access)
+    strides = (ids.strides[0], *[4 * stride for stride in view.strides])
+    return np.ndarray(shape, np.int32, ids, 4 * int(view.offset), strides)

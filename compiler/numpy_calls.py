@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from loopgrad.compiler import arithmetic, movement, vocabulary
+from loopgrad.compiler.lanes import Lanes, apply, singles
 from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedScalar, TracedTensor
-from loopgrad.compiler.standins import like_proxy, probe, proxies_in, replace
+from loopgrad.compiler.standins import like_proxy, probe, proxies_in
 from loopgrad.compiler.torch_calls import lift
+from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.vocabulary import Call, Handlers
 from loopgrad.interop.specs import JAX_DTYPES
 
@@ -34,21 +36,21 @@ def convert(fn: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     """`np.array`, `np.asarray`, `np.float32` and their kin."""
     data = replace(data, _as_numpy)
     if not proxies_in(data):
-        return fn(data, *args, **kwargs)
+        return apply(lambda x: fn(x, *args, **kwargs), data) if leaves(data, Lanes) else fn(data, *args, **kwargs)
     found = probe(fn.__name__, fn, (data, *args), kwargs)
     if not isinstance(data, Proxy):
         return movement.nested(data, found)
     may_share = fn.__name__.startswith("as") or kwargs.get("copy", True) is not True
     if may_share and found.cls is type(data) and found.dtype == like_proxy(data).dtype:
         options = {key: value for key, value in kwargs.items() if key != "dtype"}
-        return movement.move(fn, data, **options)
+        return movement.move(fn.__name__, fn, data, **options)
     return arithmetic.cast(data, found)
 
 
 def fill(fn: Any, *args: Any, **kwargs: Any) -> Any:
     """`np.zeros` and its kin. Floats are traced, so that traced values can be written into them."""
     name = fn.__name__
-    args, kwargs = replace((args, kwargs), _as_numpy)
+    args, kwargs = replace(singles((args, kwargs)), _as_numpy)
     model = args[:1] if name.endswith("_like") else movement.known(args[:1])
     found = probe(name, fn, (*model, *args[1:]), kwargs)
     value = int(name.startswith("ones"))
@@ -71,7 +73,7 @@ def _pad(
 ) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         call.refuse(f" with mode {mode!r} and these values")
-    return movement.move(call.fn, array, pad_width, mode, fill=constant_values)
+    return movement.move(call.name, call.fn, array, pad_width, mode, fill=constant_values)
 
 
 def _clip(
@@ -81,8 +83,11 @@ def _clip(
     return arithmetic.clamp(call.result(), a, low, high)
 
 
-def _outer(call: Call, a: Any, b: Any) -> Any:
-    return arithmetic.pointwise("multiply", call.result(), a.reshape(-1, 1), b.reshape(1, -1))
+def _norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    found = call.result()
+    if ord is not None and (ord != 2 or (x.ndim > 1 and not isinstance(axis, int))):
+        call.refuse(f" with ord={ord!r}")
+    return arithmetic.pointwise("root_of_squares", found, arithmetic.reduce("sum", found, x * x, axis))
 
 
 HANDLERS: Handlers = {
@@ -99,7 +104,7 @@ HANDLERS: Handlers = {
     "astype": _astype,
     "fill": lambda call, x, value: movement.assign(x.region, value, error=ValueError),
     "pad": _pad,
-    "outer": _outer,
+    "norm": _norm,
 }
 
 TracedArray.call = TracedScalar.call = TracedFloat.call = _call

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler import memory
-from loopgrad.compiler.emit import Emitted, emit
+from loopgrad.compiler import graph, memory
+from loopgrad.compiler.emit import Emitted, Output, Target, emit
 from loopgrad.compiler.errors import Site, refusal
 from loopgrad.compiler.log import CUT
 from loopgrad.compiler.memory import Access, Grad, View
@@ -59,26 +59,24 @@ class Plan:
     loops: list[tuple[Site, str]]
 
 
-def make_plan(traced: Trace) -> Plan:
+def make_plan(traced: Trace, target: Target) -> Plan:
     """Schedule and lower a trace."""
     tracer, state = traced.tracer, traced.tracer.state
     tables: list[np.ndarray] = []
-    dtypes: list[torch.dtype] = []
-    sites: list[Site | None] = []
+    outputs: list[Output] = []
 
     def output(view: View) -> int:
         if view.storage.bypassed and view.access is Access.KEEP:
             raise refusal(Tracer.BYPASS[0], tracer.last_writes.get(view.storage), Tracer.BYPASS[1])
-        tables.append(memory.read(view, ()))
-        dtypes.append(view.storage.dtype)
-        sites.append(tracer.last_writes.get(view.storage))
+        tables.append(memory.read(view, tracer.nest.root)[0, ...])
+        outputs.append(Output(view.storage.dtype, tracer.last_writes.get(view.storage)))
         return len(tables) - 1
 
     results = [
         _alias(x, tracer) or Fresh(output(x.region), type(x), x.device, x.region.grad is Grad.LIVE)
         for x in traced.proxies
     ]
-    written = {p: view for p, view in tracer.inputs.items() if view.storage.written}
+    written = {p: view for p, view in tracer.inputs.items() if view.storage.writes}
     for position in [p for p in written if state.described[p].is_jax]:
         view = written.pop(position)
         if not any(x.region.storage is view.storage for x in traced.proxies):
@@ -89,28 +87,26 @@ def make_plan(traced: Trace) -> Plan:
     copies = {position: output(view) for position, view in written.items()}
 
     checks: dict[str, tuple[list[np.ndarray], Exception]] = {}
-    for ids, error in tracer.checks:
-        checks.setdefault(repr(error), ([], error))[0].append(ids.ravel())
+    for frame, ids, error in tracer.checks:
+        checks.setdefault(repr(error), ([], error))[0].append(ids[frame.stayed()].ravel())
     flags = [(len(tables) + i, error) for i, (_, error) in enumerate(checks.values())]
     tables += [np.concatenate(ids) for ids, _ in checks.values()]
-    dtypes += [torch.bool] * len(checks)
-    sites += [None] * len(checks)
+    outputs += [Output(torch.bool, None)] * len(checks)
 
-    program = schedule(tracer.log, tables)
+    flow = graph.build(tracer.log, tables)
+    used, used_cut = flow.usage() if copies or tracer.cuts else (np.zeros(0, bool),) * 2
     writes = []
     for position, index in copies.items():
-        ids, own = tables[index], tracer.input_ids[position]
-        kept = program.used[own]
+        ids, own = flow.outputs[index], tracer.input_ids[position]
+        kept = used[own]
         linked = (ids != own) & (ids > 0) & (ids < CUT)
         has_gradient = written[position].grad is Grad.LIVE
         writes.append(Write(index, position, has_gradient, kept if kept.any() else None, linked))
     overwritten = {write.position for write in writes if write.kept is None}
     inputs = [position for position in sorted(tracer.inputs) if position not in overwritten]
-    lost = (
-        site for site, storage in tracer.cuts if site and program.used_cut[storage.ids & ~CUT].any()
-    )
+    lost = (s for s, cut in tracer.cuts if s and used_cut[flow.resolve(cut.ids) & ~CUT].any())
     return Plan(
-        emitted=emit(program, dtypes, sites, inputs),
+        emitted=emit(schedule(flow, target.sizes), outputs, inputs, target),
         template=traced.template,
         results=results,
         writes=writes,
@@ -131,13 +127,13 @@ def _alias(x: Proxy, tracer: Tracer) -> Alias | None:
             if x.region[1:4] == whole[1:4]:
                 return Alias(position, None, detached)
             if not about.overlaps:
-                return Alias(position, (x.region.shape, x.region.strides, x.region.offset), detached)
+                return Alias(position, (x.region.shape, x.region.strides, int(x.region.offset)), detached)
     return None
 
 
 def _how_traced(tracer: Tracer, site: Site) -> str:
     count = f"{tracer.iterations[site]:,} iterations, traced"
-    if site in tracer.choices.as_lanes:
+    if site in tracer.as_lanes:
         return f"{count} all at once"
     reason = tracer.choices.refused.get(site)
     return f"{count} one by one" + (f", because {reason}" if reason else "")

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from loopgrad.compiler import lanes
 from loopgrad.compiler.memory import Grad, View, dense_strides
 from loopgrad.compiler.tracer import current
 from loopgrad.interop.specs import JAX_DTYPES
@@ -24,34 +25,47 @@ class Proxy:
     """A traced value."""
 
     __slots__ = ("device", "region")
+    region: View
+    device: torch.device
     call: ClassVar[Callable[..., Any]]  # (name, real function, args, kwargs)
     imitates: ClassVar[type]
 
     def __init__(self, view: View, device: torch.device = CPU) -> None:
-        self.region, self.device = view, device
+        _set_region(self, view)
+        _set_device(self, device)
 
     def _call(self, name: str, fn: Any, *args: Any, **kwargs: Any) -> Any:
         with without_torch_function():
             return type(self).call(name, fn, args, kwargs)
 
     def value(self, *, is_data: bool = False) -> Any:
-        """The real value. The compiled function is then guarded on the inputs that it came from.
-
-        With `is_data`, it is about to leave the trace, so it must not come from a float input.
-        """
+        """The real value, in the lanes that go on. `is_data` is as for `Tracer.evaluate`."""
         tracer = current()
         with without_torch_function():
-            values, from_floats = tracer.evaluate(self.region)
-            if is_data and from_floats:
-                tracer.refuse(
-                    "traced values are handed to code that cannot be traced, which would lose "
-                    "their gradient",
-                    "Use torch or NumPy operations on them, and keep them in tensors or in arrays "
-                    "that the function makes with np.zeros, np.empty or np.full.",
-                )
+            values = tracer.evaluate(self.region, is_data=is_data)
+            if len(values) > 1 and values.numel():
+                tracer.nest.split(values.reshape(len(values), -1).view(torch.uint8).numpy())
             if isinstance(self, TracedTensor):
-                return values.clone()
-            return values.numpy().copy() if isinstance(self, TracedArray) else values.item()
+                return values[0].clone()
+            array = values[0].numpy()
+            return array.item() if isinstance(self, TracedFloat) else array[()] if isinstance(self, TracedScalar) else array
+
+    def number(self) -> Any:
+        """The one element's value in each lane: a NumPy scalar's as such, any other as Python's."""
+        if math.prod(self.region.shape) != 1:
+            return self._number(lambda value: value.item())  # which raises
+        tracer, dtype = current(), self.region.storage.dtype
+        with without_torch_function():
+            values = tracer.evaluate(self.region).flatten()
+            if isinstance(self, TracedScalar):
+                return lanes.of(values.numpy(), tracer.nest.top, JAX_DTYPES[dtype].type)
+            kind = float if dtype.is_floating_point else bool if dtype is torch.bool else int
+            return lanes.of(values.to(kind).numpy(), tracer.nest.top, kind)  # type: ignore[arg-type]
+
+    def truth(self) -> Any:
+        """A bool in each lane."""
+        is_single = math.prod(self.region.shape) == 1
+        return lanes.apply(bool, self.number()) if is_single else self._number(bool)
 
     def _number(self, convert: Callable[[Any], Any], is_data: bool = False) -> Any:
         value = self.value(is_data=is_data)
@@ -59,7 +73,7 @@ class Proxy:
             return convert(value)
 
     def __bool__(self) -> bool:
-        return self._number(bool)
+        return bool(self.truth())
 
     def __int__(self) -> int:
         return self._number(int)
@@ -97,6 +111,10 @@ class Proxy:
             return TracedArray.call(fn.__name__, fn, args, kwargs)
 
 
+# The slots' own setters pass by the `__setattr__` below, which would slow down every operation.
+_set_region, _set_device = (vars(Proxy)[name].__set__ for name in ("region", "device"))
+
+
 class _Shaped(Proxy):
     __slots__ = ()
 
@@ -111,6 +129,12 @@ class _Shaped(Proxy):
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
+
+    def __reversed__(self) -> Any:
+        return self.flip(0) if isinstance(self, TracedTensor) else iter(self[::-1])
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
 
     def __getitem__(self, index: Any) -> Any:
         return self._call("getitem", operator.getitem, self, index)
@@ -203,13 +227,9 @@ class _Immutable(Proxy):
         return self._number(lambda value: hash(np.asarray(value).item()))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self._number(lambda value: round(float(value), digits), is_data=digits is not None)
-
-    def __floor__(self) -> int:
-        return self._number(math.floor)
-
-    def __ceil__(self) -> int:
-        return self._number(math.ceil)
+        if digits is None:
+            return lanes.apply(round, self.number())
+        return self._number(lambda value: round(value, digits), is_data=True)
 
 
 class TracedScalar(_Immutable, TracedArray):
@@ -259,6 +279,7 @@ def _in_place(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
 _ARITHMETIC = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "true_divide", "pow": "pow",
     "floordiv": "floor_divide", "mod": "remainder", "matmul": "matmul",
+    "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
 }  # fmt: skip
 _OTHERS = {

@@ -1,8 +1,9 @@
 """What each recorded op means, in JAX. At kinks and ties the gradients are torch's.
 
-A rule is named after the torch function that computes it on the host, unless `ON_HOST` has it.
+A rule is named after the torch function that computes it on the host, unless `_ON_HOST` has it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,14 @@ from jax import Array, lax
 # The same function in torch, NumPy and jax.numpy.
 UNARY = (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "square", "reciprocal",
-    "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "negative",
-    "floor", "ceil", "round", "trunc", "sign", "deg2rad", "rad2deg", "bitwise_not",
+    "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh",
+    "arccosh", "arctanh", "sinc", "negative", "floor", "ceil", "round", "trunc", "sign",
+    "deg2rad", "rad2deg", "bitwise_not",
 )  # fmt: skip
 BINARY = (
-    "add", "multiply", "true_divide", "floor_divide", "remainder", "maximum", "minimum",
-    "arctan2", "hypot", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "add", "multiply", "true_divide", "floor_divide", "remainder", "fmod", "maximum", "minimum",
+    "arctan2", "hypot", "logaddexp", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "bitwise_left_shift", "bitwise_right_shift",
 )  # fmt: skip
 # These compute in their operands' dtype, and give booleans.
 PREDICATES = (
@@ -28,64 +31,88 @@ PREDICATES = (
 )  # fmt: skip
 
 
-def _abs(x: Array) -> Array:
-    return jnp.where(x == 0, 0, jnp.abs(x))
-
-
-def _whole_power(x: Array, n: int) -> Array:
-    return lax.integer_pow(x, n)
-
-
 def _root_of_squares(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-def _first(choose: Callable[..., Array]) -> Callable[[Array], Array]:
+def _first(choose: Callable[..., Array]) -> Callable[..., Array]:
     """An extreme along the last axis whose gradient goes to the first of equal values."""
 
-    def extreme(x: Array) -> Array:
+    def extreme(x: Array, _: int) -> Array:
         chosen = jnp.arange(x.shape[-1]) == choose(x, -1)[..., None]
-        return jnp.where(chosen, x, 0).sum(-1, dtype=x.dtype)
+        return jnp.where(chosen, x, jnp.zeros((), x.dtype)).sum(-1, dtype=x.dtype)
 
     return extreme
 
 
+def _argsort(x: Array, axis: int, descending: bool) -> Array:
+    return jnp.argsort(x, axis, stable=True, descending=descending)
+
+
+def _convolve(x: Array, weight: Array, stride: Any, dilation: Any, groups: int) -> Array:
+    return lax.conv_general_dilated(
+        x, weight, stride, "VALID", rhs_dilation=dilation, feature_group_count=groups
+    )
+
+
+def _convolve_on_host(x: Any, weight: Any, stride: Any, dilation: Any, groups: int) -> Any:
+    return getattr(torch, f"conv{len(stride)}d")(x, weight, None, stride, 0, dilation, groups)
+
+
+def _choose(where: Callable[..., Any], condition: Any, a: Any, b: Any) -> Any:
+    return where(condition != 0, a, b)
+
+
 IN_JAX: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in UNARY + BINARY + PREDICATES},
+    **{name: getattr(jnp, name) for name in ("sum", "prod", "amax", "amin", "argmax", "argmin")},
+    **{name: getattr(jnp, name) for name in ("matmul", "cumsum", "cumprod", "pow")},
+    **{name: getattr(lax, name) for name in ("rsqrt", "erf", "erfc", "lgamma")},
+    **{name: getattr(jax.nn, name) for name in ("sigmoid", "softmax", "log_softmax", "logsumexp")},
     "cast": lambda x: x,
     "eq": jnp.equal,
-    "abs": _abs,
-    "pow": jnp.power,
-    "whole_power": _whole_power,
+    "abs": lambda x: jnp.where(x == 0, 0, jnp.abs(x)),
+    "whole_power": lax.integer_pow,
     "root_of_squares": _root_of_squares,
-    "rsqrt": lax.rsqrt,
-    "erf": lax.erf,
-    "sigmoid": jax.nn.sigmoid,
     "relu": lambda x: jnp.where(x <= 0, 0, x),
     "clamp_min": lambda x, low: jnp.where((x >= low) | jnp.isnan(x), x, low),
     "clamp_max": lambda x, high: jnp.where((x <= high) | jnp.isnan(x), x, high),
-    "choose": lambda condition, a, b: jnp.where(condition != 0, a, b),
-    "matmul": jnp.matmul,
+    "choose": functools.partial(_choose, jnp.where),
     "einsum": lambda *args: jnp.einsum(args[-1], *args[:-1]),
-    "softmax": jax.nn.softmax,
-    "log_softmax": jax.nn.log_softmax,
-    "cumsum": jnp.cumsum,
-    "prod": jnp.prod,
-    "amax": jnp.max,
-    "amin": jnp.min,
-    "argmax": jnp.argmax,
-    "argmin": jnp.argmin,
-    "logsumexp": jax.nn.logsumexp,
     "first_max": _first(jnp.argmax),
     "first_min": _first(jnp.argmin),
+    "argsort": _argsort,
+    "sorted": lambda x, axis, descending: jnp.take_along_axis(x, _argsort(x, axis, descending), axis),
+    "convolve": _convolve,
 }
 
-ON_HOST: dict[str, Callable[..., Any]] = {
+_ON_HOST: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,
     "whole_power": torch.pow,
     "root_of_squares": torch.sqrt,
-    "choose": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "choose": functools.partial(_choose, torch.where),
     "einsum": lambda *args: torch.einsum(args[-1], *args[:-1]),
-    "first_max": lambda x: x.amax(-1),
-    "first_min": lambda x: x.amin(-1),
+    "first_max": torch.amax,
+    "first_min": torch.amin,
+    "argsort": lambda x, axis, descending: x.argsort(dim=axis, descending=descending, stable=True),
+    "sorted": lambda x, axis, descending: x.sort(axis, descending).values,
+    "convolve": _convolve_on_host,
 }
+
+
+def on_host(name: str) -> Callable[..., Any]:
+    """The rule in torch."""
+    return _ON_HOST.get(name) or getattr(torch, name)
+
+
+def identity(name: str, dtype: torch.dtype) -> float:
+    """The value that a reduction can be padded with."""
+    if name in ("sum", "prod"):
+        return int(name == "prod")
+    is_minimum = name.endswith("min")
+    if dtype.is_floating_point:
+        return float("inf" if is_minimum else "-inf")
+    if dtype is torch.bool:
+        return is_minimum
+    limits = jnp.iinfo(jax.dtypes.canonicalize_dtype(str(dtype).removeprefix("torch.")))
+    return limits.max if is_minimum else limits.min

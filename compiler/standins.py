@@ -4,7 +4,6 @@ Tensors of ones tell a result's shape, dtype and strides, and raise the library'
 Tensors of cell numbers tell where an operation moves data, and whether it makes a view.
 """
 
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,10 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.memory import View, extent
 from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedFloat, TracedScalar, TracedTensor
 from loopgrad.compiler.tracer import current
+from loopgrad.compiler.trees import leaves, replace
 from loopgrad.interop.specs import JAX_DTYPES, TORCH_DTYPES
+
+_MOST_PROBES = 2048
 
 
 class Like(NamedTuple):
@@ -28,22 +31,8 @@ class Like(NamedTuple):
     device: torch.device = CPU
 
 
-def replace(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to the leaves of nested arguments."""
-    kind = type(tree)
-    if kind is tuple or kind is list:
-        return kind([replace(item, change) for item in tree])
-    if kind is dict:
-        return {key: replace(item, change) for key, item in tree.items()}
-    if kind is slice:
-        return slice(change(tree.start), change(tree.stop), change(tree.step))
-    return change(tree)
-
-
 def proxies_in(tree: Any) -> list[Proxy]:
-    found: list[Proxy] = []
-    replace(tree, lambda leaf: found.append(leaf) if isinstance(leaf, Proxy) else None)
-    return found
+    return leaves(tree, Proxy)
 
 
 def device_of(tree: Any) -> torch.device:
@@ -74,16 +63,27 @@ def like_proxy(x: Proxy) -> Like:
 
 def probe(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, operands: int = 0) -> Any:
     """The `Like` of each result of `fn`. The values of the first `operands` do not matter."""
-    head = [type(x) if type(x) is float else x for x in args[:operands]]
-    key = name, repr(replace((head, args[operands:], kwargs), _signature))
-    cache = current().probes
-    if key not in cache:
+
+    def run() -> Any:
         with np.errstate(all="ignore"):
             result = fn(*replace(args, _ones), **replace(kwargs, _ones))
         device = device_of((args, kwargs))
         several = isinstance(result, tuple | list)
-        cache[key] = [like(x, device) for x in result] if several else like(result, device)
-    return cache[key]
+        return [like(x, device) for x in result] if several else like(result, device)
+
+    head = [type(x) if type(x) is float else x for x in args[:operands]]
+    return remembered((name, head, args[operands:], kwargs), run)
+
+
+def remembered(arguments: Any, find: Callable[[], Any]) -> Any:
+    """What `find` gave for arguments that looked the same, or gives now."""
+    cache, key = current().choices.probes, _signature(arguments)
+    found = cache.get(key)
+    if found is None:
+        if len(cache) >= _MOST_PROBES:
+            cache.clear()
+        found = cache[key] = find()
+    return found
 
 
 def numbered(x: Proxy, dtype: Any = np.int32) -> tuple[Any, np.ndarray, int]:
@@ -107,6 +107,8 @@ def _strided(cells: np.ndarray, view: View, offset: int, cls: type) -> Any:
 
 
 def _ones(leaf: Any) -> Any:
+    if isinstance(leaf, Lanes):
+        return leaf.kind(1)
     if not isinstance(leaf, Proxy):
         return leaf
     if isinstance(leaf, TracedFloat):
@@ -122,14 +124,23 @@ def _ones(leaf: Any) -> Any:
     return ones[()] if isinstance(leaf, TracedScalar) else ones
 
 
-def _signature(leaf: Any) -> Any:
-    if isinstance(leaf, Proxy):
-        view = leaf.region
-        return type(leaf).__name__, view.shape, view.strides, view.storage.dtype, leaf.device
-    if isinstance(leaf, np.ndarray | np.generic):
-        return (
-            leaf.shape,
-            leaf.dtype.str,
-            leaf.item() if isinstance(leaf, numbers.Integral) else None,
-        )
-    return leaf
+def _signature(tree: Any) -> Any:
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind, *[_signature(item) for item in tree]
+    if isinstance(tree, Proxy):
+        view = tree.region
+        return kind, view.shape, view.strides, view.storage.dtype, tree.device
+    if kind is dict:
+        return tuple([(key, _signature(item)) for key, item in tree.items()])
+    if kind is int or kind is str:
+        return tree
+    if kind is Lanes:
+        return kind, tree.kind
+    if kind is slice:
+        return kind, _signature((tree.start, tree.stop, tree.step))
+    if isinstance(tree, Tensor):
+        return tree.dtype, _signature(tree.numpy() if tree.dtype is not torch.bfloat16 else tree.float())
+    if isinstance(tree, np.ndarray):  # Only whole numbers can say where or how much.
+        return kind, tree.shape, tree.dtype, tree.dtype.kind == "f" or tree.tobytes()
+    return kind, repr(tree)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler import arithmetic, numpy_calls, torch_calls, vocabulary
-from loopgrad.compiler.lanes import Lanes
+from loopgrad.compiler import arithmetic, extremes, numpy_calls, torch_calls, vocabulary
+from loopgrad.compiler.lanes import Lanes, apply
 from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
-from loopgrad.compiler.standins import like_proxy, proxies_in, replace
+from loopgrad.compiler.standins import like_proxy, proxies_in
+from loopgrad.compiler.trees import replace
 from loopgrad.interop.torch_internals import without_torch_function
 
 # From `math`'s name to the rule, and the comparison with a bound that makes a domain error.
@@ -35,6 +36,8 @@ def substitute_for(fn: Any) -> Callable[..., Any] | None:
     numba = sys.modules.get("numba")
     if numba is not None and fn is numba.prange:
         return range
+    if fn is max or fn is min:
+        return functools.partial(extremes.extreme, fn)
     if isinstance(fn, type(torch.FloatTensor)) or fn is torch.Tensor:
         substitute: Any = functools.partial(_legacy_tensor, fn)
     else:
@@ -52,12 +55,18 @@ def _float(value: Any = 0.0) -> Any:
     if isinstance(value, TracedFloat):
         return value
     number = vocabulary.item(None, value) if isinstance(value, Proxy) else value
-    return number if isinstance(number, Proxy) else float(number)
+    return number if isinstance(number, Proxy) else apply(float, number)
+
+
+def _whole(fn: Callable[..., int], *args: Any) -> Any:
+    """`int`, or a function that rounds."""
+    values = replace(args, torch_calls.lift)
+    return apply(fn, *(x.number() if isinstance(x, Proxy) else x for x in values))
 
 
 def _math(name: str, *args: Any) -> Any:
     if not any(isinstance(x, Proxy | torch.Tensor) for x in args):
-        return getattr(math, name)(*args)
+        return apply(getattr(math, name), *args)
     floats = [_float(x) for x in args]
     traced = proxies_in(floats)
     rule, outside = _MATH[name]
@@ -70,7 +79,7 @@ def _math(name: str, *args: Any) -> Any:
 
 def _real_type(value: Any) -> type:
     if isinstance(value, Lanes):
-        return int
+        return type(value.single()) if value.mixed else value.kind
     if isinstance(value, Proxy):
         return value.dtype.type if value.imitates is np.generic else value.imitates  # type: ignore[attr-defined]
     return type(value)
@@ -107,11 +116,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
     converters = (np.array, np.asarray, np.ascontiguousarray, np.float32, np.float64)
     return {
         float: _float,
-        int: lambda *args: (
-            args[0]
-            if args and isinstance(args[0], Lanes)
-            else int(*replace(args, torch_calls.lift))
-        ),
+        **{fn: functools.partial(_whole, fn) for fn in (int, math.floor, math.ceil, math.trunc)},
         isinstance: _isinstance,
         type: lambda value: _real_type(value),
         torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),

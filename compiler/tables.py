@@ -20,7 +20,7 @@ EMPTY = -1  # a table entry that stands for zero
 Axis = tuple[int, int]  # size and stride
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Read:
     """A table, factored. `axes` are the affine ones; the gather's comes last."""
 

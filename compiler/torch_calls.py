@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from loopgrad.compiler import arithmetic, movement, vocabulary
-from loopgrad.compiler.arithmetic import pointwise, shaped
+from loopgrad.compiler import arithmetic, movement, torch_layers, torch_math, vocabulary
+from loopgrad.compiler.arithmetic import pointwise
+from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.memory import Access, Grad
 from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedTensor, is_contiguous
-from loopgrad.compiler.standins import Like, like_proxy, probe, proxies_in, replace
+from loopgrad.compiler.standins import like_proxy, probe
 from loopgrad.compiler.tracer import current
-from loopgrad.compiler.vocabulary import Call, Handlers, with_in_place
+from loopgrad.compiler.trees import leaves, replace
+from loopgrad.compiler.vocabulary import Call, Handlers, with_in_place, with_lanes
 from loopgrad.interop.torch_internals import without_torch_function
 
 _RANDOM = re.compile(r"rand|normal_?$|uniform|bernoulli|multinomial|poisson|dropout|rrelu|gumbel")
@@ -25,9 +27,9 @@ _MOVERS = (
     "view", "reshape", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "permute",
     "transpose", "t", "T", "mT", "swapaxes", "movedim", "moveaxis", "expand", "broadcast_to",
     "narrow", "select", "diagonal", "split", "chunk", "unbind", "contiguous", "clone", "flip",
-    "fliplr", "flipud", "roll", "rot90", "repeat", "tile", "repeat_interleave", "index_select",
+    "fliplr", "flipud", "roll", "rot90", "repeat", "tile", "repeat_interleave",
     "gather", "take", "take_along_dim", "masked_select", "tril", "triu", "diag", "diag_embed",
-    "pixel_shuffle", "pixel_unshuffle",
+    "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "tensor_split", "swapdims",
 )  # fmt: skip
 _DTYPES = {
     "float": torch.float32, "double": torch.float64, "half": torch.float16, "long": torch.int64,
@@ -62,9 +64,10 @@ def lift(value: Any) -> Any:
             "Pass it as an argument, or keep it in an attribute, a global or a closure.",
         )
     if position not in tracer.proxies:
-        if value.is_complex():
+        about = tracer.state.described[position]
+        if about.dtype.is_complex:
             tracer.refuse("complex values cannot be traced", "Keep real and imaginary parts apart.")
-        tracer.proxies[position] = TracedTensor(tracer.input(position), value.device)
+        tracer.proxies[position] = TracedTensor(tracer.input(position), about.device)
     return tracer.proxies[position]
 
 
@@ -169,7 +172,7 @@ def tensor(data: Any, dtype: Any = None, device: Any = None, *, copy: bool = Tru
     device = _device(
         device, data.device if isinstance(data, TracedTensor) else torch.get_default_device()
     )
-    if not proxies_in(data):
+    if not leaves(data, (Proxy, Lanes)):
         return arithmetic.constant(torch.tensor(data, dtype=dtype), device)
     if isinstance(data, TracedTensor):
         return _converted(_detach(None, data), dtype, device, copy=True)
@@ -178,7 +181,7 @@ def tensor(data: Any, dtype: Any = None, device: Any = None, *, copy: bool = Tru
     numbers = replace(
         data, lambda x: TracedArray(vocabulary.leave_torch(x)) if isinstance(x, TracedTensor) else x
     )
-    return movement.nested(numbers, shaped(found, found.shape))
+    return movement.nested(numbers, found)
 
 
 def _detach(call: Call | None, x: Any) -> Any:
@@ -205,6 +208,7 @@ def _requires_grad(call: Call, x: Any, requires_grad: bool = True) -> Any:
     return x
 
 
+@with_lanes
 def _assign(call: Call, x: Any, value: Any, non_blocking: bool = False) -> Any:
     movement.assign(x.region, value)
     return x
@@ -215,7 +219,7 @@ def _like(name: str) -> Callable[..., Any]:
 
 
 def _pad(call: Call, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
-    return movement.move(call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
+    return movement.move(call.name, call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
 
 
 def _unfold(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -223,59 +227,13 @@ def _unfold(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
     numbers = (
         np.float64 if getattr(call.fn, "__module__", "") == "torch.nn.functional" else np.int32
     )
-    return movement.move(call.fn, x, *args, numbers=numbers, **kwargs)
+    return movement.move(f"unfold {numbers}", call.fn, x, *args, numbers=numbers, **kwargs)
 
 
 def _view(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         call.refuse(" with a dtype")
-    return movement.move(call.fn, x, *args, **kwargs)
-
-
-def _interpolate(call: Call, input: Any, *args: Any, mode: str = "nearest", **kwargs: Any) -> Any:
-    if not mode.startswith("nearest"):
-        call.refuse(f" with mode {mode!r}")
-    return movement.move(call.fn, input, *args, mode=mode, numbers=np.float64, **kwargs)
-
-
-def _extreme(which: str) -> Callable[..., Any]:
-    def handler(
-        call: Call, input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None
-    ) -> Any:
-        found = call.result()
-        if isinstance(dim, Proxy) or other is not None:
-            return pointwise(f"{which}imum", found, input, dim if other is None else other)
-        if dim is None:
-            return arithmetic.reduce(f"a{which}", found, input, None)
-        values = arithmetic.reduce(f"first_{which}", found[0], input, dim)
-        indices = arithmetic.reduce(f"arg{which}", found[1], input, dim, input.dtype)
-        return getattr(torch.return_types, which)((values, indices))
-
-    return handler
-
-
-def _norm(
-    call: Call,
-    input: Any,
-    p: Any = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    out: Any = None,
-    dtype: Any = None,
-) -> Any:
-    if p not in (1, 2, "fro") or dtype is not None:
-        call.refuse(f" with p={p!r} and dtype={dtype}")
-    found = call.result()
-    if p == 1:
-        return arithmetic.reduce("sum", found, abs(input), dim)
-    exact = _converted(input, arithmetic.wide(input.dtype))
-    squares = arithmetic.reduce("sum", found._replace(dtype=exact.dtype), exact * exact, dim)
-    return pointwise("root_of_squares", found, squares)
-
-
-@with_in_place
-def _leaky_relu(call: Call, input: Any, negative_slope: float = 0.01) -> Any:
-    return pointwise("choose", call.result(), input > 0, input, input * negative_slope)
+    return movement.move(call.name, call.fn, x, *args, **kwargs)
 
 
 @with_in_place
@@ -283,6 +241,7 @@ def _masked_fill(call: Call, input: Any, mask: Any, value: Any) -> Any:
     return pointwise("choose", call.result(), mask, value, input)
 
 
+@with_lanes
 def _where(call: Call, *args: Any, **kwargs: Any) -> Any:
     if call.fn is not torch.where and len(args) == 3:  # The method has the condition second.
         args = args[1], args[0], args[2]
@@ -291,16 +250,19 @@ def _where(call: Call, *args: Any, **kwargs: Any) -> Any:
     return vocabulary.SHARED["where"](call, *args, **kwargs)
 
 
-def _linear(call: Call, input: Any, weight: Any, bias: Any = None) -> Any:
-    found: Like = call.result()
-    product = arithmetic.block("matmul", found, input, weight.t())
-    return product if bias is None else pointwise("add", found, product, bias)
-
-
 def _dropout(call: Call, input: Any, p: float = 0.5, training: bool = True) -> Any:
     if training and p:
         current().refuse("dropout is random", "Apply it outside the compiled function.")
     return input
+
+
+def _meshgrid(call: Call, *tensors: Any, indexing: str | None = None) -> Any:
+    shape = call.result()[0].shape
+    axes = [1, 0, *range(2, len(shape))] if indexing == "xy" and len(shape) > 1 else range(len(shape))
+    return tuple(
+        x.reshape([-1 if i == axis else 1 for i in range(len(shape))]).expand(shape)
+        for x, axis in zip(leaves(tensors, Proxy), axes, strict=True)
+    )
 
 
 def _size(call: Call, x: Any, dim: int | None = None) -> Any:
@@ -316,6 +278,8 @@ _FILLS = {
 
 HANDLERS: Handlers = {
     **vocabulary.SHARED,
+    **torch_math.HANDLERS,
+    **torch_layers.HANDLERS,
     **dict.fromkeys(_MOVERS, vocabulary.mover),
     **dict.fromkeys(
         ("cat", "concat", "concatenate", "stack", "hstack", "vstack"), vocabulary.joiner
@@ -329,12 +293,13 @@ HANDLERS: Handlers = {
         name: functools.partial(lambda dtype, call, x: _converted(x, dtype), dtype)
         for name, dtype in _DTYPES.items()
     },
-    **{name: vocabulary.unary(name) for name in ("rsqrt", "erf", "sigmoid", "relu")},
-    **{name: vocabulary.along_axis(name) for name in ("softmax", "log_softmax")},
     **{f"{name}_as": _like(name) for name in ("view", "reshape", "expand")},
+    "meshgrid": _meshgrid,
+    "broadcast_tensors": lambda call, *tensors: tuple(x.expand(call.result()[0].shape) for x in tensors),
     "size": _size,
+    "stride": lambda call, x, dim=slice(None): x.region.strides[dim],
     "dim": lambda call, x: x.ndim,
-    "numel": lambda call, x: math.prod(x.shape),
+    **dict.fromkeys(("numel", "nelement"), lambda call, x: math.prod(x.shape)),
     "is_floating_point": lambda call, x: x.dtype.is_floating_point,
     "is_contiguous": lambda call, x: is_contiguous(x.region),
     "to": _to,
@@ -342,7 +307,7 @@ HANDLERS: Handlers = {
     "type_as": lambda call, x, other: _converted(x, other.dtype, other.device),
     "cpu": lambda call, x: _converted(x, device=CPU),
     "cuda": lambda call, x, device=None: _converted(x, device="cuda" if device is None else device),
-    "tensor": lambda call, data, **options: tensor(data, **options),
+    "tensor": with_lanes(lambda call, data, dtype=None, device=None: tensor(data, dtype, device)),
     "as_tensor": lambda call, data, dtype=None, device=None: tensor(
         data, dtype, device, copy=False
     ),
@@ -359,17 +324,8 @@ HANDLERS: Handlers = {
     "view": _view,
     "pad": _pad,
     "unfold": _unfold,
-    "interpolate": _interpolate,
-    "max": _extreme("max"),
-    "min": _extreme("min"),
-    "norm": _norm,
-    "logsumexp": vocabulary.reduction("logsumexp"),
-    "clamp_min": with_in_place(lambda call, x, min: arithmetic.clamp(call.result(), x, min, None)),
-    "clamp_max": with_in_place(lambda call, x, max: arithmetic.clamp(call.result(), x, None, max)),
-    "leaky_relu": _leaky_relu,
     "masked_fill": _masked_fill,
     "where": _where,
-    "linear": _linear,
     "dropout": _dropout,
 }
 

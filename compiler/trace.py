@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 
 from loopgrad.compiler import effects, hooks
 from loopgrad.compiler.errors import CompileError, Site, refusal
-from loopgrad.compiler.lanes import Diverged, Restart
+from loopgrad.compiler.frames import Diverged, Restart
 from loopgrad.compiler.proxy import Proxy, TracedTensor
 from loopgrad.compiler.state import State, is_library
 from loopgrad.compiler.template import Template, make_template
@@ -30,20 +31,17 @@ class Trace(NamedTuple):
 
 
 def trace(
-    fn: Callable[..., Any], args: Any, kwargs: Any, state: State, through_numpy: bool
+    fn: Callable[..., Any], call: Any, state: State, choices: Choices, through_numpy: bool
 ) -> Trace:
-    """Trace one call. The caller's objects are left as they were."""
-    choices = Choices()
+    """Trace one call, and add to `choices`. The caller's objects are left as they were."""
     while True:
-        tracer = Tracer(state, choices, through_numpy)
         try:
-            return _attempt(tracer, fn, args, kwargs)
+            return _attempt(Tracer(state, choices, through_numpy), fn, *call)
         except Diverged as diverged:
-            site, reason = diverged.site, diverged.reason
+            assert diverged.site not in choices.refused
+            choices.refused[diverged.site] = diverged.reason
         except Restart:
-            continue
-        choices.as_lanes.remove(site)
-        choices.refused[site] = reason
+            pass
 
 
 def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
@@ -60,13 +58,10 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
     finally:
         changes = effects.undo(state.objects, before)
 
-    if tracer.failure is not None and not tracer.loops:
+    if tracer.failure is not None and (tracer.is_too_large or not tracer.nest.loops):
         raise tracer.failure
-    if error is not None and tracer.choices.as_lanes:
-        unbound = isinstance(error, NameError)
-        reason = "a variable lives on from one iteration" if unbound else "it raised as lanes"
-        site = tracer.loops[-1].site if tracer.loops else tracer.choices.as_lanes[-1]
-        raise Diverged(site, reason)
+    if tracer.as_lanes and (error is not None or tracer.nest.loops):
+        raise _blame(tracer, error)
     if isinstance(error, CompileError):
         raise error
     if error is not None and _comes_from_tracing(error):
@@ -77,7 +72,7 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
             "the function draws random numbers", start, "Draw them outside, and pass them in."
         )
     for array, copy, view, made in tracer.shared:
-        if view.storage.written or array.tobytes() != copy.tobytes():
+        if view.storage.writes or array.tobytes() != copy.tobytes():
             raise refusal(
                 "a NumPy array shares its memory with this tensor, and one of them is then changed",
                 made,
@@ -89,7 +84,21 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
             f"the function returns or stores {what}", start, "Return tensors and plain data."
         )
 
-    return Trace(tracer, *make_template((result, changes), state, refuse), error)
+    template, proxies = make_template((result, changes), state, refuse)
+    for proxy in proxies:
+        if proxy.region.storage.watcher is not None:
+            proxy.region.storage.watcher()
+    return Trace(tracer, template, proxies, error)
+
+
+def _blame(tracer: Tracer, error: Exception | None) -> Diverged:
+    """The loop to run one iteration at a time, so as to see whether Python raises this too."""
+    if isinstance(error, NameError) and (name := re.search(r"'(\w+)'", str(error))):
+        for site, unbound in reversed(tracer.as_lanes.items()):
+            if name[1] in unbound:
+                return Diverged(site, f"`{name[1]}` lives on after its iteration")
+    site = tracer.nest.loops[-1].site if tracer.nest.loops else [*tracer.as_lanes][-1]
+    return Diverged(site, f"as lanes it raised {error!r}")
 
 
 def _lift_jax_arrays(tracer: Tracer, arguments: Any, start: Site) -> Any:

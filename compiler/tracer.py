@@ -1,9 +1,11 @@
 """The state of one run of the user's function on proxies."""
 
+import functools
 import math
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -13,14 +15,15 @@ from torch import Tensor
 
 from loopgrad.compiler import memory
 from loopgrad.compiler.errors import CompileError, Site, refusal
-from loopgrad.compiler.lanes import Diverged, Lanes, Loop, Restart
-from loopgrad.compiler.log import MOST_VALUES, ZERO, Event, Kind, Log
+from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
+from loopgrad.compiler.host import Host
+from loopgrad.compiler.log import MOST_VALUES, ZERO, Event, Kind, Log, spread
 from loopgrad.compiler.memory import Access, Grad, Storage, View
+from loopgrad.compiler.resolve import Traffic, Use
 from loopgrad.compiler.state import State, is_library
 
-# A loop is tried as lanes once it has cost, or is about to cost, this many reads and writes.
-_WORTH_LANES = 30_000
-_MOST_ACCESSES = 3_000_000
+MOST_STEPS = 3_000_000
+_MOST_GUESSES = 64
 
 _active = threading.local()
 
@@ -39,10 +42,16 @@ def is_tracing() -> bool:
 
 @dataclass
 class Choices:
-    """How each loop is traced. This outlives a restart."""
+    """What earlier attempts have found out about how to trace a function."""
 
-    as_lanes: list[Site] = field(default_factory=list)
-    refused: dict[Site, str] = field(default_factory=dict)  # with the reason
+    refused: dict[Site, str] = field(default_factory=dict)  # loops that cannot be lanes, and why
+    carried: dict[Hashable, Grad] = field(default_factory=dict)  # storages that lanes pass on
+    ragged: set[Hashable] = field(default_factory=set)  # where operands have many shapes
+    branching: set[Site | None] = field(default_factory=set)  # a `max` that must pick an object
+    probes: dict[Any, Any] = field(default_factory=dict)  # for `standins`
+
+    def copy(self) -> "Choices":
+        return Choices(*(part.copy() for part in vars(self).values()))
 
 
 class Tracer:
@@ -56,24 +65,25 @@ class Tracer:
 
     def __init__(self, state: State, choices: Choices, through_numpy: bool) -> None:
         self.state, self.choices, self.through_numpy = state, choices, through_numpy
-        self.log = Log(self._input_value)
-        self.loops: list[Loop] = []
+        self.log, self.nest = Log(), Nest()
+        self.host = Host(self.log, self._input_value)
         self.inputs: dict[int, View] = {}  # by position in `state.arrays`
+        self.input_ids: dict[int, np.ndarray] = {}
+        self.proxies: dict[int, Any] = {}  # of the inputs
         self.steering: dict[int, Site | None] = {}  # inputs whose values control flow has read
         self.cuts: dict[tuple[Site | None, Storage], None] = {}  # where gradients left torch
         self.last_writes: dict[Storage, Site | None] = {}
-        self.input_ids: dict[int, np.ndarray] = {}
-        self.checks: list[tuple[np.ndarray, Exception]] = []  # raise if any of these ids is true
+        self.checks: list[tuple[Frame, np.ndarray, Exception]] = []  # raise if any id is true
         self.shared: list[tuple[np.ndarray, np.ndarray, View, Site | None]] = []
-        self.iterations: dict[Site, int] = {}
+        self.shapes: dict[Hashable, set[Any]] = defaultdict(set)  # of block ops' operands
+        self.iterations: Counter[Site] = Counter()
+        self.as_lanes: dict[Site, frozenset[str]] = {}  # latest last, with the names they unbind
         self.failure: CompileError | None = None  # kept, in case the user's code catches it
+        self.is_too_large = False  # One iteration at a time would be no smaller.
         self.grad_enabled = torch.is_grad_enabled()
-        self.proxies: dict[int, Any] = {}  # of the inputs
-        self.probes: dict[Any, Any] = {}  # what `standins` has found out
         self.numbers = np.ones(1, np.int32)  # 1, 2, 3, ... for `standins`
         self._constants: dict[Any, np.ndarray] = {}
-        self._accesses = 0
-        self._cost: dict[Site, int] = {}
+        self._steps = 0
 
     def __enter__(self) -> "Tracer":
         _active.tracer = self
@@ -83,8 +93,8 @@ class Tracer:
         _active.tracer = None
 
     @property
-    def lanes(self) -> tuple[int, ...]:
-        return tuple([loop.size for loop in self.loops])
+    def lanes(self) -> int:
+        return self.nest.top.size
 
     def site(self) -> Site | None:
         """The innermost instruction of the user's that is running."""
@@ -97,39 +107,6 @@ class Tracer:
         self.failure = self.failure or refusal(cause, self.site(), cure)
         raise self.failure
 
-    def diverge(self, reason: str) -> None:
-        """Give up on the innermost running lanes, if there are any."""
-        if self.loops:
-            raise Diverged(self.loops[-1].site, reason)
-
-    def iterate(self, iterable: Any, site: Site, eligible: bool) -> Iterator[Any]:
-        """The values of a `for` loop's variable, noting when lanes would trace it faster."""
-        start, count = self._accesses, 0
-        eligible = (
-            eligible and site not in self.choices.refused and site not in self.choices.as_lanes
-        )
-        for item in iterable:
-            self.iterations[site] = self.iterations.get(site, 0) + math.prod(self.lanes)
-            yield item
-            count += 1
-            if eligible and count == 1:
-                self._cost[site] = self._cost.get(site, 0) + (self._accesses - start) * len(
-                    iterable
-                )
-                if self._cost[site] > _WORTH_LANES:
-                    self.choices.as_lanes.append(site)
-                    raise Restart
-
-    def enter_lanes(self, values: range, site: Site) -> Lanes:
-        self.loops.append(Loop(site, len(values)))
-        self.iterations[site] = self.iterations.get(site, 0) + math.prod(self.lanes)
-        shape = (1,) * (len(self.loops) - 1) + (-1,)
-        return Lanes(np.array(values).reshape(shape), tuple(self.loops))
-
-    def leave_lanes(self) -> None:
-        memory.check_independent(self.loops[-1], len(self.loops) - 1)
-        self.loops.pop()
-
     def cuts_gradients(self) -> bool:
         """Whether the function has entered `torch.no_grad`."""
         now = torch.is_grad_enabled()
@@ -138,40 +115,67 @@ class Tracer:
         return self.grad_enabled and not now
 
     def read(self, view: View, cells: np.ndarray | None = None) -> tuple[np.ndarray, Grad]:
-        """The ids in a view, (*lanes, *shape), and their gradient."""
-        self._count_access()
+        """The ids in a view, (lanes, *shape), and their gradient."""
+        storage, top = view.storage, self.nest.top
         if view.access is Access.KEEP:
             if self.cuts_gradients():
                 view = view._replace(access=Access.CUT)
-            elif view.storage.bypassed:
+            elif storage.bypassed:
                 self.refuse(*self.BYPASS)
-        if self.loops:
-            self.check_size(math.prod(self.lanes) * math.prod(view.shape))
-        return memory.read(view, self.loops, cells), view.grad
+        return self._read(view, cells, top), view.grad
 
     def write(
         self, view: View, ids: np.ndarray, grad: Grad, cells: np.ndarray | None = None
     ) -> None:
-        self._count_access()
-        storage = view.storage
+        storage, top = view.storage, self.nest.top
+        storage.writes += 1
+        while storage.copies:
+            copy = storage.copies.pop()
+            storage.copies += copy.copies
+            copy.is_stale, copy.copies = True, []
+        self._count_access(view, cells)
         if view.access is Access.CUT or (view.access is Access.KEEP and self.cuts_gradients()):
             storage.bypassed |= storage.grad is Grad.LIVE
-            ids, grad = memory.cut(ids), min(grad, Grad.CUT)
+            ids, grad = memory.seen_through(Access.CUT, ids), min(grad, Grad.CUT)
         elif storage.is_leaf:
             raise RuntimeError(
                 "a leaf Variable that requires grad is being used in an in-place operation."
             )
-        if storage.dtype.is_floating_point or storage.dtype.is_complex:
+        if storage.dtype.is_floating_point:
             storage.grad = max(storage.grad, grad)
-        memory.write(view, self.loops, ids, cells)
-        if storage.ids.ndim == 1:
+        if storage.frame.depth == 0:
             self.last_writes[storage] = self.site()
+        if storage.frame.depth == top.depth:
+            return memory.write(view, top, ids, cells)
+        loop, traffic = self._traffic(storage)
+        if traffic.read_directly:
+            self.choices.carried[loop.site, storage.origin] = storage.grad
+            raise Restart
+        traffic.uses.append(Use(top, self.nest.tick(), memory.addresses(view, top, cells), ids))
+
+    def settle(self, loop: Loop) -> bool:
+        """End a round of lanes. False if a branch guessed wrongly what they pass each other."""
+        for storage, traffic in loop.shared.items():
+            reads = [use.alias for use in traffic.uses if use.alias is not None]
+            if reads and traffic.weakest < storage.grad:
+                self.choices.carried[loop.site, storage.origin] = storage.grad
+                raise Restart
+            if reads and (storage.bypassed or (self.through_numpy and storage.grad is Grad.CUT)):
+                raise Diverged(loop.site, "its iterations pass each other detached values")
+            traffic.resolve()
+        if all(self._was_right(use) for t in loop.shared.values() for use in t.guessed):
+            for traffic in loop.shared.values():
+                traffic.commit()
+            return True
+        for traffic in loop.shared.values():
+            traffic.uses, traffic.guessed = [], []
+        return False
 
     def new(self, ids: np.ndarray, dtype: torch.dtype, grad: Grad, strides: Any = None) -> View:
-        """A new tensor that holds `ids`, (*lanes, *shape)."""
+        """A new tensor that holds `ids`, (lanes, *shape)."""
         self.check_size(ids.size)
-        inexact = dtype.is_floating_point or dtype.is_complex
-        return memory.allocate(ids, len(self.loops), dtype, grad if inexact else Grad.NONE, strides)
+        grad, top = grad if dtype.is_floating_point else Grad.NONE, self.nest.top
+        return memory.allocate(ids, strides, lambda x: Storage(x, top, dtype, grad, self.site()))
 
     def record(
         self,
@@ -181,65 +185,126 @@ class Tracer:
         shape: Sequence[int],
         dtype: torch.dtype,
     ) -> np.ndarray:
-        """Log an op on `operands`, each (*lanes, ...), and return its ids, (*lanes, *shape)."""
-        lanes = self.lanes
-        count = math.prod(lanes)
-        self.check_size(self.log.size + count * math.prod(shape))
-        rows = [x.reshape((count, *x.shape[len(lanes) :])) for x in operands]
-        event = Event(kind, detail, self.site(), rows, (count, *shape), dtype, self.log.size)
-        return self.log.add(event).reshape((*lanes, *shape))
+        """Log an op on `operands`, each (lanes, ...), and return its ids, (lanes, *shape)."""
+        shape = (self.lanes, *shape)
+        self.check_size(self.log.size + math.prod(shape))
+        return self.log.add(
+            Event(kind, detail, self.site(), list(operands), shape, dtype, self.log.size)
+        )
 
     def constant(self, values: Tensor) -> np.ndarray:
-        """The ids of known values, (*lanes, *shape)."""
+        """The ids of known values, (lanes, *shape), from those of each lane or of all."""
         ids = self._add_source(Kind.CONSTANT, values.clone(), values.shape, values.dtype)
-        return np.broadcast_to(ids, self.lanes + ids.shape)
+        return spread(ids, (self.lanes, *ids.shape[1:]))
 
     def number(self, value: Any, dtype: torch.dtype) -> np.ndarray:
-        """The id of one known number, (*lanes)."""
+        """The id of one known number, (lanes,)."""
         key = repr(value), dtype
         if key not in self._constants:
-            zero = value == 0 and not repr(value).startswith("-")
-            ids = ZERO if zero else self.constant(torch.tensor(value, dtype=dtype)).flat[0]
-            self._constants[key] = np.array(ids, np.int32)
-        return np.broadcast_to(self._constants[key], self.lanes)
+            zero = value == 0 and not key[0].startswith("-")
+            ids = ZERO if zero else self.constant(torch.tensor([value], dtype=dtype))[0]
+            self._constants[key] = np.array([ids], np.int32)
+        return spread(self._constants[key], (self.lanes,))
 
     def input(self, position: int) -> View:
         """The view of one of the call's arrays. All lanes share it."""
         if position not in self.inputs:
-            about = self.state.described[position]
-            ids = self._add_source(Kind.INPUT, position, about.shape, about.dtype)
-            self.input_ids[position] = ids
+            about, root = self.state.described[position], self.nest.root
+            ids = self._add_source(Kind.INPUT, position, (1, *about.shape), about.dtype)
+            self.input_ids[position] = ids[0]
             grad = Grad.LIVE if about.differentiable else Grad.NONE
-            view = self.inputs[position] = memory.allocate(ids, 0, about.dtype, grad, about.strides)
-            view.storage.is_leaf = about.is_leaf
+            self.inputs[position] = memory.allocate(
+                ids,
+                about.strides,
+                lambda cells: Storage(cells, root, about.dtype, grad, position, about.is_leaf),
+            )
         return self.inputs[position]
 
-    def evaluate(self, view: View) -> tuple[Tensor, bool]:
-        """A tensor's values, and whether they come from floating-point inputs."""
-        ids = memory.read(view, self.loops)
-        values = self.log.evaluate(ids, view.storage.dtype)
-        first = values[(0,) * len(self.loops)]
-        if self.loops and not torch.equal(values, first.expand_as(values)):
-            self.diverge("its iterations take different paths")
-        return first, self.log.depends_on_floats(ids)
+    def evaluate(self, view: View, *, is_data: bool = False) -> Tensor:
+        """A tensor's values, (lanes, *shape). The plan is then valid for them alone.
+
+        With `is_data` they are about to leave the trace, so they must not come from a float input.
+        """
+        ids = self._read(view, None, self.nest.top)
+        values = self.host.evaluate(ids, view.storage.dtype)
+        if is_data and self.host.from_floats(ids):
+            self.refuse(
+                "traced values are handed to code that cannot be traced, which would lose their "
+                "gradient",
+                "Use the operations that docs/operations.md lists, and keep the values in tensors "
+                "or in arrays that the function makes with np.zeros, np.empty or np.full.",
+            )
+        return values
+
+    def is_data(self, view: View) -> bool:
+        """Whether a tensor's values come from a floating-point input."""
+        ids = self._read(view, None, self.nest.top)
+        self.host.evaluate(ids, view.storage.dtype)
+        return self.host.from_floats(ids)
+
+    def count_iterations(self, site: Site) -> None:
+        """Note one iteration of a loop, in each running lane."""
+        self.iterations[site] += self.lanes
+        self._count_step()
 
     def check_size(self, count: int) -> None:
         if count > MOST_VALUES:
+            self.is_too_large = True
             self.refuse(
                 f"the function holds or computes more than the limit of {MOST_VALUES:,} values",
                 "Call it on a part of the batch at a time.",
             )
 
+    def _read(self, view: View, cells: np.ndarray | None, top: Frame) -> np.ndarray:
+        storage = view.storage
+        self._count_access(view, cells)
+        if storage.frame.depth >= top.depth:
+            return memory.read(view, top, cells)
+        loop, traffic = self._traffic(storage)
+        promised = self.choices.carried.get((loop.site, storage.origin))
+        if promised is None and not traffic.uses:
+            traffic.read_directly = True
+            return memory.read(view, top, cells)
+        storage.grad = max(storage.grad, promised or Grad.NONE)
+        traffic.weakest = min(traffic.weakest, storage.grad)
+        addresses = memory.addresses(view, top, cells)
+        ids = self.record(Kind.ALIAS, None, [], addresses.shape[1:], storage.dtype)
+        if ids.size:
+            alias = self.log.events[-1]
+            traffic.uses.append(Use(top, self.nest.tick(), addresses, None, alias, view.access))
+            alias.detail = functools.partial(_guess, loop, traffic, traffic.uses[-1])
+        return memory.seen_through(view.access, ids)
+
+    def _traffic(self, storage: Storage) -> tuple[Loop, Traffic]:
+        loop = self.nest.loops[storage.frame.depth]
+        if storage not in loop.shared:
+            loop.shared[storage] = Traffic(storage)
+        return loop, loop.shared[storage]
+
+    def _was_right(self, read: Use) -> bool:
+        assert read.alias is not None
+        rows, dtype = read.frame.stayed(), read.alias.dtype
+        guess, truth = (
+            self.host.evaluate(ids[rows], dtype).flatten().view(torch.uint8)
+            for ids in (read.alias.ids, read.alias.operands[0])
+        )
+        return torch.equal(guess, truth)
+
     def _add_source(self, kind: Kind, detail: Any, shape: Any, dtype: torch.dtype) -> np.ndarray:
         self.check_size(self.log.size + math.prod(shape))
-        event = Event(kind, detail, None, [], (1, *shape), dtype, self.log.size)
-        return self.log.add(event).reshape(tuple(shape))
+        return self.log.add(Event(kind, detail, None, [], tuple(shape), dtype, self.log.size))
 
-    def _count_access(self) -> None:
-        self._accesses += 1
-        if self._accesses > _MOST_ACCESSES:
+    def _count_access(self, view: View, cells: np.ndarray | None) -> None:
+        if view.storage.watcher is not None:
+            view.storage.watcher()
+        self.check_size(self.lanes * math.prod(view.shape if cells is None else cells.shape[1:]))
+        self._count_step()
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        if self._steps > MOST_STEPS:
             self.refuse(
-                f"tracing has passed the limit of {_MOST_ACCESSES:,} reads and writes",
+                f"tracing has passed the limit of {MOST_STEPS:,} reads, writes and iterations",
                 "Use a slice for an axis that the loop passes through whole, such as the channels.",
             )
 
@@ -253,3 +318,10 @@ class Tracer:
                 "Use torch.where in place of the branch, or pass the indices as a NumPy array.",
             )
         return value
+
+
+def _guess(loop: Loop, traffic: Traffic, read: Use) -> np.ndarray:
+    """What an index or a branch takes for an alias whose loop has not ended."""
+    if len(traffic.guessed) > _MOST_GUESSES:
+        raise Diverged(loop.site, "its branches depend on what earlier iterations wrote")
+    return traffic.guess(read)

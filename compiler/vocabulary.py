@@ -3,6 +3,7 @@
 A handler gets the `Call` and then the call's own arguments, under torch's or NumPy's names.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -10,20 +11,24 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from loopgrad.compiler import arithmetic, movement, rules
+from loopgrad.compiler import arithmetic, indexing, movement, rules
+from loopgrad.compiler.lanes import Lanes, singles
 from loopgrad.compiler.memory import Access, Grad
 from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
-from loopgrad.compiler.standins import Like, device_of, probe, proxies_in, replace
+from loopgrad.compiler.standins import Like, device_of, probe, proxies_in
 from loopgrad.compiler.tracer import current
+from loopgrad.compiler.trees import replace
 
 Handlers = dict[str, Callable[..., Any]]
 
-_ALIASES = {
+ALIASES = {
     "sub": "subtract", "mul": "multiply", "div": "true_divide", "divide": "true_divide",
     "neg": "negative", "absolute": "abs", "fabs": "abs", "power": "pow", "mod": "remainder",
     "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "ne": "not_equal",
     "asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "rint": "round",
     "invert": "bitwise_not", "clip": "clamp", "mm": "matmul", "bmm": "matmul", "mv": "matmul",
+    "asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh", "fix": "trunc", "sgn": "sign",
+    "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift",
 }  # fmt: skip
 
 
@@ -42,7 +47,7 @@ class Call(NamedTuple):
     def refuse(self, what: str = "") -> NoReturn:
         current().refuse(
             f"`{self.name}` cannot be traced{what}",
-            "Write it with the operations that docs/compile.md lists, or call it outside the "
+            "Write it with the operations that docs/operations.md lists, or call it outside the "
             "compiled function.",
         )
 
@@ -51,12 +56,16 @@ def dispatch(handlers: Handlers, call: Call) -> Any:
     """Run a call through its handler. A name that ends in one underscore writes its result back."""
     if call.kwargs.get("out") is not None:
         call.refuse(" with `out=`")
-    name = _ALIASES.get(call.name, call.name)
+    name = ALIASES.get(call.name, call.name)
     handler, in_place = handlers.get(name), False
     if handler is None and name.endswith("_"):
-        handler, in_place = handlers.get(_ALIASES.get(name[:-1], name[:-1])), True
+        handler, in_place = handlers.get(ALIASES.get(name[:-1], name[:-1])), True
     if handler is None or (in_place and not getattr(handler, "has_in_place", False)):
         return on_host(call)
+    if current().nest.loops:
+        kept = getattr(handler, "takes_lanes", False)
+        args, kwargs = replace((call.args, call.kwargs), _numbers_only if kept else singles)
+        call = call._replace(args=args, kwargs=kwargs)
     try:
         result = handler(call, *call.args, **call.kwargs)
     except TypeError as error:
@@ -69,16 +78,20 @@ def dispatch(handlers: Handlers, call: Call) -> Any:
     return call.args[0]
 
 
+def _numbers_only(leaf: Any) -> Any:
+    return leaf.single() if isinstance(leaf, Lanes) and leaf.items is not None else leaf
+
+
 def on_host(call: Call, what: str = "") -> Any:
     """Run a function that has no handler for real, if it only works on indices or constants."""
     tracer = current()
     for x in proxies_in((call.args, call.kwargs)):
-        is_float = x.region.storage.dtype.is_floating_point
-        if is_float and (x.region.grad or tracer.evaluate(x.region)[1]):
+        if x.region.storage.dtype.is_floating_point and (x.region.grad or tracer.is_data(x.region)):
             call.refuse(what)
     args, kwargs = movement.known((call.args, call.kwargs))
     before = movement.known((call.args, call.kwargs))
     device = kwargs.pop("device", None) or device_of(call.args)
+    before[1].pop("device", None)
     result = call.fn(*args, **kwargs)
     pairs = zip(_arrays_in((args, kwargs)), _arrays_in(before), strict=True)
     if not all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs):
@@ -121,21 +134,22 @@ def leave_torch(x: Proxy) -> Any:
 
 def item(call: Call | None, x: Proxy) -> Any:
     """A Python number. Only a float can have a gradient, so only a float stays traced."""
-    if np.prod(x.region.shape) != 1:
+    if math.prod(x.region.shape) != 1:
         raise (RuntimeError if isinstance(x, TracedTensor) else ValueError)(
             f"a tensor of shape {x.region.shape} cannot be converted to a scalar"
         )
     if not x.region.storage.dtype.is_floating_point:
-        return x.value().item()
+        return TracedArray(x.region).number()
     view = leave_torch(x) if isinstance(x, TracedTensor) else x.region
     single = TracedArray(view._replace(shape=(), strides=()))
     return arithmetic.cast(single, Like(TracedFloat, (), (), torch.float64))
 
 
 def _tolist(call: Call, x: Any) -> Any:
-    if not x.region.storage.dtype.is_floating_point:
+    if not x.region.storage.dtype.is_floating_point and current().lanes == 1:
         return x.value().tolist()
-    return [_tolist(call, row) for row in x] if x.region.shape else item(call, x)
+    x = TracedArray(leave_torch(x) if isinstance(x, TracedTensor) else x.region)
+    return [_tolist(call, x[i, ...]) for i in range(len(x))] if x.ndim else item(call, x)
 
 
 def with_in_place(handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,17 +158,34 @@ def with_in_place(handler: Callable[..., Any]) -> Callable[..., Any]:
     return handler
 
 
+def with_lanes(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a handler as taking numbers that differ between lanes."""
+    handler.takes_lanes = True  # type: ignore[attr-defined]
+    return handler
+
+
 def unary(name: str) -> Callable[..., Any]:
     return with_in_place(lambda call, input: arithmetic.pointwise(name, call.result(), input))
 
 
 def _binary(name: str) -> Callable[..., Any]:
-    def handler(call: Call, input: Any, other: Any) -> Any:
-        if name in ("true_divide", "floor_divide", "remainder"):
+    def handler(
+        call: Call, input: Any, other: Any, *, alpha: Any = 1, rounding_mode: Any = None
+    ) -> Any:
+        found, rule = call.result(2), "floor_divide" if rounding_mode == "floor" else name
+        if name in ("true_divide", "floor_divide", "remainder", "fmod"):
             _check_divisor(call, other)
-        return arithmetic.pointwise(name, call.result(2), input, other)
+        if rounding_mode == "trunc":
+            if found.dtype.is_floating_point:
+                return arithmetic.pointwise(name, found, input, other).trunc()
+            input, rule = input - input.fmod(other), "floor_divide"
+        return arithmetic.pointwise(rule, found, input, _scaled(other, alpha))
 
-    return with_in_place(handler)
+    return with_lanes(with_in_place(handler))
+
+
+def _scaled(x: Any, alpha: Any) -> Any:
+    return x if type(alpha) is int and alpha == 1 else x * alpha
 
 
 def _check_divisor(call: Call, divisor: Any) -> None:
@@ -176,9 +207,9 @@ def _predicate(name: str) -> Callable[..., Any]:
         found = call.result(2)
         compute = torch.bool if name.startswith("logical") else common_dtype(*args)
         result = arithmetic.pointwise(name, found, *args, compute=compute)
-        return bool(result) if found.cls is TracedFloat else result
+        return result.truth() if found.cls is TracedFloat else result
 
-    return handler
+    return with_lanes(handler)
 
 
 def common_dtype(a: Any, b: Any = None) -> torch.dtype:
@@ -186,14 +217,18 @@ def common_dtype(a: Any, b: Any = None) -> torch.dtype:
     return probe("common", operator.add, (a, a if b is None else b), {}, 2).dtype
 
 
+@with_lanes
 @with_in_place
-def _subtract(call: Call, input: Any, other: Any) -> Any:
-    return arithmetic.subtract(call.result(2), input, other)
+def _subtract(call: Call, input: Any, other: Any, *, alpha: Any = 1) -> Any:
+    return arithmetic.subtract(call.result(2), input, _scaled(other, alpha))
 
 
+@with_lanes
 @with_in_place
 def _power(call: Call, input: Any, exponent: Any) -> Any:
     found = call.result()
+    if found.cls is TracedFloat or not found.dtype.is_floating_point:
+        input, exponent = singles((input, exponent))
     if found.cls is TracedFloat:
         if isinstance(exponent, Proxy) or exponent % 1:
             arithmetic.require("less", input, 0, ValueError("a negative float has no real root"))
@@ -202,11 +237,13 @@ def _power(call: Call, input: Any, exponent: Any) -> Any:
     return arithmetic.power(found, input, exponent)
 
 
+@with_lanes
 @with_in_place
 def _clamp(call: Call, input: Any, min: Any = None, max: Any = None) -> Any:
     return arithmetic.clamp(call.result(), input, min, max)
 
 
+@with_lanes
 def _where(call: Call, condition: Any, input: Any, other: Any) -> Any:
     return arithmetic.pointwise("choose", call.result(), condition, input, other)
 
@@ -222,7 +259,7 @@ def reduction(name: str) -> Callable[..., Any]:
         if isinstance(input, TracedTensor) and isinstance(axes, tuple | list) and not axes:
             axes = None
         compute = input.region.storage.dtype if name.startswith("arg") else None
-        return arithmetic.reduce(name, call.result(), input, axes, compute)
+        return arithmetic.reduce(name, call.result(), input, movement.known(axes), compute)
 
     return handler
 
@@ -230,9 +267,18 @@ def reduction(name: str) -> Callable[..., Any]:
 def along_axis(name: str) -> Callable[..., Any]:
     def handler(call: Call, input: Any, dim: Any = None, *, axis: Any = None, **rest: Any) -> Any:
         chosen = axis if dim is None else dim
-        if chosen is None or not input.region.shape:
+        if chosen is None and input.ndim != 1:
             call.refuse(" without an axis")
-        return arithmetic.block(name, call.result(), input, static=(int(chosen),))
+        found, chosen = call.result(), int(chosen or 0)
+        if not input.ndim:
+            whole = arithmetic.shaped(found, (1,))
+            return arithmetic.block(name, whole, input[None], static=(0,))[0]
+        if "softmax" not in name or not arithmetic.is_ragged(name, input):
+            return arithmetic.block(name, found, input, static=(chosen,))
+        exact = input.to(arithmetic.wide(found.dtype))
+        shifted = exact - exact.detach().amax(chosen, True)
+        total = shifted.exp().sum(chosen, True)
+        return (shifted.exp() / total if name == "softmax" else shifted - total.log()).to(found.dtype)
 
     return handler
 
@@ -246,19 +292,70 @@ def _dot(call: Call, input: Any, other: Any) -> Any:
     found = call.result()
     if not all(len(x.shape) in (1, 2) for x in (input, other)):
         call.refuse(" above two dimensions")
-    return arithmetic.block("matmul", found, input, other)
+    return arithmetic.matmul(found, input, other)
+
+
+def _spread(root: bool) -> Callable[..., Any]:
+    """The variance, or its root. NumPy's default has no correction, and torch's has."""
+
+    def handler(
+        call: Call, input: Any, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *,
+        correction: Any = None, axis: Any = None, ddof: Any = None, keepdims: Any = False,
+    ) -> Any:  # fmt: skip
+        found, is_torch = call.result(), isinstance(input, TracedTensor)
+        dim, unbiased = (None, dim) if type(dim) is bool else (dim, unbiased)
+        axes = axis if dim is None else dim or None if isinstance(dim, tuple | list) else dim
+        given = (x for x in (correction, ddof, unbiased) if x is not None)
+        exact = arithmetic.shaped(found, input.shape, arithmetic.wide(found.dtype))
+        x = arithmetic.cast(input, exact._replace(cls=type(input)))
+        deviation = x - x.mean(axis=axes, keepdims=True)
+        total = arithmetic.reduce("sum", found._replace(dtype=exact.dtype), deviation**2, axes)
+        count = math.prod(input.shape) // max(1, math.prod(found.shape))
+        variance = total / max(0, count - next(given, int(is_torch)))
+        return arithmetic.pointwise("root_of_squares" if root else "cast", found, variance)
+
+    return handler
+
+
+def _quantifier(name: str) -> Callable[..., Any]:
+    """`any` or `all`, by counting."""
+
+    def handler(
+        call: Call, input: Any, dim: Any = None, keepdim: Any = False, *,
+        axis: Any = None, keepdims: Any = False,
+    ) -> Any:  # fmt: skip
+        found, odd = call.result(), input != 0 if name == "any" else input == 0
+        counted = found._replace(dtype=torch.int32)
+        count = arithmetic.reduce("sum", counted, odd, axis if dim is None else dim)
+        rule = "greater" if name == "any" else "eq"
+        return arithmetic.pointwise(rule, found, count, 0, compute=torch.int32)
+
+    return handler
+
+
+def _outer(call: Call, input: Any, vec2: Any) -> Any:
+    return arithmetic.pointwise("multiply", call.result(), input.reshape(-1, 1), vec2.reshape(1, -1))
+
+
+def _diff(call: Call, input: Any, n: int = 1, dim: int = -1, *, axis: Any = None) -> Any:
+    call.result()
+    ahead = (slice(None),) * ((dim if axis is None else axis) % input.ndim)
+    for _ in range(n):
+        later, earlier = input[(*ahead, slice(1, None))], input[(*ahead, slice(-1))]
+        input = later ^ earlier if input.region.storage.dtype is torch.bool else later - earlier
+    return input
 
 
 def mover(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Proxy):  # a real array, indexed by traced values
         return on_host(call)
-    return movement.move(call.fn, x, *args, **kwargs)
+    return movement.move(call.name, call.fn, x, *args, **kwargs)
 
 
 def joiner(call: Call, parts: Any, *args: Any, **kwargs: Any) -> Any:
     if "dtype" in kwargs:
         call.refuse(" with `dtype=`")
-    return movement.join(call.fn, parts, *args, **kwargs)
+    return movement.join(call.name, call.fn, parts, *args, **kwargs)
 
 
 SHARED: Handlers = {
@@ -274,12 +371,17 @@ SHARED: Handlers = {
     "pow": _power,
     "clamp": _clamp,
     "where": _where,
-    "cumsum": along_axis("cumsum"),
-    "matmul": lambda call, input, other: arithmetic.block("matmul", call.result(), input, other),
+    **{name: along_axis(name) for name in ("cumsum", "cumprod")},
+    **{name: _quantifier(name) for name in ("any", "all")},
+    "var": _spread(root=False),
+    "std": _spread(root=True),
+    "outer": _outer,
+    "diff": _diff,
+    "matmul": lambda call, input, other: arithmetic.matmul(call.result(), input, other),
     "dot": _dot,
     "einsum": _einsum,
     "item": item,
     "tolist": _tolist,
-    "getitem": lambda call, x, index: movement.getitem(x, index),
-    "setitem": lambda call, x, index, value: movement.setitem(x, index, value),
+    "getitem": with_lanes(lambda call, x, index: indexing.getitem(x, index)),
+    "setitem": with_lanes(lambda call, x, index, value: indexing.setitem(x, index, value)),
 }

@@ -1,7 +1,7 @@
 """Recognise a sum of products as a sliding window with another kernel at every position."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +14,8 @@ from loopgrad.ops.local_conv import local_conv
 _SHORTEST_SIDE = 4
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Window:
     """The tables of `local_conv`'s operands, and how its result maps to the sums."""
 
     image: np.ndarray  # (batch, channels, h, w), with its border unless that is all zeros
@@ -23,6 +24,8 @@ class Window(NamedTuple):
     order: tuple[int, ...]
 
     def __call__(self, image: Array, kernels: Array) -> Array:
+        image = jnp.broadcast_to(image, self.image.shape)
+        kernels = jnp.broadcast_to(kernels, self.kernels.shape)
         batch, h, w, kh, kw = kernels.shape
         top, left = (image.shape[2] - h) // 2, (image.shape[3] - w) // 2
         kernels = jnp.pad(kernels, [(0, 0), (top, top), (left, left), (0, 0), (0, 0)])

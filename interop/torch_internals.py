@@ -92,3 +92,8 @@ def over_legacy_batch(
         for t, axis in zip(tensors, axes, strict=True)
     ]
     return tuple(torch._add_batch_dim(t, 0, level) for t in run(axes, plain))
+
+
+def buffers_of(layer: torch.nn.Module) -> dict[str, Any]:
+    """A layer's own table of buffers. `setattr` would take nothing there but a real tensor."""
+    return layer._buffers

@@ -1,0 +1,141 @@
+"""One execution of a `for` statement: one iteration at a time, or all of them as lanes."""
+
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from loopgrad.compiler import lanes
+from loopgrad.compiler.carry import Appended, Carry, carry
+from loopgrad.compiler.errors import Site
+from loopgrad.compiler.frames import Diverged
+from loopgrad.compiler.lanes import Lanes, apply
+from loopgrad.compiler.outline import Outline
+from loopgrad.compiler.proxy import Proxy
+from loopgrad.compiler.series import Series, series_of
+from loopgrad.compiler.torch_calls import lift
+from loopgrad.compiler.tracer import current
+from loopgrad.interop.torch_internals import without_torch_function
+
+FEWEST_LANES = 4
+# A loop that carries variables starts with a plain iteration, which a short one does not repay.
+FEWEST_CARRYING = 16
+# Past this many lanes, more of them only cost memory, if the loops around have enough already.
+_PLENTY, _ENOUGH = 1 << 20, 1 << 12
+MOST_LANES = 1 << 25
+_MOST_ROUNDS = 40
+
+
+class Running:
+    """What rewritten code iterates over. While `as_lanes` is set, each item starts a pass."""
+
+    def __init__(self, iterable: Any, outline: tuple[Any, ...] | None) -> None:
+        self._frame = sys._getframe(1)
+        self._site = Site(self._frame.f_code, self._frame.f_lasti)
+        self._tracer, self._iterable = current(), iterable
+        self._outline = None if outline is None else Outline(*outline)
+        self._carries: dict[str, Carry] = {}
+        self._lists: list[Any] = []
+        self._done: Any = 0
+        self.as_lanes = False
+
+    def __iter__(self) -> Iterator[Any]:
+        fit = self._outline is not None and self._site not in self._tracer.choices.refused
+        series = series_of(self._iterable) if fit else None
+        if series is None or not self._is_worth_lanes(series):
+            return self._one_by_one()
+        return self._all_at_once(series)
+
+    def variables(self) -> list[Any]:
+        """The carried variables and the lists, at the start of a pass or after the loop."""
+        return [*(c.value(self._done) for c in self._carries.values()), *self._lists]
+
+    def skip(self, condition: Any, when: bool) -> Any:
+        """A condition that ends the iteration if it is `when`. Such lanes need no further pass."""
+        if not self.as_lanes or self._carries:
+            return condition
+        condition = lift(condition)
+        truth = condition.truth() if isinstance(condition, Proxy) else apply(bool, condition)
+        if not isinstance(truth, Lanes):
+            return truth
+        self._tracer.nest.narrow(np.flatnonzero(truth.now() != when))
+        return not when
+
+    def _is_worth_lanes(self, series: Series) -> bool:
+        assert self._outline is not None
+        counts, around = self._counts(series.count), self._tracer.lanes
+        total, longest = int(counts.sum()), int(counts.max())
+        if longest < 2 or total < FEWEST_LANES or total > MOST_LANES:
+            return False
+        if isinstance(series.count, Lanes):
+            return not self._outline.carried or longest >= FEWEST_CARRYING or np.ptp(counts) > 4
+        if total > _PLENTY and around >= _ENOUGH:
+            return False
+        return not self._outline.carried or longest >= FEWEST_CARRYING
+
+    def _counts(self, count: Any) -> np.ndarray:
+        return count.now() if isinstance(count, Lanes) else np.full(self._tracer.lanes, count)
+
+    def _one_by_one(self) -> Iterator[Any]:
+        for item in self._iterable:
+            self._tracer.count_iterations(self._site)
+            yield item
+
+    def _all_at_once(self, series: Series) -> Iterator[Any]:
+        assert self._outline is not None
+        tracer, nest, site, outline = self._tracer, self._tracer.nest, self._site, self._outline
+        start = 0
+        while outline.carried and not self._carries:
+            if series.count <= start:
+                return
+            before = self._locals(outline.carried)
+            tracer.count_iterations(site)
+            yield series.at(start)
+            start, after = start + 1, self._locals(outline.carried)
+            if any(map(operator.is_not, before, after)) or any(isinstance(x, Proxy) for x in after):
+                steps = zip(before, after, outline.carried, strict=True)
+                self._carries = {name: carry(a, b, site, name) for a, b, name in steps}
+
+        if any(isinstance(x, Iterator) for x in self._frame.f_locals.values()):
+            raise Diverged(site, "an iterator is in reach")
+        lists = self._locals(outline.lists)
+        self._lists = [
+            x if isinstance(x, Appended) else Appended(x, site, name)
+            for x, name in zip(lists, outline.lists, strict=True)
+        ]
+        self._note_lanes()
+        self.as_lanes, count = True, series.count - start
+        loop = nest.enter(site, self._counts(count))
+        for _ in range(_MOST_ROUNDS):
+            loop.waiting = [np.arange(len(loop.parents))] if len(loop.parents) else []
+            while loop.waiting:
+                nest.start_pass(loop.waiting.pop())
+                self._done = lanes.of(loop.iterations[nest.top.lanes], nest.top, int)
+                yield series.at(self._done + start if start else self._done)
+                if nest.loops[-1] is not loop:
+                    nest.diverge("an exception has left it")
+                for own, value in zip(self._carries.values(), self._locals(self._carries), strict=True):
+                    own.accept(value, self._done + 1)
+            with without_torch_function():
+                if tracer.settle(loop):
+                    break
+        else:
+            raise Diverged(site, "its branches depend on what earlier iterations wrote")
+        nest.leave()
+        tracer.iterations[site] += len(loop.parents)
+        self._note_lanes()
+        self._done = count
+        self._lists = [x if x is old else x.finish() for x, old in zip(self._lists, lists, strict=True)]
+
+    def _locals(self, names: Any) -> list[Any]:
+        values = self._frame.f_locals if names else {}
+        if not all(name in values for name in names):
+            raise Diverged(self._site, "a variable is not always set")
+        return [values[name] for name in names]
+
+    def _note_lanes(self) -> None:
+        assert self._outline is not None
+        self._tracer.as_lanes.pop(self._site, None)
+        self._tracer.as_lanes[self._site] = frozenset().union(*self._outline)

@@ -1,0 +1,128 @@
+"""Put the reads and writes that lanes made to a shared storage back in the loop's order.
+
+Writes wait until the loop ends, and a read gets an alias: a new id whose meaning is left open.
+Sorting by address and time then gives each read its last write.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopgrad.compiler import memory
+from loopgrad.compiler.frames import Frame
+from loopgrad.compiler.log import Event, spread
+from loopgrad.compiler.memory import Access, Grad, Storage
+
+# An address is below 2**28, so this leaves room for both in an int64.
+_LONGEST_TIME = 1 << 34
+
+
+class Use(NamedTuple):
+    """One read or write by all the lanes of a frame."""
+
+    frame: Frame
+    moment: int
+    addresses: np.ndarray  # (lanes, *shape)
+    ids: np.ndarray | None  # what is written
+    alias: Event | None = None  # what is read
+    access: Access = Access.KEEP
+
+
+class _Timed(NamedTuple):
+    """The lanes of a use that count. Comparing `times`, in order, says which of two came first."""
+
+    use: Use
+    rows: Any
+    times: list[Any]
+
+
+@dataclass
+class Traffic:
+    """What the lanes of one loop do to one storage from outside it."""
+
+    storage: Storage
+    uses: list[Use] = field(default_factory=list)
+    read_directly: bool = False  # in the hope that the loop never writes to it
+    weakest: Grad = Grad.LIVE  # the least that a read has been told about the gradient
+    guessed: list[Use] = field(default_factory=list)
+    _earlier: list[_Timed] = field(default_factory=list)  # the writes of the last round
+
+    def guess(self, read: Use) -> np.ndarray:
+        """The ids that a read would get if the loop wrote what it did in the last round."""
+        self.guessed.append(read)
+        (ids,) = self._last_writes([self._timed(read, slice(None))], self._earlier)
+        return ids
+
+    def resolve(self) -> None:
+        """Give each alias its operand. The storage stays as it was."""
+        reads = [self._timed(use) for use in self.uses if use.alias is not None]
+        if reads:
+            self._earlier = [self._timed(use) for use in self.uses if use.alias is None]
+            for (use, rows, _), ids in zip(reads, self._last_writes(reads, self._earlier), strict=True):
+                assert use.alias is not None
+                use.alias.operands = [np.zeros(use.addresses.shape, np.int32)]
+                use.alias.operands[0][rows] = ids
+
+    def commit(self) -> None:
+        """Leave the last write to each cell in the storage."""
+        writes = [use for use in self.uses if use.alias is None]
+        if not writes:
+            return
+        cells, depth = memory.own_cells(self.storage), self.storage.frame.depth
+        kept = [_entries(use, use.frame.stayed(depth)) for use in writes]
+        for where, ids in kept:
+            cells[where] = ids
+        if not all(np.array_equal(cells.take(where), ids) for where, ids in kept):
+            where, ids = (np.concatenate(column) for column in zip(*kept, strict=True))
+            order = np.argsort(_keys([self._timed(use) for use in writes]), kind="stable")
+            cells[where[order]] = ids[order]
+
+    def _timed(self, use: Use, rows: Any = None) -> _Timed:
+        depth = self.storage.frame.depth
+        rows = use.frame.stayed(depth) if rows is None else rows
+        times = use.frame.times(use.moment, depth)
+        return _Timed(use, rows, [x[rows] if np.ndim(x) else x for x in times])
+
+    def _last_writes(self, reads: list[_Timed], writes: list[_Timed]) -> list[np.ndarray]:
+        entries = [_entries(use, rows) for use, rows, _ in (*writes, *reads)]
+        where = np.concatenate([addresses for addresses, _ in entries])
+        found = self.storage.ids.take(where)
+        if writes:
+            written = np.concatenate([ids for _, ids in entries[: len(writes)]])
+            keys = _keys([*writes, *reads])
+            order = np.argsort(keys[: len(written)], kind="stable")
+            if len(order):
+                before = np.searchsorted(keys[order], keys[len(written) :]) - 1
+                source = order[before]
+                hit = (before >= 0) & (where[source] == where[len(written) :])
+                found = np.where(hit, written[source], found[len(written) :])
+        ends = np.cumsum([len(addresses) for addresses, _ in entries[len(writes) :]])
+        return [
+            memory.seen_through(use.access, ids.reshape(-1, *use.addresses.shape[1:]))
+            for (use, _, _), ids in zip(reads, np.split(found, ends[:-1]), strict=True)
+        ]
+
+
+def _entries(use: Use, rows: Any) -> tuple[np.ndarray, Any]:
+    ids = None if use.ids is None else spread(use.ids, use.addresses.shape)[rows].ravel()
+    return use.addresses[rows].ravel(), ids
+
+
+def _keys(uses: Sequence[_Timed]) -> np.ndarray:
+    """A number for each element of the uses, which orders them by address and then by time."""
+    counts = [len(timed.times[0]) for timed in uses]
+    time, span = np.zeros(sum(counts), np.int64), 1
+    for level in range(max(len(timed.times) for timed in uses)):
+        parts = (timed.times[level] if level < len(timed.times) else 0 for timed in uses)
+        digits = np.concatenate([np.full(n, x) for n, x in zip(counts, parts, strict=True)])
+        base = int(digits.max(initial=0)) + 1
+        time, span = time * base + digits, span * base
+        if span > _LONGEST_TIME:
+            time, span = np.unique(time, return_inverse=True)[1], len(time)
+    keys = [
+        (use.addresses[rows].T * span + own).T.ravel()
+        for (use, rows, _), own in zip(uses, np.split(time, np.cumsum(counts)[:-1]), strict=True)
+    ]
+    return np.concatenate(keys)

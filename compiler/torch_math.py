@@ -1,0 +1,243 @@
+"""Torch's arithmetic that NumPy does not share: norms, sorting, scatters and compound ops.
+
+A `compound` is written with other traced operations, so it needs no rule of its own.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from loopgrad.compiler import arithmetic, indexing, movement, vocabulary
+from loopgrad.compiler.arithmetic import pointwise, shaped, wide
+from loopgrad.compiler.proxy import Proxy, TracedTensor
+from loopgrad.compiler.standins import like_proxy, numbered
+from loopgrad.compiler.vocabulary import Call, Handlers, with_in_place
+
+
+def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A handler that runs `fn` in at least float32, and gives its result torch's layout."""
+
+    @with_in_place
+    def handler(call: Call, *args: Any, **kwargs: Any) -> Any:
+        found = call.result()
+
+        def widened(x: Any) -> Any:
+            is_float = isinstance(x, TracedTensor) and x.dtype.is_floating_point
+            return x.to(wide(x.dtype)) if is_float else x
+
+        try:
+            result = fn(*map(widened, args), **{k: widened(x) for k, x in kwargs.items()})
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            result = NotImplemented
+        if result is NotImplemented:
+            return vocabulary.on_host(call, " with these arguments")
+        if isinstance(found, list):
+            return tuple(arithmetic.cast(x, like) for x, like in zip(result, found, strict=True))
+        return arithmetic.cast(result.reshape(found.shape), found)
+
+    return handler
+
+
+def _extreme(which: str) -> Callable[..., Any]:
+    def handler(
+        call: Call, input: Any, dim: Any = None, keepdim: bool = False, *,
+        other: Any = None, axis: Any = None, keepdims: bool = False,
+    ) -> Any:  # fmt: skip
+        found, dim = call.result(), axis if dim is None else dim
+        if isinstance(dim, Proxy) or other is not None:
+            return pointwise(f"{which}imum", found, input, dim if other is None else other)
+        if dim is None:
+            return arithmetic.reduce(f"a{which}", found, input, None)
+        values = arithmetic.reduce(f"first_{which}", found[0], input, dim)
+        indices = arithmetic.reduce(f"arg{which}", found[1], input, dim, input.dtype)
+        return getattr(torch.return_types, which)((values, indices))
+
+    return handler
+
+
+def vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    """With no gradient where the norm is zero, as in torch."""
+    dim = tuple(range(x.ndim)) if dim is None else dim
+    if ord == 0:
+        return (x != 0).sum(dim, keepdim) + 0 * x.detach().sum(dim, keepdim).sign()
+    if abs(ord) == math.inf:
+        return (abs(x).amax if ord > 0 else abs(x).amin)(dim, keepdim)
+    if ord == 1:
+        return abs(x).sum(dim, keepdim)
+    if ord == 2:
+        squares = (x * x).sum(dim, keepdim)
+        return pointwise("root_of_squares", like_proxy(squares), squares)
+    return _power_off_zero(_power_off_zero(abs(x), ord).sum(dim, keepdim), 1 / ord)
+
+
+def _power_off_zero(x: Any, exponent: float) -> Any:
+    return (x.where(x != 0, 1.0) ** exponent).where(x != 0, 0.0 if exponent > 0 else math.inf)
+
+
+def _norm(
+    input: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: Any = None,
+    dtype: Any = None,
+) -> Any:  # fmt: skip
+    if p == "nuc" or dtype is not None:
+        return NotImplemented
+    return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim)
+
+
+def _linalg_norm(input: Any, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
+    is_vector = input.ndim == 1 if dim is None else np.size(dim) == 1
+    return _norm(input, ord, dim, keepdim) if is_vector or ord in (None, "fro") else NotImplemented
+
+
+def _sorted(x: Any, dim: int, descending: bool) -> tuple[Any, Any]:
+    if not x.ndim:
+        return tuple(part[0] for part in _sorted(x[None], 0, descending))
+    found, static = shaped(like_proxy(x), x.shape), (dim, bool(descending))
+    indices = found._replace(dtype=torch.int64)
+    return (
+        arithmetic.block("sorted", found, x, static=static),
+        arithmetic.block("argsort", indices, x, static=static, compute=wide(x.dtype)),
+    )
+
+
+def _sort(call: Call, input: Any, dim: int = -1, descending: Any = False, stable: Any = 0) -> Any:
+    call.result()
+    values, indices = _sorted(input, dim, descending)
+    return indices if call.name == "argsort" else torch.return_types.sort((values, indices))
+
+
+def _topk(
+    call: Call, input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    k = movement.known(k)
+    call._replace(args=(input, k, dim), kwargs={}).result()
+    if not sorted:
+        call.refuse(" with sorted=False, which leaves the order open")
+    parts = _sorted(input, dim, largest)
+    return torch.return_types.topk([x.narrow(dim, 0, k).clone() if x.ndim else x for x in parts])
+
+
+def _median(call: Call, input: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    found = call.result()
+    x, axis = (input.flatten(), 0) if dim is None or not input.ndim else (input, dim)
+    if not x.shape[axis]:
+        return vocabulary.on_host(call)
+    values, indices = _sorted(x, axis, False)
+    last, middle = values.select(axis, -1), (x.shape[axis] - 1) // 2
+    median = values.select(axis, middle).where(last == last, last)  # NaN sorts last, and wins.
+    if dim is None:  # Equal values share the gradient.
+        if not x.dtype.is_floating_point:
+            return median
+        is_tied = (x == median) | (x != x)
+        shared = x.where(is_tied, 0.0).sum() / is_tied.sum()
+        return (median.detach() + (shared - shared.detach())).where(shared.isfinite(), median)
+    index = indices.select(axis, middle).where(last == last, x.argmax(axis))
+    return torch.return_types.median([y.reshape(found[0].shape) for y in (median, index)])
+
+
+def _cross(input: Any, other: Any, dim: int | None = None) -> Any:
+    axis = list(input.shape).index(3) if dim is None else dim
+    return input.roll(-1, axis) * other.roll(1, axis) - input.roll(1, axis) * other.roll(-1, axis)
+
+
+def _nan_to_num(call: Call, input: Any, nan: Any = 0, posinf: Any = None, neginf: Any = None) -> Any:
+    found = call.result()
+    if not found.dtype.is_floating_point:
+        return input.clone()
+    largest = torch.finfo(found.dtype).max
+    x = input.where(input == input, nan or 0.0)
+    x = x.where(x != math.inf, largest if posinf is None else posinf)
+    return x.where(x != -math.inf, -largest if neginf is None else neginf)
+
+
+def _scatter(adds: bool) -> Callable[..., Any]:
+    def handler(call: Call, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None) -> Any:
+        known, src = movement.known(index), value if src is None else src
+        call._replace(args=(x, dim, known, src), kwargs={}).result()
+        result = x if call.name.endswith("_") else x.clone()
+        stand_in, _, origin = numbered(result)
+        cells = stand_in.gather(dim, known).numpy().astype(np.intp) - origin
+        if isinstance(src, Proxy) and src.ndim and cells.size:
+            src = src[tuple(slice(n) for n in cells.shape or (1,))]
+        if cells.size and adds:
+            movement.accumulate(result.region, cells, src)
+        elif cells.size:
+            movement.assign(result.region, src, cells[None])
+        return result
+
+    return handler
+
+
+def _along(dim: int, x: Any, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.ndim), index.reshape(-1))
+
+
+def _index_add(call: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    known = movement.known(index)
+    call._replace(args=(x, dim, known, source), kwargs={}).result()
+    result = x if call.name.endswith("_") else x.clone()
+    whole = result if x.ndim else result[None]
+    view, cells = indexing.target(whole, _along(dim, whole, known))
+    assert cells is not None
+    movement.accumulate(view, cells[0], source if alpha == 1 else source * alpha)
+    return result
+
+
+def _index_select(call: Call, input: Any, dim: int, index: Any) -> Any:
+    if not input.ndim or index.ndim != 1:
+        return vocabulary.mover(call, input, dim, index)
+    arithmetic.require("less", index, 0, IndexError("index out of range in self"))
+    return input[_along(dim, input, index)].contiguous()
+
+
+def _lerp(input: Any, end: Any, weight: Any) -> Any:
+    return input + weight * (end - input)
+
+
+def _addmm(input: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return alpha * (a @ b) + beta * input if beta else alpha * (a @ b)
+
+
+def _cdist(x1: Any, x2: Any, p: float = 2, compute_mode: Any = None) -> Any:
+    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+
+
+_COMPOUNDS: dict[str, Callable[..., Any]] = {
+    "norm": _norm,
+    "linalg_norm": _linalg_norm,
+    "linalg_vector_norm": vector_norm,
+    "dist": lambda input, other, p=2: vector_norm(input - other, p),
+    "cdist": _cdist,
+    "cross": _cross,
+    "linalg_cross": functools.partial(_cross, dim=-1),
+    "trace": lambda input: input.diagonal().sum(),
+    "frac": lambda input: input - input.detach().trunc(),
+    "lerp": _lerp,
+    "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
+    "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
+    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _addmm),
+    "count_nonzero": lambda input, dim=None: (input != 0).sum(dim),
+}
+
+HANDLERS: Handlers = {
+    **{name: compound(fn) for name, fn in _COMPOUNDS.items()},
+    **{name: vocabulary.unary(name) for name in ("rsqrt", "erf", "erfc", "lgamma", "sigmoid", "relu")},
+    **{name: vocabulary.along_axis(name) for name in ("softmax", "log_softmax")},
+    **{name: _extreme(name) for name in ("max", "min")},
+    **dict.fromkeys(("sort", "argsort"), _sort),
+    **dict.fromkeys(("scatter", "scatter_"), _scatter(adds=False)),
+    **dict.fromkeys(("scatter_add", "scatter_add_"), _scatter(adds=True)),
+    **dict.fromkeys(("index_add", "index_add_"), _index_add),
+    "index_select": _index_select,
+    "topk": _topk,
+    "median": _median,
+    "nan_to_num": with_in_place(_nan_to_num),
+    "logsumexp": vocabulary.reduction("logsumexp"),
+    "clamp_min": with_in_place(lambda call, x, min: arithmetic.clamp(call.result(), x, min, None)),
+    "clamp_max": with_in_place(lambda call, x, max: arithmetic.clamp(call.result(), x, None, max)),
+}
