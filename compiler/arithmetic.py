@@ -99,7 +99,9 @@ def pointwise(
 def subtract(found: Like, a: Any, b: Any) -> Any:
     """As an addition, so that a chain of `-=` is a sum too."""
     if isinstance(b, Lanes):
-        return pointwise("add", found, a, -apply(float if found.dtype.is_floating_point else int, b))
+        return pointwise(
+            "add", found, a, -apply(float if found.dtype.is_floating_point else int, b)
+        )
     if isinstance(b, Proxy) or not found.dtype.is_floating_point:
         own = like_proxy(b) if isinstance(b, Proxy) else shaped(found, np.shape(b))
         return pointwise(
@@ -134,7 +136,9 @@ def reduce(name: str, found: Like, x: Proxy, axes: Any, compute: torch.dtype | N
     tracer, shape = current(), x.region.shape
     ids, grad = tracer.read(x.region)
     every = range(len(shape))
-    chosen = every if axes is None or not shape else [a % len(shape) for a in np.ravel(axes).tolist()]
+    chosen = (
+        every if axes is None or not shape else [a % len(shape) for a in np.ravel(axes).tolist()]
+    )
     order = [0, *(1 + a for a in every if a not in chosen), *(1 + a for a in sorted(chosen))]
     count = math.prod(shape[a] for a in chosen)
     terms = ids.transpose(order).reshape((tracer.lanes, *found.shape, count))
@@ -177,7 +181,11 @@ def matmul(found: Like, a: Any, b: Any) -> Any:
     if not is_dot and not (is_thin and is_ragged("matmul", a, b)):
         return block("matmul", found, a, b)
     if b.ndim > 1:
-        a, b = (a, b.swapaxes(-1, -2)) if a.ndim == 1 else (a[..., None, :], b.swapaxes(-1, -2)[..., None, :, :])
+        a, b = (
+            (a, b.swapaxes(-1, -2))
+            if a.ndim == 1
+            else (a[..., None, :], b.swapaxes(-1, -2)[..., None, :, :])
+        )
     products = shaped(found, (*found.shape, a.shape[-1]), wide(found.dtype))
     return reduce("sum", found, pointwise("multiply", products, a, b), -1)
 

@@ -43,7 +43,9 @@ class Target:
     """What successive plans for one kind of call share."""
 
     sizes: Sizes
-    executable: Any = field(default_factory=lambda: functools.lru_cache(_MOST_ROUTINES)(_executable))
+    executable: Any = field(
+        default_factory=lambda: functools.lru_cache(_MOST_ROUTINES)(_executable)
+    )
     shapes: dict[int, Any] = field(default_factory=dict)  # of each output, or None if it varies
 
 
@@ -103,7 +105,9 @@ class _Lowering:
         node = stage.nodes[0]
         self.reader.dtypes.add(node.op.dtype)
         if stage.is_recurrence:
-            how = f"a scan of {node.shape[0]:,} steps, because iterations read earlier ones' results"
+            how = (
+                f"a scan of {node.shape[0]:,} steps, because iterations read earlier ones' results"
+            )
             self.notes += [(member.op.site, how) for member in stage.nodes]
             return scan.lower(stage.nodes, self.reader)
         if node.op.kind is Kind.INPUT:
@@ -120,7 +124,9 @@ class _Lowering:
     def _rule(self, node: Node) -> tuple[Step, str]:
         rule, kind = node.op.detail, node.op.kind
         fill = identity(rule.name, rule.compute) if kind is Kind.REDUCE else 1
-        reads, hows = zip(*(self.reader.read(x, rule.compute, fill) for x in node.operands), strict=True)
+        reads, hows = zip(
+            *(self.reader.read(x, rule.compute, fill) for x in node.operands), strict=True
+        )
         if kind is Kind.BLOCK:
             what = f"on {node.shape[0]:,} sets of operands"
         else:
@@ -136,7 +142,9 @@ class _Lowering:
         read, how = self.reader.read(terms, node.op.detail.compute)
         table: Any
         if self.reader.sizes.padded:
-            table = self.reader.table(np.append(which, np.full(len(terms) - len(which), node.size - 1)))
+            table = self.reader.table(
+                np.append(which, np.full(len(terms) - len(which), node.size - 1))
+            )
         else:
             table = Gather(which, node.size)
         how = f"{len(node.counts):,} sums of different lengths, from {how}"
@@ -158,4 +166,6 @@ class _Lowering:
             return None
         reads = tuple(reader.read(x, node.op.dtype)[0] for x in (window.image, window.kernels))
         size = "x".join(map(str, window.kernels.shape[-2:]))
-        return Call(window, reads), f"local_conv, because the products that it sums slide a {size} window"
+        return Call(
+            window, reads
+        ), f"local_conv, because the products that it sums slide a {size} window"

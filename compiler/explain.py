@@ -55,9 +55,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         function = jax.jit(lambda *arrays: emitted.executable.function(*arrays, *extras))
         stablehlo = function.lower(*avals).as_text()
     print(text)
-    return Explanation(
-        text, function, tuple(state.paths[p] for p in emitted.inputs), stablehlo
-    )
+    return Explanation(text, function, tuple(state.paths[p] for p in emitted.inputs), stablehlo)
 
 
 def _report(plan: Plan, state: State) -> str:

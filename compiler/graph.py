@@ -72,7 +72,9 @@ class Graph:
         for reader, source in zip(*(labels[end] for end in edges), strict=True):
             needs[reader].add(source)
         # The order must not depend on the data, or each call would compile again.
-        sorter = graphlib.TopologicalSorter({c: (own - {c}) & set(members) for c, own in needs.items()})
+        sorter = graphlib.TopologicalSorter(
+            {c: (own - {c}) & set(members) for c, own in needs.items()}
+        )
         sorter.prepare()
         order: list[int] = []
         while ready := sorter.get_ready():
@@ -110,7 +112,9 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
         if event.kind is not Kind.ALIAS:
             shapes = tuple(x.shape[1:] for x in event.operands)
             detail = None if event.kind is Kind.CONSTANT else event.detail
-            op = Op(event.kind, detail, event.site, event.dtype, shapes * (event.kind is Kind.BLOCK))
+            op = Op(
+                event.kind, detail, event.site, event.dtype, shapes * (event.kind is Kind.BLOCK)
+            )
             alike[op, shapes].append((event, start))
     joined = [(op, _joined(events, resolve)) for (op, _), events in alike.items()]
 
@@ -122,7 +126,9 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
     found = [_links(rows.units, x, unit_of) for _, rows in joined for x in rows.operands]
     links = np.concatenate([np.stack([0 * roots, roots]), *found], 1)
     is_live = np.zeros(count, bool)
-    is_live[csgraph.breadth_first_order(_matrix(*links, count), 0, return_predecessors=False)] = True
+    is_live[csgraph.breadth_first_order(_matrix(*links, count), 0, return_predecessors=False)] = (
+        True
+    )
 
     batches, constants = defaultdict(list), {}
     for op, rows in joined:
@@ -147,7 +153,10 @@ def by_element(op: Op, parts: Sequence[Rows]) -> Rows:
     ids, *operands = (np.concatenate([x.ravel() for x in column]) for column in tables)
     if op.kind is not Kind.REDUCE:
         return Rows(units, ids, operands)
-    counts = [np.full(p.ids.size, p.operands[0].shape[-1]) if p.counts is None else p.counts for p in parts]
+    counts = [
+        np.full(p.ids.size, p.operands[0].shape[-1]) if p.counts is None else p.counts
+        for p in parts
+    ]
     return Rows(units, ids, operands, np.concatenate(counts))
 
 

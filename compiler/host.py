@@ -104,7 +104,9 @@ class Host:
             return on_host(rule.name)(*values, *rule.static)
 
         values = [self._fetch(x, rule.compute) for x in operands]
-        return (torch.vmap(compute) if event.kind is Kind.BLOCK else compute)(*values).to(event.dtype)
+        return (torch.vmap(compute) if event.kind is Kind.BLOCK else compute)(*values).to(
+            event.dtype
+        )
 
     def _fetch(self, ids: np.ndarray, dtype: torch.dtype) -> Tensor:
         store = self._reals if dtype.is_floating_point or dtype is torch.bool else self._wholes

@@ -130,7 +130,11 @@ def _bounds(cut: slice, size: int) -> tuple[Any, int, int]:
         return chosen.start if chosen else 0, len(chosen), chosen.step
     top = current().nest.top
     start, stop = (
-        np.full(top.size, default) if end is None else end.now().astype(np.intp) if type(end) is Lanes else np.full(top.size, end)
+        np.full(top.size, default)
+        if end is None
+        else end.now().astype(np.intp)
+        if type(end) is Lanes
+        else np.full(top.size, end)
         for end, default in zip(ends, (0, size), strict=True)
     )
     start, stop = (np.clip(np.where(end < 0, end + size, end), 0, size) for end in (start, stop))
@@ -142,7 +146,9 @@ def _take(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray] | None:
     """The cells that index tensors and masks select in each lane, where the result is dense."""
     tensors = [i for i in index if not _is_basic(i)]
     kinds = (torch.int64, torch.int32, torch.bool)
-    if not all(type(i) in (TracedTensor, TracedArray) and i.region.storage.dtype in kinds for i in tensors):
+    if not all(
+        type(i) in (TracedTensor, TracedArray) and i.region.storage.dtype in kinds for i in tensors
+    ):
         return None
     if not all(i.ndim == 1 or (i.ndim and is_contiguous(i.region)) for i in tensors):
         return None
@@ -167,7 +173,9 @@ def _take(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray] | None:
             tracer.nest.split(np.count_nonzero(values.reshape(top.size, -1), 1))
             mask, top = tracer.nest.top.take(values, top), tracer.nest.top
             cells = relative_cells(view.shape[own], view.strides[own]).ravel()
-            parts.append((cells[np.flatnonzero(mask) % max(1, cells.size)].reshape(top.size, -1), top))
+            parts.append(
+                (cells[np.flatnonzero(mask) % max(1, cells.size)].reshape(top.size, -1), top)
+            )
         axis = own.stop
     rows = [tracer.nest.top.take(part, top).T for part, top in parts]
     try:
@@ -175,6 +183,8 @@ def _take(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray] | None:
         picked = sum(np.expand_dims(row, tuple(range(row.ndim - 1, rank - 1))) for row in rows).T
     except ValueError:
         raise IndexError("the indexing tensors could not be broadcast together") from None
-    before, after = (relative_cells(view.shape[s], view.strides[s]) for s in (slice(axes[0]), slice(axis, None)))
+    before, after = (
+        relative_cells(view.shape[s], view.strides[s]) for s in (slice(axes[0]), slice(axis, None))
+    )
     picked = picked.reshape(len(picked), *[1] * before.ndim, *picked.shape[1:], *[1] * after.ndim)
     return view, picked + before.reshape(*before.shape, *[1] * (rank - 1 + after.ndim)) + after

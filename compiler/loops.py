@@ -116,7 +116,9 @@ class Running:
                 yield series.at(self._done + start if start else self._done)
                 if nest.loops[-1] is not loop:
                     nest.diverge("an exception has left it")
-                for own, value in zip(self._carries.values(), self._locals(self._carries), strict=True):
+                for own, value in zip(
+                    self._carries.values(), self._locals(self._carries), strict=True
+                ):
                     own.accept(value, self._done + 1)
             with without_torch_function():
                 if tracer.settle(loop):
@@ -127,7 +129,9 @@ class Running:
         tracer.iterations[site] += len(loop.parents)
         self._note_lanes()
         self._done = count
-        self._lists = [x if x is old else x.finish() for x, old in zip(self._lists, lists, strict=True)]
+        self._lists = [
+            x if x is old else x.finish() for x, old in zip(self._lists, lists, strict=True)
+        ]
 
     def _locals(self, names: Any) -> list[Any]:
         values = self._frame.f_locals if names else {}

@@ -24,7 +24,13 @@ def known(tree: Any) -> Any:
 
 
 def _known(leaf: Any) -> Any:
-    return leaf.value() if isinstance(leaf, Proxy) else leaf.single(typed=False) if isinstance(leaf, Lanes) else leaf
+    return (
+        leaf.value()
+        if isinstance(leaf, Proxy)
+        else leaf.single(typed=False)
+        if isinstance(leaf, Lanes)
+        else leaf
+    )
 
 
 def view_of(x: Proxy, view: View) -> Proxy:
@@ -39,7 +45,9 @@ def assign(
 ) -> None:
     """Broadcast a value into a view, or into some of its cells."""
     tracer = current()
-    if 0 in view.strides and any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True)):
+    if 0 in view.strides and any(
+        n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True)
+    ):
         raise error("more than one element of the written-to tensor refers to one memory location")
     top = tracer.nest.top
     ids, grad = _fitted(value, view, view.shape if cells is None else cells.shape[1:], error)
@@ -54,7 +62,9 @@ def accumulate(view: View, cells: np.ndarray, value: Any) -> None:
     ids, grad = _fitted(value, view, cells.shape, RuntimeError)
     ids = spread(ids, (tracer.lanes, *cells.shape)).reshape(tracer.lanes, -1)
     order = np.argsort(cells, axis=None, kind="stable")
-    distinct, starts, counts = np.unique(cells.ravel()[order], return_index=True, return_counts=True)
+    distinct, starts, counts = np.unique(
+        cells.ravel()[order], return_index=True, return_counts=True
+    )
     old, own = tracer.read(view, distinct[None])
     for count in np.unique(counts).tolist():
         (chosen,) = np.nonzero(counts == count)
@@ -106,7 +116,10 @@ def move(
 
 
 def _moved(result: Any, x: Proxy, memory: np.ndarray, origin: int) -> _Moved:
-    found, numbers = like(result, x.device)._replace(dtype=x.region.storage.dtype), np.asarray(result)
+    found, numbers = (
+        like(result, x.device)._replace(dtype=x.region.storage.dtype),
+        np.asarray(result),
+    )
     if np.may_share_memory(numbers, memory):
         return _Moved(found, int(numbers.flat[0]) - origin, None, None)
     padding = numbers == 0
@@ -126,7 +139,11 @@ def _apply(moved: _Moved, x: Proxy, fill: Any) -> Any:
     if padding is not None:
         ids = np.where(padding, tracer.number(fill, found.dtype)[0] if fill else ZERO, ids)
     result = wrap(ids, grad, found)
-    return result.number() if found.cls is TracedScalar and not found.dtype.is_floating_point else result
+    return (
+        result.number()
+        if found.cls is TracedScalar and not found.dtype.is_floating_point
+        else result
+    )
 
 
 def join(name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: Any) -> Proxy:
@@ -139,7 +156,10 @@ def join(name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: An
     def find() -> tuple[Like, np.ndarray]:
         convert: Any = torch.from_numpy if is_torch else np.asarray
         ends = itertools.accumulate(map(math.prod, shapes))
-        numbers = [np.arange(end - math.prod(s), end).reshape(s) for s, end in zip(shapes, ends, strict=True)]
+        numbers = [
+            np.arange(end - math.prod(s), end).reshape(s)
+            for s, end in zip(shapes, ends, strict=True)
+        ]
         joined = fn([convert(n) for n in numbers], *args, **kwargs)
         empties = [torch.empty(0, dtype=dtype) for dtype in dtypes]
         promoted = torch.cat(empties) if is_torch else np.concatenate([e.numpy() for e in empties])

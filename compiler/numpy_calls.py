@@ -36,7 +36,11 @@ def convert(fn: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     """`np.array`, `np.asarray`, `np.float32` and their kin."""
     data = replace(data, _as_numpy)
     if not proxies_in(data):
-        return apply(lambda x: fn(x, *args, **kwargs), data) if leaves(data, Lanes) else fn(data, *args, **kwargs)
+        return (
+            apply(lambda x: fn(x, *args, **kwargs), data)
+            if leaves(data, Lanes)
+            else fn(data, *args, **kwargs)
+        )
     found = probe(fn.__name__, fn, (data, *args), kwargs)
     if not isinstance(data, Proxy):
         return movement.nested(data, found)
@@ -87,7 +91,9 @@ def _norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: bool 
     found = call.result()
     if ord is not None and (ord != 2 or (x.ndim > 1 and not isinstance(axis, int))):
         call.refuse(f" with ord={ord!r}")
-    return arithmetic.pointwise("root_of_squares", found, arithmetic.reduce("sum", found, x * x, axis))
+    return arithmetic.pointwise(
+        "root_of_squares", found, arithmetic.reduce("sum", found, x * x, axis)
+    )
 
 
 HANDLERS: Handlers = {

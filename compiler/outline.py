@@ -33,7 +33,11 @@ def outlines(function: ast.AST) -> dict[ast.For, Outline]:
             stored = {name for name, stores in uses if stores} - targets
             first = dict(reversed(uses))
             if not outer & (stored | targets):
-                parts = targets, {n for n in stored if first[n]}, {n for n in stored if not first[n]}
+                parts = (
+                    targets,
+                    {n for n in stored if first[n]},
+                    {n for n in stored if not first[n]},
+                )
                 found[loop] = Outline(*(tuple(sorted(part)) for part in parts), ())  # type: ignore[call-arg]
     closures = (n for n in nodes[1:] if isinstance(n, (*_SCOPES, ast.GeneratorExp)))
     captured = outer.union(*map(_names, closures))

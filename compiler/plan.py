@@ -127,7 +127,9 @@ def _alias(x: Proxy, tracer: Tracer) -> Alias | None:
             if x.region[1:4] == whole[1:4]:
                 return Alias(position, None, detached)
             if not about.overlaps:
-                return Alias(position, (x.region.shape, x.region.strides, int(x.region.offset)), detached)
+                return Alias(
+                    position, (x.region.shape, x.region.strides, int(x.region.offset)), detached
+                )
     return None
 
 

@@ -48,7 +48,13 @@ class Proxy:
             if isinstance(self, TracedTensor):
                 return values[0].clone()
             array = values[0].numpy()
-            return array.item() if isinstance(self, TracedFloat) else array[()] if isinstance(self, TracedScalar) else array
+            return (
+                array.item()
+                if isinstance(self, TracedFloat)
+                else array[()]
+                if isinstance(self, TracedScalar)
+                else array
+            )
 
     def number(self) -> Any:
         """The one element's value in each lane: a NumPy scalar's as such, any other as Python's."""

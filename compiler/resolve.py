@@ -60,7 +60,9 @@ class Traffic:
         reads = [self._timed(use) for use in self.uses if use.alias is not None]
         if reads:
             self._earlier = [self._timed(use) for use in self.uses if use.alias is None]
-            for (use, rows, _), ids in zip(reads, self._last_writes(reads, self._earlier), strict=True):
+            for (use, rows, _), ids in zip(
+                reads, self._last_writes(reads, self._earlier), strict=True
+            ):
                 assert use.alias is not None
                 use.alias.operands = [np.zeros(use.addresses.shape, np.int32)]
                 use.alias.operands[0][rows] = ids

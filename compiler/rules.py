@@ -82,7 +82,9 @@ IN_JAX: dict[str, Callable[..., Array]] = {
     "first_max": _first(jnp.argmax),
     "first_min": _first(jnp.argmin),
     "argsort": _argsort,
-    "sorted": lambda x, axis, descending: jnp.take_along_axis(x, _argsort(x, axis, descending), axis),
+    "sorted": lambda x, axis, descending: jnp.take_along_axis(
+        x, _argsort(x, axis, descending), axis
+    ),
     "convolve": _convolve,
 }
 

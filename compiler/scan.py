@@ -71,7 +71,9 @@ def _operand(
     for part in parts:
         flat = (rings if part.is_past else results)[part.source].ravel()
         flat = lax.stop_gradient(flat) if part.is_cut else flat
-        picked = part.index(flat) if isinstance(part.index, Read) else take(flat, streams[part.index])
+        picked = (
+            part.index(flat) if isinstance(part.index, Read) else take(flat, streams[part.index])
+        )
         picked = picked.astype(dtype)
         value = picked if part.mask is None else jnp.where(streams[part.mask] != 0, picked, value)
     return value
@@ -99,7 +101,10 @@ def lower(nodes: list[Node], reader: Reader) -> Scan:
     lags = [0] * len(nodes)
     for source, _, _, _, lag, _ in (part for own in found for parts in own for part in parts):
         lags[source] = max(lags[source], int(lag.max()))
-    depths = [lag and reader.sizes.fit((node.op, "ring"), lag) for node, lag in zip(nodes, lags, strict=True)]
+    depths = [
+        lag and reader.sizes.fit((node.op, "ring"), lag)
+        for node, lag in zip(nodes, lags, strict=True)
+    ]
 
     def operand(node: Node, table: np.ndarray, inside: list[Any]) -> Any:
         rule, places, parts = node.op.detail, table & ~CUT, []
@@ -120,7 +125,9 @@ def lower(nodes: list[Node], reader: Reader) -> Scan:
             return None, tuple(parts)
         fill = identity(rule.name, rule.compute) if node.op.kind is Kind.REDUCE else 1
         others = np.where(is_inside, PAD if (table == PAD).any() else ZERO, table).astype(np.int32)
-        return stream(reader.read(others if padded else _lean(others), rule.compute, fill)[0]), tuple(parts)
+        return stream(
+            reader.read(others if padded else _lean(others), rule.compute, fill)[0]
+        ), tuple(parts)
 
     members = []
     for node, own, insides, depth, size in zip(nodes, tables, found, depths, sizes, strict=True):
@@ -144,7 +151,9 @@ def _inside(table: np.ndarray, nodes: list[Node]) -> list[Any]:
                 if (chosen := ((lags > 0) == is_past) & (cuts == is_cut)).any():
                     mask = own.copy()
                     mask[own] = chosen
-                    parts.append((source, bool(is_past), bool(is_cut), mask, lags[chosen], cells[chosen]))
+                    parts.append(
+                        (source, bool(is_past), bool(is_cut), mask, lags[chosen], cells[chosen])
+                    )
     return parts
 
 

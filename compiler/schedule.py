@@ -123,7 +123,10 @@ def _stages(graph: Graph, sizes: Sizes) -> Iterator[tuple[list[tuple[Node, np.nd
                 yield _recurrence(ops, whole, steps, sizes), True
                 continue
             for step, i in fronts:
-                yield [_node(graph, ops[i], [whole[i].select(steps[i] == step)], sizes, step)], False
+                yield (
+                    [_node(graph, ops[i], [whole[i].select(steps[i] == step)], sizes, step)],
+                    False,
+                )
 
 
 def _apart(parts: list[Rows], sizes: Sizes) -> list[list[Rows]]:
@@ -151,7 +154,9 @@ def _node(
     shape = (length, *rows.ids.shape[1:])
     if op.kind is Kind.CONSTANT:
         values = graph.constants[op]
-        return Node(op, shape, [], values=torch.cat([values, values.new_zeros(length - len(values))])), rows.ids
+        return Node(
+            op, shape, [], values=torch.cat([values, values.new_zeros(length - len(values))])
+        ), rows.ids
     is_ragged = rows.counts is not None and (sizes.padded or np.ptp(rows.counts))
     if is_ragged and op.detail.name == "sum":
         (terms,) = rows.operands

@@ -42,7 +42,9 @@ def series_of(value: Any) -> Series | None:
         return Series(apply(len, value), value.__getitem__, lambda: value)
     if type(value) in _TABLES and len(value):
         if not isinstance(next(iter(value)), Tensor | Proxy) and not callable(next(iter(value))):
-            return Series(len(value), lambda i: apply(operator.getitem, _listed(value), i), lambda: value)
+            return Series(
+                len(value), lambda i: apply(operator.getitem, _listed(value), i), lambda: value
+            )
     return None
 
 

@@ -140,7 +140,9 @@ def _signature(tree: Any) -> Any:
     if kind is slice:
         return kind, _signature((tree.start, tree.stop, tree.step))
     if isinstance(tree, Tensor):
-        return tree.dtype, _signature(tree.numpy() if tree.dtype is not torch.bfloat16 else tree.float())
+        return tree.dtype, _signature(
+            tree.numpy() if tree.dtype is not torch.bfloat16 else tree.float()
+        )
     if isinstance(tree, np.ndarray):  # Only whole numbers can say where or how much.
         return kind, tree.shape, tree.dtype, tree.dtype.kind == "f" or tree.tobytes()
     return kind, repr(tree)

@@ -77,7 +77,9 @@ class Fetch:
 
     def __call__(self, values: Values) -> Array:
         dtype = in_jax(self.dtype)
-        parts = [lax.stop_gradient(values[key]) if cut else values[key] for key, cut in self.sources]
+        parts = [
+            lax.stop_gradient(values[key]) if cut else values[key] for key, cut in self.sources
+        ]
         numbers = [np.array(self.numbers, dtype)] if self.numbers else []
         flat = jnp.concatenate([*numbers, *(part.astype(dtype) for part in parts)])
         return take(flat, self.pick(values)) if isinstance(self.pick, Given) else self.pick(flat)
@@ -146,6 +148,8 @@ class Routine:
         values: Values = {("argument", k): x for k, x in zip(self.arguments, arrays, strict=False)}
         for nodes, step in self.stages:
             results = step(values)
-            for (key, dtype), x in zip(nodes, results if type(results) is list else [results], strict=True):
+            for (key, dtype), x in zip(
+                nodes, results if type(results) is list else [results], strict=True
+            ):
                 values[key] = x.astype(in_jax(dtype)).ravel()
         return [jnp.broadcast_to(step(values), shape) for step, shape in self.outputs]

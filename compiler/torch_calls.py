@@ -258,7 +258,9 @@ def _dropout(call: Call, input: Any, p: float = 0.5, training: bool = True) -> A
 
 def _meshgrid(call: Call, *tensors: Any, indexing: str | None = None) -> Any:
     shape = call.result()[0].shape
-    axes = [1, 0, *range(2, len(shape))] if indexing == "xy" and len(shape) > 1 else range(len(shape))
+    axes = (
+        [1, 0, *range(2, len(shape))] if indexing == "xy" and len(shape) > 1 else range(len(shape))
+    )
     return tuple(
         x.reshape([-1 if i == axis else 1 for i in range(len(shape))]).expand(shape)
         for x, axis in zip(leaves(tensors, Proxy), axes, strict=True)
@@ -295,7 +297,9 @@ HANDLERS: Handlers = {
     },
     **{f"{name}_as": _like(name) for name in ("view", "reshape", "expand")},
     "meshgrid": _meshgrid,
-    "broadcast_tensors": lambda call, *tensors: tuple(x.expand(call.result()[0].shape) for x in tensors),
+    "broadcast_tensors": lambda call, *tensors: tuple(
+        x.expand(call.result()[0].shape) for x in tensors
+    ),
     "size": _size,
     "stride": lambda call, x, dim=slice(None): x.region.strides[dim],
     "dim": lambda call, x: x.ndim,

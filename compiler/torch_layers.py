@@ -29,7 +29,9 @@ def _gelu(input: Any, approximate: str = "none") -> Any:
 
 
 def _hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
-    return input.where((input > min_val) & (input < max_val), input.detach().clamp(min_val, max_val))
+    return input.where(
+        (input > min_val) & (input < max_val), input.detach().clamp(min_val, max_val)
+    )
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -61,7 +63,9 @@ def _batch_norm(
     return _affine(scaled, weight, bias, input.ndim - 2)
 
 
-def _normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Any:
+def _normalize(
+    input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None
+) -> Any:
     return input / vector_norm(input, p, dim, True).clamp(min=eps)
 
 
@@ -106,7 +110,9 @@ def _embedding(
     return rows.where(input[..., None] != padding_idx % len(weight), rows.detach())
 
 
-def _lstm_cell(input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+def _lstm_cell(
+    input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
+) -> Any:
     i, f, g, o = (_linear(input, w_ih, b_ih) + _linear(hx[0], w_hh, b_hh)).chunk(4, -1)
     cell = f.sigmoid() * hx[1] + i.sigmoid() * g.tanh()
     return o.sigmoid() * cell.tanh(), cell
@@ -154,11 +160,15 @@ def _convolution(
     return arithmetic.cast(_affine(y, None, bias, rank).reshape(found.shape), found)
 
 
-def _windows(call: Call, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, fill: float) -> Any:
+def _windows(
+    call: Call, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, fill: float
+) -> Any:
     """A pooling's windows, (..., *output, *size)."""
     rank = int(call.name[-2])
     counts = call.result().shape[-rank:]
-    size, stride, padding, dilation = (_each_axis(v, rank) for v in (size, stride or size, padding, dilation))
+    size, stride, padding, dilation = (
+        _each_axis(v, rank) for v in (size, stride or size, padding, dilation)
+    )
     reach = [d * (k - 1) + 1 for d, k in zip(dilation, size, strict=True)]
     axes = list(zip(range(x.ndim - rank, x.ndim), counts, reach, stride, padding, strict=True))
     x = _padded(x, [(p, max(0, (n - 1) * s + r - p - x.shape[a])) for a, n, r, s, p in axes], fill)
@@ -191,7 +201,9 @@ def _avg_pool(
     mean = call.fn(ones, kernel_size, stride or kernel_size, padding, *rest, **options)[0, 0]
     counts = _windows(call, arithmetic.constant(ones[0, 0]), kernel_size, stride, padding, 1, 0)
     factor = mean / counts.value().flatten(rank).sum(-1)
-    total = arithmetic.reduce("sum", found._replace(dtype=arithmetic.wide(found.dtype)), windows, axes)
+    total = arithmetic.reduce(
+        "sum", found._replace(dtype=arithmetic.wide(found.dtype)), windows, axes
+    )
     return arithmetic.pointwise("multiply", found, total, factor)
 
 
@@ -201,7 +213,11 @@ def _separable(call: Call, input: Any, rank: int, resample: Callable[..., Any]) 
     for axis in range(-rank, 0):
         size, count = input.shape[axis], found.shape[axis]
         weights = resample(torch.eye(size, dtype=x.dtype)[None], count, axis)[0].T
-        taps = (weights == 0).to(torch.int8).argsort(stable=True)[:, : int((weights != 0).sum(1).max())]
+        taps = (
+            (weights == 0)
+            .to(torch.int8)
+            .argsort(stable=True)[:, : int((weights != 0).sum(1).max())]
+        )
         weights = weights.gather(1, taps)
         taps = taps.where(weights != 0, taps[:, :1])  # A weight of zero must not bring in a NaN.
         picked = x.movedim(axis, -1)[..., arithmetic.constant(taps)]
@@ -250,7 +266,9 @@ _COMPOUNDS: dict[str, Callable[..., Any]] = {
     "batch_norm": _batch_norm,
     "normalize": _normalize,
     "cosine_similarity": _cosine_similarity,
-    "pairwise_distance": lambda x1, x2, p=2.0, eps=1e-6, keepdim=False: vector_norm(x1 - x2 + eps, p, -1),
+    "pairwise_distance": lambda x1, x2, p=2.0, eps=1e-6, keepdim=False: vector_norm(
+        x1 - x2 + eps, p, -1
+    ),
     "mse_loss": _loss(lambda error: error * error),
     "l1_loss": _loss(abs),
     "smooth_l1_loss": _loss(_smooth_l1),

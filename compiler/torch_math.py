@@ -145,7 +145,9 @@ def _cross(input: Any, other: Any, dim: int | None = None) -> Any:
     return input.roll(-1, axis) * other.roll(1, axis) - input.roll(1, axis) * other.roll(-1, axis)
 
 
-def _nan_to_num(call: Call, input: Any, nan: Any = 0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(
+    call: Call, input: Any, nan: Any = 0, posinf: Any = None, neginf: Any = None
+) -> Any:
     found = call.result()
     if not found.dtype.is_floating_point:
         return input.clone()
@@ -156,7 +158,9 @@ def _nan_to_num(call: Call, input: Any, nan: Any = 0, posinf: Any = None, neginf
 
 
 def _scatter(adds: bool) -> Callable[..., Any]:
-    def handler(call: Call, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None) -> Any:
+    def handler(
+        call: Call, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None
+    ) -> Any:
         known, src = movement.known(index), value if src is None else src
         call._replace(args=(x, dim, known, src), kwargs={}).result()
         result = x if call.name.endswith("_") else x.clone()
@@ -226,7 +230,10 @@ _COMPOUNDS: dict[str, Callable[..., Any]] = {
 
 HANDLERS: Handlers = {
     **{name: compound(fn) for name, fn in _COMPOUNDS.items()},
-    **{name: vocabulary.unary(name) for name in ("rsqrt", "erf", "erfc", "lgamma", "sigmoid", "relu")},
+    **{
+        name: vocabulary.unary(name)
+        for name in ("rsqrt", "erf", "erfc", "lgamma", "sigmoid", "relu")
+    },
     **{name: vocabulary.along_axis(name) for name in ("softmax", "log_softmax")},
     **{name: _extreme(name) for name in ("max", "min")},
     **dict.fromkeys(("sort", "argsort"), _sort),

@@ -132,7 +132,9 @@ def _random_states() -> bytes:
 
 def _comes_from_tracing(error: Exception) -> bool:
     """Whether the loop itself might not have raised this: a proxy did not pass for the real thing."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
     deliberate = isinstance(error, IndexError | ValueError | RuntimeError | ArithmeticError)
     return "Traced" in str(error) or (modules[-1].startswith("loopgrad.") and not deliberate)
 

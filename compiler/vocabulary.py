@@ -278,7 +278,9 @@ def along_axis(name: str) -> Callable[..., Any]:
         exact = input.to(arithmetic.wide(found.dtype))
         shifted = exact - exact.detach().amax(chosen, True)
         total = shifted.exp().sum(chosen, True)
-        return (shifted.exp() / total if name == "softmax" else shifted - total.log()).to(found.dtype)
+        return (shifted.exp() / total if name == "softmax" else shifted - total.log()).to(
+            found.dtype
+        )
 
     return handler
 
@@ -334,7 +336,9 @@ def _quantifier(name: str) -> Callable[..., Any]:
 
 
 def _outer(call: Call, input: Any, vec2: Any) -> Any:
-    return arithmetic.pointwise("multiply", call.result(), input.reshape(-1, 1), vec2.reshape(1, -1))
+    return arithmetic.pointwise(
+        "multiply", call.result(), input.reshape(-1, 1), vec2.reshape(1, -1)
+    )
 
 
 def _diff(call: Call, input: Any, n: int = 1, dim: int = -1, *, axis: Any = None) -> Any:
