@@ -39,7 +39,9 @@ _layout = operator.attrgetter("shape", "dtype", "strides")
 @functools.cache
 def is_library(module: str | None) -> bool:
     """Whether a module's code is taken as given, and not read."""
-    return module is not None and module.partition(".")[0] in _LIBRARIES
+    if module is None or module.startswith("loopgrad.bench."):  # It holds loops to compile.
+        return False
+    return module.partition(".")[0] in _LIBRARIES
 
 
 class Described(NamedTuple):

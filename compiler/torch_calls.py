@@ -131,7 +131,7 @@ def _converted(x: Any, dtype: Any = None, device: Any = None, copy: bool = False
 
 
 def _to(call: Call, x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
-    if "memory_format" in kwargs:
+    if kwargs.get("memory_format") not in (None, torch.preserve_format):
         call.refuse(" with `memory_format=`")
     dtype, device = kwargs.get("dtype"), kwargs.get("device")
     for arg in args:

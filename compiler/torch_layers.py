@@ -79,23 +79,64 @@ def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any
 
 
 def _loss(each: Callable[..., Any]) -> Callable[..., Any]:
-    """A loss from the difference of each pair of elements."""
+    """A loss from each pair of elements."""
 
     def loss(
-        input: Any, target: Any, size_average: Any = None, reduce: Any = None,
+        input: Any, target: Any, *, size_average: Any = None, reduce: Any = None,
         reduction: str = "mean", weight: Any = None, **options: Any,
     ) -> Any:  # fmt: skip
         if any(x is not None for x in (size_average, reduce, weight)):
             return NotImplemented
-        losses = each(input - target, *options.values())
+        losses = each(input, target, *options.values())
         return losses if reduction == "none" else getattr(losses, reduction)()
 
     return loss
 
 
-def _smooth_l1(error: Any, beta: float = 1.0) -> Any:
-    size = abs(error)
-    return (0.5 * error * error / beta).where(size < beta, size - 0.5 * beta) if beta else size
+def _smooth_l1(input: Any, target: Any, beta: float = 1.0) -> Any:
+    size = abs(input - target)
+    return (0.5 * (input - target) ** 2 / beta).where(size < beta, size - 0.5 * beta) if beta else size
+
+
+def _binary_cross_entropy(input: Any, target: Any) -> Any:
+    """Torch bounds the logarithms and the gradient's denominator, and each in its own way."""
+    arithmetic.require("greater", abs(input - 0.5), 0.5, RuntimeError("input is not in [0, 1]"))
+    p = input.detach()
+    value = (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
+    inside = (p * (1 - p)) > 1e-12
+    q = input.where(inside, 0.5)
+    smooth = (target - 1) * (-q).log1p() - target * q.log()
+    return smooth.where(inside, value + (input - p) * (p - target.detach()) / 1e-12)
+
+
+def _logit_cross_entropy(input: Any, target: Any, pos_weight: Any = None) -> Any:
+    scale = 1 if pos_weight is None else 1 + (pos_weight - 1) * target
+    return (1 - target) * input + scale * (-input).logaddexp(input.new_zeros(()))
+
+
+def _nll_loss(
+    input: Any, target: Any, weight: Any = None, size_average: Any = None,
+    ignore_index: int = -100, reduce: Any = None, reduction: str = "mean",
+) -> Any:  # fmt: skip
+    """The classes pick by comparison, so that new labels need no new trace."""
+    if size_average is not None or reduce is not None or target.dtype.is_floating_point:
+        return NotImplemented
+    scores, counts = input.movedim(min(1, input.ndim - 1), -1), target != ignore_index
+    is_outside = counts & ((target < 0) | (target >= scores.shape[-1]))
+    arithmetic.require("not_equal", is_outside, 0, IndexError("a target is out of bounds"))
+    classes = arithmetic.constant(torch.arange(scores.shape[-1]), input.device)
+    chosen = (target[..., None] == classes) & counts[..., None]
+    weights = (chosen.to(input.dtype) if weight is None else chosen * weight).sum(-1)
+    losses = -scores.where(chosen, 0.0).sum(-1) * weights
+    if reduction == "none":
+        return losses
+    return losses.sum() / weights.sum() if reduction == "mean" else losses.sum()
+
+
+def _cross_entropy(input: Any, *args: Any, label_smoothing: float = 0.0, **kwargs: Any) -> Any:
+    if label_smoothing:
+        return NotImplemented
+    return _nll_loss(input.log_softmax(min(1, input.ndim - 1)), *args, **kwargs)
 
 
 def _embedding(
@@ -269,10 +310,14 @@ _COMPOUNDS: dict[str, Callable[..., Any]] = {
     "pairwise_distance": lambda x1, x2, p=2.0, eps=1e-6, keepdim=False: vector_norm(
         x1 - x2 + eps, p, -1
     ),
-    "mse_loss": _loss(lambda error: error * error),
-    "l1_loss": _loss(abs),
+    "mse_loss": _loss(lambda input, target: (input - target) ** 2),
+    "l1_loss": _loss(lambda input, target: abs(input - target)),
     "smooth_l1_loss": _loss(_smooth_l1),
-    "huber_loss": _loss(lambda error, delta=1.0: delta * _smooth_l1(error, delta)),
+    "huber_loss": _loss(lambda input, target, delta=1.0: delta * _smooth_l1(input, target, delta)),
+    "binary_cross_entropy": _loss(_binary_cross_entropy),
+    "binary_cross_entropy_with_logits": _loss(_logit_cross_entropy),
+    "nll_loss": _nll_loss,
+    "cross_entropy": _cross_entropy,
     "lstm_cell": _lstm_cell,
     "gru_cell": _gru_cell,
     **{f"rnn_{name}_cell": _rnn_cell(name) for name in ("tanh", "relu")},

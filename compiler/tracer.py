@@ -236,12 +236,6 @@ class Tracer:
             )
         return values
 
-    def is_data(self, view: View) -> bool:
-        """Whether a tensor's values come from a floating-point input."""
-        ids = self._read(view, None, self.nest.top)
-        self.host.evaluate(ids, view.storage.dtype)
-        return self.host.from_floats(ids)
-
     def count_iterations(self, site: Site) -> None:
         """Note one iteration of a loop, in each running lane."""
         self.iterations[site] += self.lanes

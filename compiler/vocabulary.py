@@ -83,16 +83,15 @@ def _numbers_only(leaf: Any) -> Any:
 
 
 def on_host(call: Call, what: str = "") -> Any:
-    """Run a function that has no handler for real, if it only works on indices or constants."""
-    tracer = current()
-    for x in proxies_in((call.args, call.kwargs)):
-        if x.region.storage.dtype.is_floating_point and (x.region.grad or tracer.is_data(x.region)):
-            call.refuse(what)
+    """Run a function that has no handler for real, if no gradient passes through it."""
+    needs_gradient = any(map(_may_have_gradient, proxies_in((call.args, call.kwargs))))
     args, kwargs = movement.known((call.args, call.kwargs))
     before = movement.known((call.args, call.kwargs))
     device = kwargs.pop("device", None) or device_of(call.args)
     before[1].pop("device", None)
     result = call.fn(*args, **kwargs)
+    if needs_gradient and not _is_discrete(result):
+        call.refuse(what)
     pairs = zip(_arrays_in((args, kwargs)), _arrays_in(before), strict=True)
     if not all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs):
         call.refuse(what)
@@ -107,6 +106,22 @@ def on_host(call: Call, what: str = "") -> Any:
         return arithmetic.constant(leaf, device) if isinstance(leaf, torch.Tensor) else leaf
 
     return replace(result, lift)
+
+
+def _may_have_gradient(x: Proxy) -> bool:
+    """A detached array counts: its loss would go unreported, and `through_numpy` restores it."""
+    tracer = current()
+    if x.region.grad is Grad.NONE or tracer.cuts_gradients():
+        return False
+    return x.region.grad is Grad.LIVE or tracer.through_numpy or not isinstance(x, TracedTensor)
+
+
+def _is_discrete(result: Any) -> bool:
+    if isinstance(result, tuple | list):
+        return all(map(_is_discrete, result))
+    if isinstance(result, torch.Tensor):
+        return not result.is_floating_point() and not result.is_complex()
+    return np.asarray(result).dtype.kind in "biu"
 
 
 def _arrays_in(tree: Any) -> list[np.ndarray]:
@@ -166,6 +181,18 @@ def with_lanes(handler: Callable[..., Any]) -> Callable[..., Any]:
 
 def unary(name: str) -> Callable[..., Any]:
     return with_in_place(lambda call, input: arithmetic.pointwise(name, call.result(), input))
+
+
+@with_in_place
+def _round(call: Call, input: Any, decimals: int = 0) -> Any:
+    found = call.result()
+    if not decimals:
+        return arithmetic.pointwise("round", found, input)
+    scale = 10.0 ** abs(decimals)
+    there, back = ("multiply", "true_divide")[:: 1 if decimals > 0 else -1]
+    exact = found._replace(dtype=torch.promote_types(found.dtype, torch.float32))
+    whole = arithmetic.pointwise("round", exact, arithmetic.pointwise(there, exact, input, scale))
+    return arithmetic.pointwise(back, found, whole, scale, compute=exact.dtype)
 
 
 def _binary(name: str) -> Callable[..., Any]:
@@ -341,7 +368,12 @@ def _outer(call: Call, input: Any, vec2: Any) -> Any:
     )
 
 
-def _diff(call: Call, input: Any, n: int = 1, dim: int = -1, *, axis: Any = None) -> Any:
+def _diff(
+    call: Call, input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, *,
+    axis: Any = None,
+) -> Any:  # fmt: skip
+    if prepend is not None or append is not None:
+        return on_host(call, " with `prepend` or `append`")
     call.result()
     ahead = (slice(None),) * ((dim if axis is None else axis) % input.ndim)
     for _ in range(n):
@@ -371,6 +403,7 @@ SHARED: Handlers = {
         for name in ("sum", "mean", "prod", "amax", "amin", "argmax", "argmin")
     },
     "eq": _predicate("eq"),
+    "round": _round,
     "subtract": _subtract,
     "pow": _power,
     "clamp": _clamp,

@@ -1,11 +1,13 @@
 """Helpers that compare an op with a reference."""
 
+import linecache
 import os
 import subprocess
 import sys
 import textwrap
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import loopgrad as lg
 
@@ -59,3 +61,36 @@ def run_python(*args, **env):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_source(source, namespace):
+    """Run code as a notebook does: in a namespace, with its text in `linecache`."""
+    name = f"<cell {len(linecache.cache)} {hash(source)}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), namespace)
+    return namespace
+
+
+def assert_like_loop(loop, *args, op=None, tol=None):
+    """Compiled, a function gives the same results and gradients.
+
+    The loop saves copies for backward, so it has a gradient even if it then writes in place.
+    """
+    got = (op or lg.compile(loop))(*args)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        want = loop(*args)
+    leaves = [x for x in tree_leaves(args) if getattr(x, "requires_grad", False)]
+    tol = tol or (1e-9 if all(x.dtype == torch.float64 for x in leaves) else 2e-4)
+    torch.testing.assert_close(got, want, rtol=tol, atol=tol)
+    pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)
+    pairs = [(a, b) for a, b in pairs if torch.is_tensor(b) and b.is_floating_point()]
+    weights, start = [torch.randn_like(b) for _, b in pairs], sum(0 * x.sum() for x in leaves)
+    ours, theirs = (
+        torch.autograd.grad(sum(map(_dot, side, weights), start), leaves, retain_graph=True)
+        for side in zip(*pairs, strict=True)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=tol, atol=tol)
+
+
+def _dot(x, weights):
+    return (x * weights).sum()

@@ -1,0 +1,24 @@
+"""Nested loops as researchers write them, for the benchmark and the tests.
+
+Beside each loop `f` stands `f_inputs(n)`, which draws new arguments at scale `n`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from loopgrad.bench.loops import correspondence, filters, geometry, layout, regions, sequences
+
+_SUFFIX = "_inputs"
+
+
+class Case(NamedTuple):
+    loop: Callable[..., Any]
+    inputs: Callable[[int], tuple[Any, ...]]
+
+
+CASES = {
+    name.removesuffix(_SUFFIX): Case(getattr(module, name.removesuffix(_SUFFIX)), inputs)
+    for module in (layout, filters, correspondence, regions, geometry, sequences)
+    for name, inputs in vars(module).items()
+    if name.endswith(_SUFFIX)
+}

@@ -1,0 +1,112 @@
+"""A Hypothesis generator of loop programs: nests, branches, views, overlaps and recurrences."""
+
+from hypothesis import strategies as st
+
+SIZE = 5
+
+_FRAME = """\
+def program(x, w, order):
+    a, b = x.clone(), torch.zeros_like(x)
+    s, row, view = w[0] * 1, w * 1, a[0]
+    k, items = 0, [w[1] * 1]
+{}
+    return a, b, s, row, torch.stack(items), k
+"""
+
+
+class _Writer:
+    """`names` are the loop variables in scope. Every index that it writes is in range."""
+
+    def __init__(self, draw, uses_data):
+        self.draw, self.uses_data = draw, uses_data
+
+    def pick(self, *options):
+        return self.draw(st.sampled_from(options))
+
+    def fill(self, template, names, depth=0):
+        """Replace each of <i>, <s>, <v> and <c> with an index, scalar, vector or condition."""
+        head, *parts = template.split("<")
+        makers = {"i": self.index, "s": self.scalar, "v": self.vector, "c": self.condition}
+        for part in parts:
+            is_hole = part[1:2] == ">"
+            head += makers[part[0]](names, depth + 1) + part[2:] if is_hole else "<" + part
+        return head
+
+    def index(self, names, depth):
+        i, j = self.pick(*names or ["1"]), self.pick(*names or ["2"])
+        options = [i, f"{i} - 1", "0", f"({i} + {j}) % {SIZE}", f"{i} // 2", f"-1 - {i}"]
+        options += [f"k % {SIZE}", f"max({i}, {j})", f"TABLE[{i}]"]
+        if self.uses_data:
+            options += [f"order[{i}]", f"int(order[{j}])", f"int(x[{i}, {j}] * 3) % {SIZE}"]
+        return self.pick(*options)
+
+    def scalar(self, names, depth):
+        options = ["x[<i>, <i>]", "a[<i>, <i>]", "b[<i>][<i>]", "w[<i>]", "s", "view[<i>]"]
+        if depth < 3:
+            options += ["(<s> + <s>)", "(<s> * <s>).sin()", "(<s> - 0.5 * <s>)", "<s>.tanh()"]
+            options += ["<v>.mean()", "<v>[: <i>].sum()", "<v>.max()", "max(<s>, <s>)"]
+            options += ["<s>.relu()", "(<s> * (<i>)).cos()", "<s>.detach()", "(<v> @ <v>).sin()"]
+            options += ["(<s> if <c> else <s>)"]
+        return self.fill(self.pick(*options), names, depth)
+
+    def vector(self, names, depth):
+        options = ["x[<i>]", "a[<i>]", "a[:, <i>]", "b[<i>]", "w", "row", "view"]
+        if depth < 3:
+            options += ["(<v> + <v>)", "(<v> * <s>).sin()", "<v>.flip(0)", "<v>.softmax(0)"]
+            options += ["(x @ <v>).tanh()", "<v>.roll(1)", "<v>.clamp(min=0)"]
+        return self.fill(self.pick(*options), names, depth)
+
+    def condition(self, names, depth):
+        options = ["(<i>) % 2 == 0", "(<i>) < (<i>)", "0 < (<i>) < 3"]
+        if depth < 2:
+            options += ["(<c> and <c>)", "(<c> or not <c>)"]
+        if self.uses_data:
+            options += ["<s> > 0.1234"] * 2
+        return self.fill(self.pick(*options), names, depth)
+
+    def statement(self, names, depth):
+        simple = [
+            *("a[<i>, <i>] = <s>", "b[<i>, <i>] = <s>", "b[<i>, <i>] += <s> * 0.5"),
+            *("a[<i>] = <v> * 0.5", "b[:, <i>] += <v> * 0.25", "a[<i>][<i>] *= <s>.cos()"),
+            *("b[<i>, : <i>] = <s> * 1", "a[<i>, 1::2] -= <s>.sin()", "b[<i>, <i>] = 0.5"),
+            *("s = <s>", "s = s * 0.5 + <s>.sin()", "row = (row + <v>).tanh()", "k += 1"),
+            *("view = a[<i>]", "view = b[:, <i>]", "view[<i>] = <s>", "view += <v>.sin()"),
+            *("items.append(<s>)", "items.append(<s> * 2)", "t = <s> * 1\nb[<i>, <i>] = t * t.cos()"),
+        ]
+        kind = self.pick("simple", "simple", "simple", "loop", "if", "exit") if depth < 4 else ""
+        if kind == "loop" and len(names) < 3:
+            return self.loop(names, depth)
+        if kind == "exit":
+            return self.fill(f"if <c>:\n    {self.pick('continue', 'continue', 'break')}", names)
+        if kind == "if":
+            text = self.fill("if <c>:\n", names) + self.block(names, depth + 1)
+            return text + (self.pick(False, True) and "\nelse:\n" + self.block(names, 4) or "")
+        return self.fill(self.pick(*simple), names)
+
+    def loop(self, names, depth):
+        name, outer = "ijl"[len(names)], names[-1] if names else "3"
+        ranges = [f"range({SIZE})", f"range(1, {SIZE})", f"reversed(range({SIZE}))", "TABLE"]
+        ranges += [f"range({outer})", f"range({outer}, {SIZE}, 2)"]
+        ranges += [f"range(order[{outer}])"] * self.uses_data
+        head = self.pick(
+            *(f"for {name} in {values}:" for values in ranges),
+            f"for {name}, row in enumerate(x):",
+            f"{name} = -1\nwhile {name} < 3:\n    {name} += 1",
+        )
+        return f"{head}\n{self.block([*names, name], depth + 1)}"
+
+    def block(self, names, depth):
+        parts = [self.statement(names, depth) for _ in range(self.pick(1, 2, 3))]
+        return _indented("\n".join(parts))
+
+
+def _indented(text):
+    return "\n".join("    " + line for line in text.splitlines())
+
+
+@st.composite
+def programs(draw):
+    """The source of `program(x, w, order)`, which also reads the globals `torch` and `TABLE`."""
+    writer = _Writer(draw, uses_data=draw(st.booleans()))
+    loops = [writer.loop([], 0) for _ in range(writer.pick(1, 2))]
+    return _FRAME.format(_indented("\n".join(loops)))
