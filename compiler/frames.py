@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopgrad.compiler.errors import Site
+from loopgrad.compiler.log import stable_order
 
 
 class Restart(BaseException):
@@ -164,7 +165,7 @@ class Nest:
             loop = self.loops[-1]
             if 2 * (len(members) + len(loop.waiting)) > len(loop.parents):
                 raise Diverged(loop.site, "nearly each of its iterations takes a path of its own")
-            order = np.argsort(numbers, kind="stable")
+            order = stable_order(numbers)
             parts = np.split(order, np.cumsum(np.bincount(numbers))[:-1])
             own = parts.pop(numbers[0])
             loop.waiting += [self.top.lanes[rows] for rows in parts[::-1]]

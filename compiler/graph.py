@@ -102,33 +102,27 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
     """The graph of what these ids depend on."""
     resolve = log.resolver()
     outputs = [resolve(table) for table in outputs]
-    lanes = [1 if event.kind is Kind.CONSTANT else event.shape[0] for event in log.events]
+    lanes = [event.shape[0] if _has_lanes(event) else 1 for event in log.events]
     sizes = np.diff([*log.firsts, log.size]) // np.array(lanes, int)
     starts, count = np.cumsum([1, *lanes]).tolist(), 1 + sum(lanes)
     unit_of = np.repeat(np.arange(count, dtype=np.int32), np.append(FIRST, np.repeat(sizes, lanes)))
 
     alike: dict[tuple[Op, Any], list[tuple[Event, int]]] = defaultdict(list)
     for event, start in zip(log.events, starts, strict=False):
-        if event.kind is not Kind.ALIAS:
-            shapes = tuple(x.shape[1:] for x in event.operands)
+        if event.kind is not Kind.ALIAS and not event.is_discarded:
+            shapes = tuple([x.shape[1:] for x in event.operands])
             detail = None if event.kind is Kind.CONSTANT else event.detail
-            op = Op(
-                event.kind, detail, event.site, event.dtype, shapes * (event.kind is Kind.BLOCK)
-            )
-            alike[op, shapes].append((event, start))
-    joined = [(op, _joined(events, resolve)) for (op, _), events in alike.items()]
+            own = shapes if event.kind is Kind.BLOCK else ()
+            alike[Op(event.kind, detail, event.site, event.dtype, own), shapes].append((event, start))
 
     # Unit 0 is the caller, who reads the outputs.
-    is_read = np.zeros(count, bool)
-    for table in outputs:
-        is_read[_units_in(table, unit_of)] = True
-    roots = np.flatnonzero(is_read)
-    found = [_links(rows.units, x, unit_of) for _, rows in joined for x in rows.operands]
-    links = np.concatenate([np.stack([0 * roots, roots]), *found], 1)
     is_live = np.zeros(count, bool)
-    is_live[csgraph.breadth_first_order(_matrix(*links, count), 0, return_predecessors=False)] = (
-        True
-    )
+    for table in outputs:
+        is_live[_units_in(table, unit_of)] = True
+    roots = np.flatnonzero(is_live)
+    joined, links = _reachable(alike, np.stack([0 * roots, roots]), unit_of, resolve)
+    reached = csgraph.breadth_first_order(_matrix(*links, count), 0, return_predecessors=False)
+    is_live[reached] = True
 
     batches, constants = defaultdict(list), {}
     for op, rows in joined:
@@ -144,6 +138,31 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
             op_of_unit[rows.units] = i
     links = links[:, is_live[links[0]] & (links[0] > 0)]
     return Graph(dict(batches), constants, outputs, links, op_of_unit, resolve, log.size)
+
+
+def _has_lanes(event: Event) -> bool:
+    return event.kind not in (Kind.CONSTANT, Kind.ALIAS) and not event.is_discarded
+
+
+def _reachable(
+    alike: dict[tuple[Op, Any], list[tuple[Event, int]]],
+    roots: np.ndarray,
+    unit_of: np.ndarray,
+    resolve: Callable[[np.ndarray], np.ndarray],
+) -> tuple[list[tuple[Op, Rows]], np.ndarray]:
+    """The batches that the roots lead to, and their links. What only steered is never joined."""
+    groups = list(alike.items())
+    firsts = sorted((unit, i) for i, (_, events) in enumerate(groups) for _, unit in events)
+    starts, numbers = np.array([(0, len(groups)), *firsts]).T
+    group_of = np.repeat(numbers, np.diff(starts, append=unit_of[-1] + 1))
+    joined: dict[int, Rows] = {}
+    links = [roots]
+    for own in links:
+        for i in np.flatnonzero(np.bincount(group_of.take(own[1]))[: len(groups)]).tolist():
+            if i not in joined:
+                rows = joined[i] = _joined(groups[i][1], resolve)
+                links += [_links(rows.units, x, unit_of) for x in rows.operands]
+    return [(groups[i][0][0], joined[i]) for i in sorted(joined)], np.concatenate(links, 1)
 
 
 def by_element(op: Op, parts: Sequence[Rows]) -> Rows:

@@ -13,6 +13,8 @@ from loopgrad.compiler.rules import on_host
 # What is known of a value. One from a floating-point input may not leave the trace as data.
 _UNKNOWN, _KNOWN, _FROM_FLOATS = 0, 1, 2
 _MOST_SWEEPS = 64
+_MOST_LOOKED_AT = 16
+_LARGEST_EXACT = 1 << 53
 
 
 class TooDeep(Exception):
@@ -20,100 +22,142 @@ class TooDeep(Exception):
 
 
 class Host:
-    """The values of some of a log's ids, each kept as a float64 and as an int64."""
+    """The values of some of a log's ids, as float64. Integers too large for that are kept apart."""
 
     def __init__(self, log: Log, read_input: Callable[[int], Tensor]) -> None:
         self._log, self._read_input = log, read_input
-        self._state = np.full(FIRST, _KNOWN, np.int8)
-        self._reals, self._wholes = np.zeros(FIRST), np.zeros(FIRST, np.int64)
+        self._state, self._values = np.full(FIRST, _KNOWN, np.int8), np.zeros(FIRST)
+        self._large: dict[int, int] = {}
 
     def evaluate(self, ids: np.ndarray, dtype: torch.dtype) -> Tensor:
         """The values, as the eager loop would have them."""
-        ids = ids & ~CUT
-        self._learn(ids)
-        return self._fetch(ids, dtype)
+        lean = _plain(ids)
+        self._learn(lean)
+        values = self._fetch(lean, dtype)
+        return values if lean.shape == ids.shape else values.expand(ids.shape).contiguous()
 
     def from_floats(self, ids: np.ndarray) -> bool:
         """Whether these values, once evaluated, came from a floating-point input."""
-        return bool(self._state[ids & ~CUT].max(initial=0) == _FROM_FLOATS)
+        return bool(self._state[_plain(ids)].max(initial=0) == _FROM_FLOATS)
+
+    def may_read_floats(self, ids: np.ndarray) -> bool:
+        """Whether a short look, which evaluates nothing, fails to rule that out."""
+        events = self._owners(_plain(ids))
+        for event in events:
+            if _is_data(event) or len(events) > _MOST_LOOKED_AT:
+                return True
+            events += [owner for x in event.operands for owner in self._owners(_plain(x))]
+        return False
 
     def _learn(self, ids: np.ndarray) -> None:
         if len(self._state) < self._log.size:
-            self._state, self._reals, self._wholes = (
-                _grown(x, 4 * self._log.size) for x in (self._state, self._reals, self._wholes)
-            )
+            self._grow(4 * self._log.size)
         needed: dict[Event, list[np.ndarray]] = {}
         pending = self._unknown(ids)
         while pending:
             event = pending.pop()
             if event not in needed:
                 unresolved = event.kind is Kind.ALIAS and not event.operands
-                operands = [event.detail()] if unresolved else event.operands
-                needed[event] = [x & ~CUT for x in operands]
+                needed[event] = [*map(_plain, [event.detail()] if unresolved else event.operands)]
                 pending += [owner for x in needed[event] for owner in self._unknown(x)]
-        # Only an alias can read a later event, and so need a second sweep.
         events = sorted(needed, key=lambda event: event.first)
+        # Only an alias can read a later event, and so need a second sweep.
+        if all(event.kind is not Kind.ALIAS for event in events):
+            for event in events:
+                self._store(event, event.span, event.shape, needed[event])
+            return
         for _ in range(_MOST_SWEEPS):
             events = [event for event in events if not self._advance(event, needed[event])]
-            if not events or self._state[ids].all():
+            if not events or self._state.take(ids).all():
                 return
         raise TooDeep
 
+    def _grow(self, size: int) -> None:
+        """Most of a log is never evaluated, so most of the new memory is never touched."""
+        (known,) = self._state.nonzero()
+        state, values = np.zeros(size, np.int8), np.empty(size)
+        state[known], values[known] = self._state[known], self._values[known]
+        self._state, self._values = state, values
+
     def _unknown(self, ids: np.ndarray) -> list[Event]:
-        lean, log = without_broadcasts(ids), self._log
-        missing = lean[self._state[lean] == _UNKNOWN]
-        if not missing.size:
-            return []
-        low, high = (bisect.bisect_right(log.firsts, end) for end in (missing.min(), missing.max()))
-        if low == high:
-            return [log.events[low - 1]]
-        found = np.unique(np.searchsorted(log.firsts[low:high], missing, "right"))
-        return [log.events[low - 1 + i] for i in found.tolist()]
+        if ids.size == 1:
+            return [] if self._state[ids.item()] else self._owners(ids)
+        state = self._state.take(ids)
+        return [] if state.all() else self._owners(ids[state == _UNKNOWN] if state.any() else ids)
+
+    def _owners(self, ids: np.ndarray) -> list[Event]:
+        log = self._log
+        ends = [ids.item()] * 2 if ids.size == 1 else [ids.min(initial=CUT), ids.max(initial=0)]
+        low, high = (bisect.bisect_right(log.firsts, int(end)) for end in ends)
+        if low >= high:
+            return [log.events[high - 1]] if high else []
+        if ids.size < high - low:
+            found = {bisect.bisect_right(log.firsts, i) for i in ids.ravel().tolist()}
+        else:
+            found = set(low + np.unique(np.searchsorted(log.firsts[low:high], ids, "right")))
+        return [log.events[i - 1] for i in found if i]
 
     def _advance(self, event: Event, operands: list[np.ndarray]) -> bool:
         """Compute the lanes whose operands are known, and say whether that was all of them."""
-        states = [self._state[x].reshape(len(x), -1) for x in operands]
-        is_done = all(state.all() for state in states)
-        where: slice | np.ndarray = event.span
-        if not is_done:
-            ready = np.logical_and.reduce([state.all(1) for state in states])
-            if not ready.any():
-                return False
-            where, operands = event.ids[ready].ravel(), [x[ready] for x in operands]
-        values = self._compute(event, operands).flatten()
-        if values.is_floating_point():
-            self._reals[where] = values.double().numpy()
-            self._wholes[where] = values.long().numpy()
-        else:
-            self._reals[where] = self._wholes[where] = values.numpy()
-        is_data = event.kind in (Kind.INPUT, Kind.ALIAS) and event.dtype.is_floating_point
-        inherited = (state.max(initial=_KNOWN) for state in states)
-        self._state[where] = _FROM_FLOATS if is_data else max(inherited, default=_KNOWN)
-        return is_done
+        ready = np.ones(event.shape[0], bool)
+        for x in operands:
+            ready &= self._state.take(x).reshape(len(x), -1).all(1)
+        if ready.all():
+            self._store(event, event.span, event.shape, operands)
+            return True
+        if ready.any():
+            ids = event.ids[ready]
+            rows = [x[ready] if len(x) > 1 else x for x in operands]
+            self._store(event, ids.ravel(), ids.shape, rows)
+        return False
 
-    def _compute(self, event: Event, operands: list[np.ndarray]) -> Tensor:
+    def _store(
+        self, event: Event, where: slice | np.ndarray, shape: tuple[int, ...], ids: list[np.ndarray]
+    ) -> None:
+        values = self._compute(event, shape[0], ids)
+        if values.numel() < event.span.stop - event.first and ids:
+            values = values.expand(shape)
+        array = (values.float() if values.dtype is torch.bfloat16 else values).numpy().ravel()
+        self._values[where] = array
+        if array.dtype == np.int64 and np.abs(self._values[where]).max() >= _LARGEST_EXACT:
+            self._large.update(zip(np.r_[where].tolist(), array.tolist(), strict=True))
+        inherited = [self._state.take(x).max(initial=_KNOWN) for x in ids]
+        self._state[where] = _FROM_FLOATS if _is_data(event) else max(inherited, default=_KNOWN)
+
+    def _compute(self, event: Event, lanes: int, ids: list[np.ndarray]) -> Tensor:
         if event.kind is Kind.INPUT:
             return self._read_input(event.detail)
         if event.kind is Kind.CONSTANT:
             return event.detail
         if event.kind is Kind.ALIAS:
-            return self._fetch(operands[0], event.dtype)
+            return self._fetch(ids[0], event.dtype)
         rule = event.detail
 
         def compute(*values: Tensor) -> Tensor:
             return on_host(rule.name)(*values, *rule.static)
 
-        values = [self._fetch(x, rule.compute) for x in operands]
-        return (torch.vmap(compute) if event.kind is Kind.BLOCK else compute)(*values).to(
-            event.dtype
-        )
+        values = [self._fetch(x, rule.compute) for x in ids]
+        if event.kind is not Kind.POINTWISE:
+            pairs = zip(values, event.operands, strict=True)
+            values = [x.expand(lanes, *whole.shape[1:]) for x, whole in pairs]
+        batched = torch.vmap(compute) if event.kind is Kind.BLOCK else compute
+        return batched(*values).to(event.dtype)
 
     def _fetch(self, ids: np.ndarray, dtype: torch.dtype) -> Tensor:
-        store = self._reals if dtype.is_floating_point or dtype is torch.bool else self._wholes
-        return torch.from_numpy(np.asarray(store.take(ids))).to(dtype)
+        values = torch.from_numpy(np.asarray(self._values.take(ids)))
+        if dtype.is_floating_point or dtype is torch.bool:
+            return values.to(dtype)
+        wholes = values.long()
+        if self._large:
+            pairs = zip(ids.ravel().tolist(), wholes.ravel().tolist(), strict=True)
+            exact = [self._large.get(i, rounded) for i, rounded in pairs]
+            wholes = torch.tensor(exact, dtype=torch.int64).view(ids.shape)
+        return wholes.to(dtype)
 
 
-def _grown(store: np.ndarray, size: int) -> np.ndarray:
-    larger = np.zeros(size, store.dtype)
-    larger[: len(store)] = store
-    return larger
+def _plain(ids: np.ndarray) -> np.ndarray:
+    return without_broadcasts(ids) & ~CUT
+
+
+def _is_data(event: Event) -> bool:
+    return event.kind in (Kind.INPUT, Kind.ALIAS) and event.dtype.is_floating_point

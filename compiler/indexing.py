@@ -35,7 +35,17 @@ def getitem(x: Proxy, index: Any) -> Any:
 
 def setitem(x: Proxy, index: Any, value: Any) -> None:
     view, cells = target(x, index if isinstance(index, tuple) else (index,))
+    if cells is None and isinstance(value, Proxy) and _is_written(view, value.region):
+        return
     movement.assign(view, value, cells, RuntimeError if isinstance(x, TracedTensor) else ValueError)
+
+
+def _is_written(view: View, value: View) -> bool:
+    """Whether the value is the target itself, as `x[i] += y` leaves it."""
+    if view.storage is not value.storage or view[2:] != value[2:] or not view.storage.writes:
+        return False
+    offsets = (x.now() if isinstance(x, Lanes) else x for x in (view.offset, value.offset))
+    return np.array_equal(*offsets)
 
 
 def target(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray | None]:

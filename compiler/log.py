@@ -51,6 +51,7 @@ class Event:
     shape: tuple[int, ...]  # with that axis too
     dtype: torch.dtype
     first: int
+    is_discarded: bool = False  # Its round of lanes was run again.
 
     @property
     def span(self) -> slice:
@@ -78,9 +79,15 @@ class Log:
             self.size += ids.size
         return ids
 
+    def discard_from(self, position: int) -> None:
+        """Mark what was computed from this event on as dead. Later events may reuse its sources."""
+        for event in self.events[position:]:
+            event.is_discarded = event.kind not in (Kind.INPUT, Kind.CONSTANT)
+
     def resolver(self) -> Callable[[np.ndarray], np.ndarray]:
         """A function that replaces each alias in a table with the id that it stands for."""
         aliases = [event for event in self.events if event.kind is Kind.ALIAS]
+        aliases = [event for event in aliases if not event.is_discarded]
         if not aliases:
             return lambda table: table
         final = np.arange(self.size, dtype=np.int32)
@@ -103,6 +110,16 @@ def without_broadcasts(table: np.ndarray) -> np.ndarray:
 def spread(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """`np.broadcast_to`, which is slow even when it has nothing to do."""
     return table if table.shape == shape else np.broadcast_to(table, shape)
+
+
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of non-negative integers. NumPy sorts values several times as fast."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    packed = np.left_shift(keys, bits, dtype=np.int64) | np.arange(len(keys))
+    packed.sort()
+    return packed & ((1 << bits) - 1)
 
 
 def translate(table: np.ndarray, new: np.ndarray) -> np.ndarray:

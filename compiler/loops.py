@@ -109,6 +109,7 @@ class Running:
         self.as_lanes, count = True, series.count - start
         loop = nest.enter(site, self._counts(count))
         for _ in range(_MOST_ROUNDS):
+            first_event = len(tracer.log.events)
             loop.waiting = [np.arange(len(loop.parents))] if len(loop.parents) else []
             while loop.waiting:
                 nest.start_pass(loop.waiting.pop())
@@ -123,6 +124,7 @@ class Running:
             with without_torch_function():
                 if tracer.settle(loop):
                     break
+            tracer.log.discard_from(first_event)
         else:
             raise Diverged(site, "its branches depend on what earlier iterations wrote")
         nest.leave()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,6 +144,17 @@ def _apply(moved: _Moved, x: Proxy, fill: Any) -> Any:
         if found.cls is TracedScalar and not found.dtype.is_floating_point
         else result
     )
+
+
+def pad(x: Proxy, widths: Sequence[int], fill: Any, found: Like) -> Proxy:
+    """Put a constant border around the last axes, whose widths come in torch's order."""
+    tracer = current()
+    tracer.check_size(tracer.lanes * math.prod(found.shape))
+    ids, grad = tracer.read(x.region)
+    padded = np.full((len(ids), *found.shape), tracer.number(fill, found.dtype)[0])
+    inside = [slice(w, w + n) for w, n in zip(widths[::2], ids.shape[::-1], strict=False)]
+    padded[(..., *inside[::-1])] = ids
+    return wrap(padded, grad, found)
 
 
 def join(name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: Any) -> Proxy:

@@ -12,7 +12,7 @@ import numpy as np
 
 from loopgrad.compiler import memory
 from loopgrad.compiler.frames import Frame
-from loopgrad.compiler.log import Event, spread
+from loopgrad.compiler.log import Event, spread, stable_order
 from loopgrad.compiler.memory import Access, Grad, Storage
 
 # An address is below 2**28, so this leaves room for both in an int64.
@@ -78,7 +78,7 @@ class Traffic:
             cells[where] = ids
         if not all(np.array_equal(cells.take(where), ids) for where, ids in kept):
             where, ids = (np.concatenate(column) for column in zip(*kept, strict=True))
-            order = np.argsort(_keys([self._timed(use) for use in writes]), kind="stable")
+            order = stable_order(_keys([self._timed(use) for use in writes]))
             cells[where[order]] = ids[order]
 
     def _timed(self, use: Use, rows: Any = None) -> _Timed:
@@ -90,16 +90,17 @@ class Traffic:
     def _last_writes(self, reads: list[_Timed], writes: list[_Timed]) -> list[np.ndarray]:
         entries = [_entries(use, rows) for use, rows, _ in (*writes, *reads)]
         where = np.concatenate([addresses for addresses, _ in entries])
+        count = sum(len(addresses) for addresses, _ in entries[: len(writes)])
         found = self.storage.ids.take(where)
-        if writes:
-            written = np.concatenate([ids for _, ids in entries[: len(writes)]])
-            keys = _keys([*writes, *reads])
-            order = np.argsort(keys[: len(written)], kind="stable")
-            if len(order):
-                before = np.searchsorted(keys[order], keys[len(written) :]) - 1
-                source = order[before]
-                hit = (before >= 0) & (where[source] == where[len(written) :])
-                found = np.where(hit, written[source], found[len(written) :])
+        if count:
+            found[:count] = np.concatenate([ids for _, ids in entries[: len(writes)]])
+            order = stable_order(_keys([*writes, *reads]))
+            # A read gets what the entry before it got, unless it is the first at its address.
+            ordered, is_source = where.take(order), order < count
+            is_source[1:] |= ordered[1:] != ordered[:-1]
+            sources = np.maximum.accumulate(np.arange(len(order)) * is_source)
+            found[order] = found.take(order.take(sources))
+        found = found[count:]
         ends = np.cumsum([len(addresses) for addresses, _ in entries[len(writes) :]])
         return [
             memory.seen_through(use.access, ids.reshape(-1, *use.addresses.shape[1:]))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.graph import Graph, Op, Rows, by_element
-from loopgrad.compiler.log import CUT, ZERO, Kind, Rule, without_broadcasts
+from loopgrad.compiler.log import CUT, ZERO, Kind, Rule, stable_order, without_broadcasts
 
 
 def merge(graph: Graph, ops: list[Op]) -> tuple[Op, Rows] | None:
@@ -39,7 +39,7 @@ def merge(graph: Graph, ops: list[Op]) -> tuple[Op, Rows] | None:
         parent = jumped
     (leaves,) = np.nonzero((~is_link & (terms != ZERO)).ravel())
     sums = parent[leaves // 2]
-    ordered = terms.ravel()[leaves[np.argsort(sums, kind="stable")]]
+    ordered = terms.ravel()[leaves[stable_order(sums)]]
     counts = np.bincount(sums, minlength=ids.size)[is_root]
     op = ops[-1]._replace(kind=Kind.REDUCE, detail=Rule("sum", (-1,), ops[0].detail.compute))
     return op, Rows(units[is_root], ids[is_root], [ordered], counts)

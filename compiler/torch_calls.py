@@ -219,6 +219,8 @@ def _like(name: str) -> Callable[..., Any]:
 
 
 def _pad(call: Call, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    if mode == "constant" and min(pad := movement.known(pad), default=0) >= 0:
+        return movement.pad(input, pad, value or 0, call._replace(args=(input, pad), kwargs={}).result())
     return movement.move(call.name, call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
 
 
