@@ -125,10 +125,15 @@ def clamp(found: Like, x: Any, low: Any, high: Any) -> Any:
 def require(name: str, x: Any, bound: Any, error: Exception) -> None:
     """Have each call raise `error` unless `name(x, bound)` is false for every element."""
     if isinstance(x, Proxy):
-        found = shaped(like_proxy(x), x.region.shape, torch.bool)
-        failed = pointwise(name, found, x, bound, compute=x.region.storage.dtype)
-        tracer = current()
+        tracer, found = current(), shaped(like_proxy(x), x.region.shape, torch.bool)
+        failed = masked(pointwise(name, found, x, bound, compute=x.region.storage.dtype), found)
         tracer.checks.append((tracer.nest.top, tracer.read(failed.region)[0], error))
+
+
+def masked(x: Any, found: Like) -> Any:
+    """`x` where the running side of an `if` is taken, and zero elsewhere."""
+    mask = current().nest.mask
+    return x if mask is None else pointwise("choose", found, found.cls(mask.condition), x, 0)
 
 
 def reduce(name: str, found: Like, x: Proxy, axes: Any, compute: torch.dtype | None = None) -> Any:

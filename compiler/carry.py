@@ -90,11 +90,18 @@ class _Cell:
 
     def _retire(self, value: Proxy) -> None:
         view, storage = value.region, value.region.storage
-        is_own = storage.frame.depth == current().nest.top.depth and type(storage.origin) is not int
-        is_plain = view.access is Access.KEEP and view.strides == dense_strides(view.shape)
-        if not (is_own and is_plain) or storage.watcher is not None:
+        if view.access is not Access.KEEP or view.strides != dense_strides(view.shape):
             _give_up(*self._where)
-        storage.watcher = lambda: _give_up(*self._where)
+        # A selected value stands in for its sources, so they go with it.
+        tracer, storages = current(), [storage]
+        for own in storages:
+            is_local = own.frame.depth == tracer.nest.top.depth and type(own.origin) is not int
+            is_outside = own.mask is not tracer.nest.mask and own.mask in [None, *tracer.nest.masks]
+            if not is_local or is_outside or (own.watcher and (not own.sources or own.writes)):
+                _give_up(*self._where)
+            storages += [source for source in own.sources if source not in storages]
+        for own in storages:
+            own.watcher, own.sources = lambda: _give_up(*self._where), ()
 
 
 def _outline(x: Proxy) -> Any:
@@ -108,9 +115,12 @@ class Appended:
         self._items, self._where, self._entry = items, (site, name), current().nest.top
         self._parts: list[tuple[Frame, int, np.ndarray, Proxy]] = []
         self._frozen: set[Storage] = set()
+        self._mask = current().nest.mask
 
     def append(self, value: Any) -> None:
         tracer = current()
+        if tracer.nest.mask is not self._mask:
+            tracer.nest.unmask()
         if not isinstance(value, Proxy) or value.region.access is not Access.KEEP:
             _give_up(*self._where)
         storage = value.region.storage

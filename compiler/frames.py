@@ -26,6 +26,21 @@ class Diverged(Restart):
         self.site, self.reason = site, reason
 
 
+class Unmasked(Restart):
+    """What this line does for the chosen side or elements cannot be done for all, and masked."""
+
+    def __init__(self, site: Site | None) -> None:
+        self.site = site
+
+
+@dataclass(eq=False)
+class Mask:
+    """One side of an `if`, while it runs."""
+
+    site: Site
+    condition: Any  # the view of a bool: this side is taken, and so is each one around it
+
+
 @dataclass(eq=False)
 class Loop:
     """One run of a `for`, with a lane for each of its iterations in each lane of `entry`."""
@@ -121,10 +136,11 @@ def group(values: np.ndarray) -> Groups:
 
 
 class Nest:
-    """The loops that are running as lanes, and the frame of the innermost."""
+    """The loops that are running as lanes, the frame of the innermost, and the open masks."""
 
     def __init__(self) -> None:
         self.loops: list[Loop] = []
+        self.masks: list[Mask] = []
         self.root = self.top = Frame(self, None, np.zeros(1, np.intp), None, None)
 
     def enter(self, site: Site, counts: np.ndarray) -> Loop:
@@ -171,7 +187,22 @@ class Nest:
             loop.waiting += [self.top.lanes[rows] for rows in parts[::-1]]
             self.narrow(own)
 
+    @property
+    def mask(self) -> Mask | None:
+        return self.masks[-1] if self.masks else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the running code is run just as Python would: once, and only if it is reached."""
+        return not self.loops and not self.masks
+
+    def unmask(self) -> None:
+        """Give up on the innermost mask, if there is one."""
+        if self.masks:
+            raise Unmasked(self.masks[-1].site)
+
     def diverge(self, reason: str) -> None:
-        """Give up on the innermost running lanes, if there are any."""
+        """Give up on the innermost mask or running lanes, if there are any."""
+        self.unmask()
         if self.loops:
             raise Diverged(self.loops[-1].site, reason)

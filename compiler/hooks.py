@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from loopgrad.compiler import rewrite
+from loopgrad.compiler.branches import UNSET as UNSET
+from loopgrad.compiler.branches import Branch as Branch
 from loopgrad.compiler.carry import Appended
-from loopgrad.compiler.frames import Diverged
+from loopgrad.compiler.frames import Diverged, Unmasked
 from loopgrad.compiler.lanes import Lanes, apply, singles
 from loopgrad.compiler.loops import Running as Running
 from loopgrad.compiler.proxy import Proxy
@@ -115,7 +117,7 @@ def _checked(fn: Any, bound: Any) -> Any:
             "could not repeat it",
             "Call it outside the compiled function, and pass its result in.",
         )
-    if not tracer.nest.loops or package == "torch":
+    if tracer.nest.is_plain or package == "torch":
         return fn
     is_free = package in ("math", "numpy") and not is_method and name not in _WRITES_ARRAYS
     if not (is_free or name in _READ_ONLY or package == "itertools"):
@@ -140,7 +142,7 @@ def source(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return lift(value)
     nest = current().nest
-    if nest.loops and hasattr(value, "__missing__"):
+    if not nest.is_plain and hasattr(value, "__missing__"):
         nest.diverge("a lookup may change a dict")
     is_table = type(value) in (list, tuple, dict, OrderedDict, range, np.ndarray, np.matrix)
     return _Table(value) if nest.loops and is_table else value
@@ -228,5 +230,7 @@ def caught() -> None:
     if error is not None and not isinstance(error, Exception):
         raise error
     tracer = current()
+    if tracer.masked:
+        raise Unmasked(tracer.last_masked())
     if tracer.as_lanes:
         raise Diverged([*tracer.as_lanes][-1], "the function catches an exception")

@@ -1,19 +1,22 @@
 """`x[index]` and `x[index] = value`."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from loopgrad.compiler import movement
 from loopgrad.compiler.arithmetic import shaped, wrap
+from loopgrad.compiler.frames import Unmasked
 from loopgrad.compiler.lanes import Lanes, apply, is_whole, of
 from loopgrad.compiler.memory import View, relative_cells
 from loopgrad.compiler.proxy import Proxy, TracedArray, TracedScalar, TracedTensor, is_contiguous
+from loopgrad.compiler.selections import Selection
 from loopgrad.compiler.standins import like_proxy, numbered
 from loopgrad.compiler.tracer import current
 
+_MOST_PADDING = 4
 _TAKEN = slice(None)  # in place of an index tensor, and told apart by its identity
 
 
@@ -27,14 +30,16 @@ def getitem(x: Proxy, index: Any) -> Any:
             return TracedScalar(view).number()
         ids, grad = current().read(view)  # A NumPy scalar is a copy.
         return TracedScalar(current().new(ids, view.storage.dtype, grad))
-    if (found := _take(x, index)) is None:
+    if (found := _take(x, index, may_pad=True)) is None:
         return movement.move("getitem", operator.getitem, x, index)
-    ids, grad = current().read(*found)
+    if found.counts is not None:
+        return Selection(*found, like_proxy(x))
+    ids, grad = current().read(found.view, found.cells)
     return wrap(ids, grad, shaped(like_proxy(x), ids.shape[1:]))
 
 
 def setitem(x: Proxy, index: Any, value: Any) -> None:
-    view, cells = target(x, index if isinstance(index, tuple) else (index,))
+    view, cells = target(x, index if isinstance(index, tuple) else (index,), value)
     if cells is None and isinstance(value, Proxy) and _is_written(view, value.region):
         return
     movement.assign(view, value, cells, RuntimeError if isinstance(x, TracedTensor) else ValueError)
@@ -48,12 +53,16 @@ def _is_written(view: View, value: View) -> bool:
     return np.array_equal(*offsets)
 
 
-def target(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray | None]:
+def target(x: Proxy, index: tuple[Any, ...], value: Any = None) -> tuple[View, np.ndarray | None]:
     """The view that an index selects, or the cells of one, (lanes or 1, *shape)."""
     if all(map(_is_basic, index)):
         return _select(x, index, []), None
-    if (found := _take(x, index)) is not None:
-        return found
+    if (found := _take(x, index, may_pad=value is not None)) is not None:
+        if found.counts is not None:  # Padding repeats a cell, which must get the same value again.
+            shape = value.region.shape if isinstance(value, Proxy) else np.shape(value)
+            if ((1,) * found.cells.ndim + tuple(shape))[found.axis + 1 - found.cells.ndim] != 1:
+                raise Unmasked(current().site())
+        return found.view, found.cells
     stand_in, _, origin = numbered(x)
     return x.region, np.asarray(stand_in[movement.known(index)])[None].astype(np.intp) - origin
 
@@ -152,7 +161,14 @@ def _bounds(cut: slice, size: int) -> tuple[Any, int, int]:
     return Lanes(start, top, int), operator.index(count), step
 
 
-def _take(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray] | None:
+class _Taken(NamedTuple):
+    view: View
+    cells: np.ndarray
+    axis: int
+    counts: Any  # of the cells along `axis` that are no padding, if the lanes differ in that
+
+
+def _take(x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
     """The cells that index tensors and masks select in each lane, where the result is dense."""
     tensors = [i for i in index if not _is_basic(i)]
     kinds = (torch.int64, torch.int32, torch.bool)
@@ -171,7 +187,8 @@ def _take(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray] | None:
     if axes[-1] - axes[0] >= len(axes) or moving != sorted(moving, reverse=True):
         return None
 
-    tracer, axis, parts = current(), axes[0], []
+    tracer, axis, parts, counts = current(), axes[0], [], None
+    may_pad = may_pad and len(tensors) == 1 and isinstance(x, TracedTensor)
     for i in tensors:
         top, values = tracer.nest.top, tracer.evaluate(i.region).numpy()
         own = slice(axis, axis + ranks[id(i)])
@@ -180,12 +197,9 @@ def _take(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray] | None:
         elif values.shape[1:] != view.shape[own]:
             raise IndexError(f"a mask of shape {values.shape[1:]} does not fit {view.shape[own]}")
         else:
-            tracer.nest.split(np.count_nonzero(values.reshape(top.size, -1), 1))
-            mask, top = tracer.nest.top.take(values, top), tracer.nest.top
             cells = relative_cells(view.shape[own], view.strides[own]).ravel()
-            parts.append(
-                (cells[np.flatnonzero(mask) % max(1, cells.size)].reshape(top.size, -1), top)
-            )
+            cells, counts = _under_mask(values, cells, may_pad)
+            parts.append((cells, tracer.nest.top))
         axis = own.stop
     rows = [tracer.nest.top.take(part, top).T for part, top in parts]
     try:
@@ -197,4 +211,21 @@ def _take(x: Proxy, index: tuple[Any, ...]) -> tuple[View, np.ndarray] | None:
         relative_cells(view.shape[s], view.strides[s]) for s in (slice(axes[0]), slice(axis, None))
     )
     picked = picked.reshape(len(picked), *[1] * before.ndim, *picked.shape[1:], *[1] * after.ndim)
-    return view, picked + before.reshape(*before.shape, *[1] * (rank - 1 + after.ndim)) + after
+    cells = picked + before.reshape(*before.shape, *[1] * (rank - 1 + after.ndim))
+    return _Taken(view, cells + after if after.ndim else cells, axes[0], counts)
+
+
+def _under_mask(mask: np.ndarray, cells: np.ndarray, may_pad: bool) -> tuple[np.ndarray, Any]:
+    """The chosen cells in each lane that goes on, and their counts if they had to be padded."""
+    tracer = current()
+    top, chosen = tracer.nest.top, np.flatnonzero(mask)
+    starts = np.searchsorted(chosen, np.arange(top.size + 1) * cells.size)
+    counts = np.diff(starts)
+    may_pad = may_pad and top.size > 1 and tracer.site() not in tracer.choices.branching
+    # Far longer selections go apart, so that the padding is bounded.
+    sizes = np.sign(counts) + (counts > _MOST_PADDING * counts.mean())
+    tracer.nest.split(sizes if may_pad else counts)
+    starts, counts = (tracer.nest.top.take(x, top) for x in (starts[:-1], counts))
+    steps = np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+    picked = cells[chosen[starts[:, None] + steps] % max(1, cells.size)]
+    return picked, Lanes(counts, tracer.nest.top, int) if np.ptp(counts) else None

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from loopgrad.compiler import lanes
+from loopgrad.compiler.branches import Flag
 from loopgrad.compiler.carry import Appended, Carry, carry
 from loopgrad.compiler.errors import Site
-from loopgrad.compiler.frames import Diverged
+from loopgrad.compiler.frames import Diverged, Unmasked
 from loopgrad.compiler.lanes import Lanes, apply
 from loopgrad.compiler.outline import Outline
 from loopgrad.compiler.proxy import Proxy
@@ -26,6 +27,7 @@ FEWEST_CARRYING = 16
 _PLENTY, _ENOUGH = 1 << 20, 1 << 12
 MOST_LANES = 1 << 25
 _MOST_ROUNDS = 40
+_MOST_MASKED_ITERATIONS = 256
 
 
 class Running:
@@ -39,6 +41,7 @@ class Running:
         self._carries: dict[str, Carry] = {}
         self._lists: list[Any] = []
         self._done: Any = 0
+        self._mask = self._tracer.nest.mask
         self.as_lanes = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -54,7 +57,7 @@ class Running:
 
     def skip(self, condition: Any, when: bool) -> Any:
         """A condition that ends the iteration if it is `when`. Such lanes need no further pass."""
-        if not self.as_lanes or self._carries:
+        if not self.as_lanes or self._carries or self._tracer.nest.mask is not self._mask:
             return condition
         condition = lift(condition)
         truth = condition.truth() if isinstance(condition, Proxy) else apply(bool, condition)
@@ -62,6 +65,14 @@ class Running:
             return truth
         self._tracer.nest.narrow(np.flatnonzero(truth.now() != when))
         return not when
+
+    def is_over(self, is_going: Any) -> bool:
+        """Whether to break. A traced flag masks the other iterations instead, if they are few."""
+        if isinstance(is_going, Flag):
+            series = series_of(self._iterable) if self._tracer.nest.loops else None
+            if series is None or self._counts(series.count).max() > _MOST_MASKED_ITERATIONS:
+                raise Unmasked(self._tracer.last_masked())
+        return is_going is False
 
     def _is_worth_lanes(self, series: Series) -> bool:
         assert self._outline is not None
@@ -116,7 +127,7 @@ class Running:
                 self._done = lanes.of(loop.iterations[nest.top.lanes], nest.top, int)
                 yield series.at(self._done + start if start else self._done)
                 if nest.loops[-1] is not loop:
-                    nest.diverge("an exception has left it")
+                    raise Diverged(nest.loops[-1].site, "an exception has left it")
                 for own, value in zip(
                     self._carries.values(), self._locals(self._carries), strict=True
                 ):

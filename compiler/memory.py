@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.frames import Frame
+from loopgrad.compiler.frames import Frame, Mask
 from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.log import CUT, spread
 
@@ -40,12 +40,14 @@ class Storage:
     dtype: torch.dtype
     grad: Grad
     origin: Hashable  # names it from one trace to the next
+    mask: Mask | None = None  # under which it was made
     is_leaf: bool = False  # Torch forbids writing to it.
     writes: int = 0
     is_private: bool = False  # No reader shares `ids`.
     bypassed: bool = False  # It has a gradient, but was written through a view that has none.
     watcher: Callable[[], None] | None = None  # may object to each use
     copies: list["Storage"] = field(default_factory=list)  # which stand in for views of this one
+    sources: Sequence["Storage"] = ()  # of which it is such a copy
     is_stale: bool = False  # It is such a copy, and the original has been written since.
 
 

@@ -1,8 +1,10 @@
-"""What the source of a `for` statement says about running its iterations as lanes."""
+"""What the source says about running a `for` as lanes, or an `if` under masks."""
 
 import ast
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+HOOKS = "_loopgrad_"  # starts each name that rewriting adds
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -10,6 +12,7 @@ _UNFIT = (
     ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Return, ast.Import, ast.ImportFrom,
     ast.Match, *_SCOPES,
 )  # fmt: skip
+_UNMASKABLE = (*_UNFIT, ast.Raise, ast.Assert, ast.While, ast.Try, ast.With, ast.Delete)
 
 
 class Outline(NamedTuple):
@@ -24,7 +27,7 @@ class Outline(NamedTuple):
 def outlines(function: ast.AST) -> dict[ast.For, Outline]:
     """The outline of each loop in a function that may be able to run as lanes."""
     nodes = list(ast.walk(function))
-    outer = {name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
+    outer = _outer_names(function)
     found = {}
     for loop in nodes:
         if isinstance(loop, ast.For) and _is_fit(loop):
@@ -48,19 +51,43 @@ def outlines(function: ast.AST) -> dict[ast.For, Outline]:
     return found
 
 
+def maskable_branches(function: ast.AST) -> dict[ast.If, tuple[str, ...]]:
+    """Each `if` whose sides could both run, and the variables that they assign."""
+    found, outer = {}, _outer_names(function)
+    for node in ast.walk(function):
+        if isinstance(node, ast.If) and can_be_masked(node):
+            names = {name for name, stores in _uses(node, frozenset()) if stores}
+            if not names & outer and not any(isinstance(n, ast.NamedExpr) for n in ast.walk(node)):
+                found[node] = tuple(sorted(names))
+    return found
+
+
+def can_be_masked(statement: ast.AST) -> bool:
+    """Whether control always reaches the end of a statement, or raises on the way."""
+    if any(isinstance(n, _UNMASKABLE) for n in ast.walk(statement)):
+        return False
+    return not breaks(statement, ast.Break | ast.Continue)
+
+
+def _outer_names(function: ast.AST) -> set[str]:
+    declarations = (n for n in ast.walk(function) if isinstance(n, ast.Global | ast.Nonlocal))
+    return {name for n in declarations for name in n.names}
+
+
 def _is_fit(loop: ast.For) -> bool:
     plain = ast.Name | ast.Tuple | ast.List | ast.expr_context
     return (
         all(isinstance(n, plain) for n in ast.walk(loop.target))
         and not loop.orelse
         and not any(isinstance(n, _UNFIT) for n in ast.walk(loop))
-        and not any(map(_breaks, loop.body))
+        and not any(map(breaks, loop.body))
     )
 
 
-def _breaks(node: ast.AST) -> bool:
+def breaks(node: ast.AST, kinds: Any = ast.Break) -> bool:
+    """Whether a statement has such an exit from the loop around it."""
     parts = node.orelse if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
-    return isinstance(node, ast.Break) or any(map(_breaks, parts))
+    return isinstance(node, kinds) or any(breaks(part, kinds) for part in parts)
 
 
 def _uses(node: ast.AST, hidden: frozenset[str]) -> Iterator[tuple[str, bool]]:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from loopgrad.compiler.instrument import HOOKS, instrument
+from loopgrad.compiler.instrument import instrument
+from loopgrad.compiler.outline import HOOKS
 
 _OPERATORS = {dis.opmap[name] for name in ("BINARY_OP", "COMPARE_OP")}
 

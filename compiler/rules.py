@@ -77,7 +77,8 @@ IN_JAX: dict[str, Callable[..., Array]] = {
     "relu": lambda x: jnp.where(x <= 0, 0, x),
     "clamp_min": lambda x, low: jnp.where((x >= low) | jnp.isnan(x), x, low),
     "clamp_max": lambda x, high: jnp.where((x <= high) | jnp.isnan(x), x, high),
-    "choose": functools.partial(_choose, jnp.where),
+    # A gate has a name of its own, so that one line's reads and writes are no cycle.
+    **dict.fromkeys(("choose", "gate"), functools.partial(_choose, jnp.where)),
     "einsum": lambda *args: jnp.einsum(args[-1], *args[:-1]),
     "first_max": _first(jnp.argmax),
     "first_min": _first(jnp.argmin),
@@ -92,7 +93,7 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,
     "whole_power": torch.pow,
     "root_of_squares": torch.sqrt,
-    "choose": functools.partial(_choose, torch.where),
+    **dict.fromkeys(("choose", "gate"), functools.partial(_choose, torch.where)),
     "einsum": lambda *args: torch.einsum(args[-1], *args[:-1]),
     "first_max": torch.amax,
     "first_min": torch.amin,

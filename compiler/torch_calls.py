@@ -16,6 +16,7 @@ from loopgrad.compiler.arithmetic import pointwise
 from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.memory import Access, Grad
 from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedTensor, is_contiguous
+from loopgrad.compiler.selections import Selection
 from loopgrad.compiler.standins import like_proxy, probe
 from loopgrad.compiler.tracer import current
 from loopgrad.compiler.trees import leaves, replace
@@ -73,6 +74,8 @@ def lift(value: Any) -> Any:
 
 def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = replace((tuple(args), kwargs), lift)
+    if args and type(args[0]) is Selection:
+        return args[0].reduce(name, *args[1:], **kwargs)
     if kwargs.pop("inplace", False):
         name += "_"
     wants_gradient = kwargs.pop("requires_grad", False) if name != "requires_grad_" else False

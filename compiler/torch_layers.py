@@ -232,6 +232,8 @@ def _avg_pool(
     call: Call, input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any,
     **options: Any,
 ) -> Any:  # fmt: skip
+    if not input.dtype.is_floating_point:
+        return vocabulary.on_host(call)
     found, rank = call.result(), int(call.name[-2])
     windows = _windows(call, input, kernel_size, stride, padding, 1, 0)
     axes = range(input.ndim, windows.ndim)

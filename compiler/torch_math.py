@@ -65,7 +65,7 @@ def vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) ->
     """With no gradient where the norm is zero, as in torch."""
     dim = tuple(range(x.ndim)) if dim is None else dim
     if ord == 0:
-        return (x != 0).sum(dim, keepdim) + 0 * x.detach().sum(dim, keepdim).sign()
+        return (x != 0).to(x.dtype).where(x != 0, x * 0).sum(dim, keepdim)
     if abs(ord) == math.inf:
         return (abs(x).amax if ord > 0 else abs(x).amin)(dim, keepdim)
     if ord == 1:
@@ -204,6 +204,8 @@ def _lerp(input: Any, end: Any, weight: Any) -> Any:
 
 
 def _addmm(input: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not input.dtype.is_floating_point:
+        alpha, beta = int(alpha), int(beta)
     return alpha * (a @ b) + beta * input if beta else alpha * (a @ b)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from loopgrad.compiler import effects, hooks
 from loopgrad.compiler.errors import CompileError, Site, refusal
-from loopgrad.compiler.frames import Diverged, Restart
+from loopgrad.compiler.frames import Diverged, Restart, Unmasked
 from loopgrad.compiler.proxy import Proxy, TracedTensor
 from loopgrad.compiler.state import State, is_library
 from loopgrad.compiler.template import Template, make_template
@@ -40,6 +40,9 @@ def trace(
         except Diverged as diverged:
             assert diverged.site not in choices.refused
             choices.refused[diverged.site] = diverged.reason
+        except Unmasked as unmasked:
+            assert unmasked.site not in choices.branching
+            choices.branching.add(unmasked.site)
         except Restart:
             pass
 
@@ -60,7 +63,7 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
 
     if tracer.failure is not None and (tracer.is_too_large or not tracer.nest.loops):
         raise tracer.failure
-    if tracer.as_lanes and (error is not None or tracer.nest.loops):
+    if (tracer.as_lanes or tracer.masked) and (error is not None or not tracer.nest.is_plain):
         raise _blame(tracer, error)
     if isinstance(error, CompileError):
         raise error
@@ -88,15 +91,22 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
     for proxy in proxies:
         if proxy.region.storage.watcher is not None:
             proxy.region.storage.watcher()
+        if proxy.region.storage.bypassed and tracer.masked:
+            raise Unmasked(tracer.last_masked())
     return Trace(tracer, template, proxies, error)
 
 
-def _blame(tracer: Tracer, error: Exception | None) -> Diverged:
-    """The loop to run one iteration at a time, so as to see whether Python raises this too."""
+def _blame(tracer: Tracer, error: Exception | None) -> Restart:
+    """The branch or loop to run as Python does, so as to see whether Python raises this too."""
     if isinstance(error, NameError) and (name := re.search(r"'(\w+)'", str(error))):
+        for site, unbound in reversed(tracer.masked.items()):
+            if name[1] in unbound:
+                return Unmasked(site)
         for site, unbound in reversed(tracer.as_lanes.items()):
             if name[1] in unbound:
                 return Diverged(site, f"`{name[1]}` lives on after its iteration")
+    if tracer.nest.masks or not tracer.as_lanes:
+        return Unmasked(tracer.nest.masks[-1].site if tracer.nest.masks else tracer.last_masked())
     site = tracer.nest.loops[-1].site if tracer.nest.loops else [*tracer.as_lanes][-1]
     return Diverged(site, f"as lanes it raised {error!r}")
 

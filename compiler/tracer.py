@@ -17,13 +17,15 @@ from loopgrad.compiler import memory
 from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
 from loopgrad.compiler.host import Host
-from loopgrad.compiler.log import MOST_VALUES, ZERO, Event, Kind, Log, spread
+from loopgrad.compiler.log import MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
 from loopgrad.compiler.memory import Access, Grad, Storage, View
 from loopgrad.compiler.resolve import Traffic, Use
 from loopgrad.compiler.state import State, is_library
 
 MOST_STEPS = 3_000_000
 _MOST_GUESSES = 64
+# Past this many values, running only the side that is taken is worth a trace on each call.
+_MOST_MASKED = 1 << 23
 
 _active = threading.local()
 
@@ -47,7 +49,7 @@ class Choices:
     refused: dict[Site, str] = field(default_factory=dict)  # loops that cannot be lanes, and why
     carried: dict[Hashable, Grad] = field(default_factory=dict)  # storages that lanes pass on
     ragged: set[Hashable] = field(default_factory=set)  # where operands have many shapes
-    branching: set[Site | None] = field(default_factory=set)  # a `max` that must pick an object
+    branching: set[Site | None] = field(default_factory=set)  # where a mask will not do
     probes: dict[Any, Any] = field(default_factory=dict)  # for `standins`
 
     def copy(self) -> "Choices":
@@ -78,12 +80,13 @@ class Tracer:
         self.shapes: dict[Hashable, set[Any]] = defaultdict(set)  # of block ops' operands
         self.iterations: Counter[Site] = Counter()
         self.as_lanes: dict[Site, frozenset[str]] = {}  # latest last, with the names they unbind
+        self.masked: dict[Site, frozenset[str]] = {}  # the same for each `if` that had masks
         self.failure: CompileError | None = None  # kept, in case the user's code catches it
         self.is_too_large = False  # One iteration at a time would be no smaller.
         self.grad_enabled = torch.is_grad_enabled()
         self.numbers = np.ones(1, np.int32)  # 1, 2, 3, ... for `standins`
         self._constants: dict[Any, np.ndarray] = {}
-        self._steps = 0
+        self._steps = self._masked_values = 0
 
     def __enter__(self) -> "Tracer":
         _active.tracer = self
@@ -103,7 +106,11 @@ class Tracer:
             frame = frame.f_back
         return frame and Site(frame.f_code, frame.f_lasti)
 
+    def last_masked(self) -> Site:
+        return next(reversed(self.masked))
+
     def refuse(self, cause: str, cure: str) -> NoReturn:
+        self.nest.unmask()
         self.failure = self.failure or refusal(cause, self.site(), cure)
         raise self.failure
 
@@ -122,12 +129,22 @@ class Tracer:
                 view = view._replace(access=Access.CUT)
             elif storage.bypassed:
                 self.refuse(*self.BYPASS)
-        return self._read(view, cells, top), view.grad
+        ids = self._read(view, cells, top)
+        if view.grad is Grad.LIVE and self.is_masked(storage):
+            ids = self._select("gate", ids, self.number(1, storage.dtype)[0], storage.dtype)
+        return ids, view.grad
+
+    def is_masked(self, storage: Storage) -> bool:
+        """Whether a storage comes from outside the side of an `if` that is running."""
+        return bool(self.nest.masks) and storage.mask is not self.nest.mask
 
     def write(
         self, view: View, ids: np.ndarray, grad: Grad, cells: np.ndarray | None = None
     ) -> None:
         storage, top = view.storage, self.nest.top
+        if self.is_masked(storage):
+            old = self._read(view._replace(access=Access.KEEP), cells, top)
+            ids = self._select("choose", spread(ids, old.shape), old, storage.dtype)
         storage.writes += 1
         while storage.copies:
             copy = storage.copies.pop()
@@ -175,7 +192,8 @@ class Tracer:
         """A new tensor that holds `ids`, (lanes, *shape)."""
         self.check_size(ids.size)
         grad, top = grad if dtype.is_floating_point else Grad.NONE, self.nest.top
-        return memory.allocate(ids, strides, lambda x: Storage(x, top, dtype, grad, self.site()))
+        about = top, dtype, grad, self.site(), self.nest.mask
+        return memory.allocate(ids, strides, lambda cells: Storage(cells, *about))
 
     def record(
         self,
@@ -187,6 +205,10 @@ class Tracer:
     ) -> np.ndarray:
         """Log an op on `operands`, each (lanes, ...), and return its ids, (lanes, *shape)."""
         shape = (self.lanes, *shape)
+        if self.nest.masks:
+            self._masked_values += math.prod(shape)
+            if self._masked_values > _MOST_MASKED:
+                self.nest.unmask()
         self.check_size(self.log.size + math.prod(shape))
         return self.log.add(
             Event(kind, detail, self.site(), list(operands), shape, dtype, self.log.size)
@@ -216,7 +238,7 @@ class Tracer:
             self.inputs[position] = memory.allocate(
                 ids,
                 about.strides,
-                lambda cells: Storage(cells, root, about.dtype, grad, position, about.is_leaf),
+                lambda cells: Storage(cells, root, about.dtype, grad, position, None, about.is_leaf),
             )
         return self.inputs[position]
 
@@ -225,6 +247,7 @@ class Tracer:
 
         With `is_data` they are about to leave the trace, so they must not come from a float input.
         """
+        self.nest.unmask()
         ids = self._read(view, None, self.nest.top)
         values = self.host.evaluate(ids, view.storage.dtype)
         if is_data and self.host.from_floats(ids):
@@ -268,6 +291,13 @@ class Tracer:
             traffic.uses.append(Use(top, self.nest.tick(), addresses, None, alias, view.access))
             alias.detail = functools.partial(_guess, loop, traffic, traffic.uses[-1])
         return memory.seen_through(view.access, ids)
+
+    def _select(self, name: str, ids: np.ndarray, others: Any, dtype: torch.dtype) -> np.ndarray:
+        """`ids` where the mask is on, and `others` where it is off."""
+        on = self._read(self.nest.masks[-1].condition, None, self.nest.top)
+        operands = on.reshape(-1, *[1] * (ids.ndim - 1)), ids, np.asarray(others)
+        whole = [spread(x, ids.shape) for x in operands]
+        return self.record(Kind.POINTWISE, Rule(name, (), dtype), whole, ids.shape[1:], dtype)
 
     def _traffic(self, storage: Storage) -> tuple[Loop, Traffic]:
         loop = self.nest.loops[storage.frame.depth]

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from loopgrad.compiler import arithmetic, indexing, movement, rules
-from loopgrad.compiler.lanes import Lanes, singles
+from loopgrad.compiler.lanes import Lanes, is_whole, singles
 from loopgrad.compiler.memory import Access, Grad
 from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
-from loopgrad.compiler.standins import Like, device_of, probe, proxies_in
+from loopgrad.compiler.standins import Like, device_of, like_proxy, probe, proxies_in
 from loopgrad.compiler.tracer import current
 from loopgrad.compiler.trees import replace
 
@@ -66,6 +66,8 @@ def dispatch(handlers: Handlers, call: Call) -> Any:
         kept = getattr(handler, "takes_lanes", False)
         args, kwargs = replace((call.args, call.kwargs), _numbers_only if kept else singles)
         call = call._replace(args=args, kwargs=kwargs)
+    if in_place and _adds_under_mask(name, call):
+        return _add_masked(handlers, call)
     try:
         result = handler(call, *call.args, **call.kwargs)
     except TypeError as error:
@@ -76,6 +78,29 @@ def dispatch(handlers: Handlers, call: Call) -> Any:
         return result
     movement.assign(call.args[0].region, result)
     return call.args[0]
+
+
+def _adds_under_mask(name: str, call: Call) -> bool:
+    if not current().nest.masks or len(call.args) != 2 or call.kwargs:
+        return False
+    target, term = call.args
+    storage = target.region.storage
+    if ALIASES.get(name[:-1], name[:-1]) not in ("add", "subtract") or storage.dtype is torch.bool:
+        return False
+    fits = term.region.storage.dtype is storage.dtype if isinstance(term, Proxy) else is_whole(term)
+    return fits and current().is_masked(storage)
+
+
+def _add_masked(handlers: Handlers, call: Call) -> Any:
+    """Add zero where the mask is off. A chain of such additions is a sum, and no recurrence."""
+    (target, term), nest = call.args, current().nest
+    shape = term.region.shape if isinstance(term, Proxy) else ()
+    term = arithmetic.masked(term, arithmetic.shaped(like_proxy(target), shape))
+    masks, nest.masks = nest.masks, []
+    try:
+        return dispatch(handlers, call._replace(args=(target, term)))
+    finally:
+        nest.masks = masks
 
 
 def _numbers_only(leaf: Any) -> Any:
@@ -300,7 +325,7 @@ def along_axis(name: str) -> Callable[..., Any]:
         if not input.ndim:
             whole = arithmetic.shaped(found, (1,))
             return arithmetic.block(name, whole, input[None], static=(0,))[0]
-        if "softmax" not in name or not arithmetic.is_ragged(name, input):
+        if "softmax" not in name or 0 in input.shape or not arithmetic.is_ragged(name, input):
             return arithmetic.block(name, found, input, static=(chosen,))
         exact = input.to(arithmetic.wide(found.dtype))
         shifted = exact - exact.detach().amax(chosen, True)

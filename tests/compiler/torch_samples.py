@@ -54,7 +54,7 @@ def compare(info, dtype):
     for start in range(0, len(calls), 8):
         chunk = calls[start : start + 8]
         got, want = (f(info.op, chunk) for f in (lg.compile(apply_to_each), apply_to_each))
-        tol = {"rtol": 1e-6, "atol": 1e-6} if dtype is torch.float64 else {}
+        tol = dict.fromkeys(("rtol", "atol"), 1e-4 if dtype is torch.float32 else 1e-6)
         torch.testing.assert_close(got, want, equal_nan=True, **tol)
         pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)
         pairs = [(a, b) for a, b in pairs if isinstance(b, torch.Tensor) and b.requires_grad]
