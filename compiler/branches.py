@@ -7,7 +7,7 @@ there, not even a NaN. Whatever a mask cannot hide restarts the trace with a rea
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -16,11 +16,11 @@ from loopgrad.compiler.errors import Site
 from loopgrad.compiler.exits import FLAG
 from loopgrad.compiler.frames import Mask, Unmasked
 from loopgrad.compiler.lanes import Lanes
-from loopgrad.compiler.memory import Access
+from loopgrad.compiler.memory import Access, Storage
 from loopgrad.compiler.proxy import Proxy, TracedFloat, TracedScalar, TracedTensor
 from loopgrad.compiler.standins import like_proxy, proxies_in
 from loopgrad.compiler.torch_calls import lift
-from loopgrad.compiler.tracer import current
+from loopgrad.compiler.tracer import current, user_frame
 from loopgrad.interop.torch_internals import without_torch_function
 
 UNSET = object()  # in place of a variable that has no value, or one that depends on the side
@@ -38,8 +38,8 @@ class Branch:
     is_masked = False
 
     def __init__(self, names: tuple[str, ...]) -> None:
-        self._frame, self._names = sys._getframe(1), names
-        self._offset = self._frame.f_lasti
+        frame = sys._getframe(1)
+        self._site, self._names = Site(frame.f_code, frame.f_lasti), names
         self._held: list[Any] = []  # Each says that no part so far has cut the test short.
 
     def hold(self, part: Any, decisive: bool) -> Any:
@@ -88,17 +88,13 @@ class Branch:
         with without_torch_function():
             return [*map(self._merged, self._names, self._after, self._variables())]
 
-    @property
-    def _site(self) -> Site:
-        return Site(self._frame.f_code, self._offset)
-
     def _can_mask(self, part: Any) -> bool:
         tracer = current()
         if tracer.through_numpy or self._site in tracer.choices.branching:
             return False
         if math.prod(part.shape) != 1:
             return False
-        if any(isinstance(x, Iterator) for x in self._frame.f_locals.values()):
+        if any(isinstance(x, Iterator) for x in user_frame().f_locals.values()):
             return False
         return isinstance(part, Flag) or tracer.host.may_read_floats(tracer.read(part.region)[0])
 
@@ -111,7 +107,7 @@ class Branch:
         masks.append(Mask(self._site, condition.region))
 
     def _variables(self) -> list[Any]:
-        values = self._frame.f_locals
+        values = user_frame().f_locals
         return [values.get(name, UNSET) for name in self._names]
 
     def _merged(self, name: str, a: Any, b: Any) -> Any:
@@ -148,10 +144,11 @@ def select(condition: Proxy, a: Any, b: Any, site: Site | None) -> Any:
         result.region = result.region._replace(access=Access.CUT)
     copy = result.region.storage
 
-    def branch() -> NoReturn:
-        raise Unmasked(site)
+    def watch(own: Storage) -> None:
+        if own.writes or own.is_stale:
+            raise Unmasked(site)
 
-    copy.watcher = lambda: branch() if copy.writes or copy.is_stale else None
+    copy.watcher = watch
     copy.sources = [x.region.storage for x in traced]
     for source in copy.sources:
         source.copies.append(copy)

@@ -93,7 +93,7 @@ class _Cell:
         if view.access is not Access.KEEP or view.strides != dense_strides(view.shape):
             _give_up(*self._where)
         # A selected value stands in for its sources, so they go with it.
-        tracer, storages = current(), [storage]
+        tracer, where, storages = current(), self._where, [storage]
         for own in storages:
             is_local = own.frame.depth == tracer.nest.top.depth and type(own.origin) is not int
             is_outside = own.mask is not tracer.nest.mask and own.mask in [None, *tracer.nest.masks]
@@ -101,7 +101,7 @@ class _Cell:
                 _give_up(*self._where)
             storages += [source for source in own.sources if source not in storages]
         for own in storages:
-            own.watcher, own.sources = lambda: _give_up(*self._where), ()
+            own.watcher, own.sources = lambda _: _give_up(*where), ()
 
 
 def _outline(x: Proxy) -> Any:
@@ -167,6 +167,6 @@ class Appended:
         if storage not in self._frozen:
             if storage.watcher is not None:
                 _give_up(*self._where)
-            writes = storage.writes
-            storage.watcher = lambda: None if storage.writes == writes else _give_up(*self._where)
+            writes, where = storage.writes, self._where
+            storage.watcher = lambda own: None if own.writes == writes else _give_up(*where)
             self._frozen.add(storage)

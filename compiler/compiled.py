@@ -31,6 +31,8 @@ _MOST_VARIANTS = 32
 # Above this many values, a function is first taken to be called with the same indices again.
 _MOST_REPLANNED = 1 << 22
 _COMPILES_BEFORE_WARNING = 8
+# A traced step takes about as long as this many eager ones. A short trace is not worth a warning.
+_STEP_COST, _MOST_QUIET_STEPS = 4, 2000
 
 # A trace changes the caller's objects until it is undone, so no walk may run beside it.
 _lock = threading.RLock()
@@ -79,6 +81,7 @@ class Compiled:
         self._variants: list[_Variant] = []  # the latest first
         self._changes: collections.Counter[str] = collections.Counter()
         self._reported: set[Site] = set()
+        self._is_known_slow = False
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -123,6 +126,8 @@ class Compiled:
             plan = make_plan(traced, variant.padded if is_padded else Target(Sizes(padded=False)))
         self._check_undone(state, capture(self.py_func, named, self._names))
         self._report_cuts(plan)
+        if variant.fixed or variant.latest:
+            self._report_slow_trace(traced)
         if not is_padded or variant.padded.executable.cache_info().misses > compiled:
             self._count_compile(variant, state)
         # A raised exception has the frames of this call only, and has ruled out lanes for nothing.
@@ -149,6 +154,21 @@ class Compiled:
             _warn(
                 f"The gradient is cut where a tensor goes to NumPy or Python:\n{where}\n"
                 "To keep it, use loopgrad.compile(through_numpy=True)."
+            )
+
+    def _report_slow_trace(self, traced: Trace) -> None:
+        tracer = traced.tracer
+        sequential = [site for site in tracer.iterations if site not in tracer.as_lanes]
+        is_slow = tracer.steps > max(_MOST_QUIET_STEPS, tracer.eager_steps // _STEP_COST)
+        if is_slow and sequential and tracer.steering and not self._is_known_slow:
+            self._is_known_slow = True
+            position, reader = next(iter(tracer.steering.items()))
+            _warn(
+                f"Each new value of `{tracer.state.paths[position]}` is traced again, because this "
+                f"line reads it:\n{reader}\nThat is probably slower than the plain function, since "
+                f"this loop is traced one iteration at a time:\n"
+                f"{max(sequential, key=tracer.iterations.__getitem__)}\n"
+                "loopgrad.explain says why. Keep counters and results in tensors, or use torch.where."
             )
 
     def _count_compile(self, variant: _Variant, state: State) -> None:

@@ -12,6 +12,7 @@ import torch
 from jax import Array
 
 from loopgrad.compiler import scan
+from loopgrad.compiler.dots import find_dots
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.log import PAD, Kind
 from loopgrad.compiler.reads import Reader, on_host
@@ -79,11 +80,13 @@ def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target:
     stages = [
         (tuple((node.first, node.op.dtype) for node in stage.nodes), lowering.lower(stage))
         for stage in reversed(program.stages)
-        if not reader.needed.isdisjoint(stage.nodes)  # A window leaves its products unread.
+        if not reader.needed.isdisjoint(stage.nodes)  # A kernel leaves its products unread.
     ]
     extras = lowering.constants
     if reader.tables:
-        extras[TABLES] = torch.from_numpy(np.concatenate(reader.tables, dtype=np.int32))
+        # Torch's memory is aligned as JAX wants it, and NumPy's is not.
+        extras[TABLES] = torch.empty(sum(map(len, reader.tables)), dtype=torch.int32, device="cpu")
+        np.concatenate(reader.tables, out=extras[TABLES].numpy())
     routine = Routine((*inputs, *extras), tuple(stages[::-1]), tuple(results))
     return Emitted(
         executable=target.executable(routine),
@@ -117,7 +120,7 @@ class _Lowering:
             return Argument(node.op.dtype)
         if node.values is not None:
             return Fixed(on_host(node.values))
-        step, how = self._segments(node) or self._window(node) or self._rule(node)
+        step, how = self._segments(node) or self._products(node) or self._rule(node)
         self.notes.append((node.op.site, how))
         return step
 
@@ -138,34 +141,32 @@ class _Lowering:
     def _segments(self, node: Node) -> tuple[Step, str] | None:
         if node.counts is None:
             return None
-        (terms,), which = node.operands, np.repeat(np.arange(len(node.counts)), node.counts)
+        (terms,), counts = node.operands, np.zeros(node.size, np.intp)
+        counts[: len(node.counts)] = node.counts
+        counts[-1] += len(terms) - counts.sum()  # the padding
+        which = np.repeat(np.arange(node.size, dtype=np.int32), counts)
         read, how = self.reader.read(terms, node.op.detail.compute)
-        table: Any
-        if self.reader.sizes.padded:
-            table = self.reader.table(
-                np.append(which, np.full(len(terms) - len(which), node.size - 1))
-            )
-        else:
-            table = Gather(which, node.size)
+        table = self.reader.table(which) if self.reader.sizes.padded else Gather(which, node.size)
         how = f"{len(node.counts):,} sums of different lengths, from {how}"
         return Segments(read, table, node.size, len(terms)), how
 
-    def _window(self, node: Node) -> tuple[Step, str] | None:
-        rule, reader = node.op.detail, self.reader
-        if rule.name != "sum" or reader.sizes.padded or not node.op.dtype.is_floating_point:
+    def _products(self, node: Node) -> tuple[Step, str] | None:
+        """A sum of products as one of the kernels that never hold the products."""
+        rule, reader, dtype = node.op.detail, self.reader, node.op.dtype
+        if rule.name != "sum" or reader.sizes.padded or not dtype.is_floating_point:
             return None
         terms = node.operands[0].reshape(math.prod(node.shape), node.operands[0].shape[-1])
-        products = reader.only_source(terms) if terms.shape[1] % 2 else None
+        products = reader.only_source(terms)
         if products is None or products.op.kind is not Kind.POINTWISE:
             return None
-        if products.op.detail.name != "multiply" or products.op.dtype != node.op.dtype:
+        if products.op.detail.name != "multiply" or products.op.dtype != dtype:
             return None
         a, b = (table.ravel()[terms - products.first] for table in products.operands)
-        window = find_window(a, b) or find_window(b, a)
-        if window is None:
-            return None
-        reads = tuple(reader.read(x, node.op.dtype)[0] for x in (window.image, window.kernels))
-        size = "x".join(map(str, window.kernels.shape[-2:]))
-        return Call(
-            window, reads
-        ), f"local_conv, because the products that it sums slide a {size} window"
+        if terms.shape[1] % 2 and (window := find_window(a, b) or find_window(b, a)):
+            reads = tuple(reader.read(x, dtype)[0] for x in (window.image, window.kernels))
+            size = "x".join(map(str, window.kernels.shape[-2:]))
+            return Call(window, reads), f"local_conv, because its products slide a {size} window"
+        if dots := find_dots(*(x.reshape(node.shape[0], -1, x.shape[1]) for x in (a, b))):
+            reads = tuple(reader.read(x, dtype)[0] for x in dots.tables)
+            return Call(dots, reads), f"{node.size:,} dot products, because they share their rows"
+        return None

@@ -4,6 +4,7 @@ A unit is one lane of one event, and so one call that the eager loop would have 
 """
 
 import graphlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -163,6 +164,33 @@ def _reachable(
                 rows = joined[i] = _joined(groups[i][1], resolve)
                 links += [_links(rows.units, x, unit_of) for x in rows.operands]
     return [(groups[i][0][0], joined[i]) for i in sorted(joined)], np.concatenate(links, 1)
+
+
+def by_common_axes(op: Op, parts: Sequence[Rows]) -> Rows:
+    """All of a pointwise op or a reduction, with a row for each position on the axes that differ.
+
+    The other axes then stay strides, so slices of many lengths are read as a few long rows.
+    """
+    shapes = {p.operands[0].shape[1:] for p in parts}
+    if len({len(shape) for shape in shapes}) > 1:
+        return by_element(op, parts)
+    differs = [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)]
+    if op.kind is Kind.REDUCE and differs[-1]:
+        return by_element(op, parts)
+    ragged = [0, *(1 + axis for axis in np.flatnonzero(differs).tolist())]
+
+    def rows(table: np.ndarray) -> np.ndarray:
+        moved = np.moveaxis(table, ragged, range(len(ragged)))
+        common = moved.shape[len(ragged) :]
+        kept = [slice(None if stride else 1) for stride in moved.strides[len(ragged) :]]
+        lean = moved[(..., *kept)]
+        count = math.prod(moved.shape[: len(ragged)])
+        return spread(lean.reshape(count, *lean.shape[len(ragged) :]), (count, *common))
+
+    tables = [[*map(rows, (p.ids, *p.operands))] for p in parts]
+    units = [np.repeat(p.units, len(own[0]) // len(p.ids)) for p, own in zip(parts, tables, strict=True)]
+    ids, *operands = (_stacked(column) for column in zip(*tables, strict=True))
+    return Rows(np.concatenate(units), ids, operands)
 
 
 def by_element(op: Op, parts: Sequence[Rows]) -> Rows:

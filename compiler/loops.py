@@ -17,7 +17,7 @@ from loopgrad.compiler.outline import Outline
 from loopgrad.compiler.proxy import Proxy
 from loopgrad.compiler.series import Series, series_of
 from loopgrad.compiler.torch_calls import lift
-from loopgrad.compiler.tracer import current
+from loopgrad.compiler.tracer import current, user_frame
 from loopgrad.interop.torch_internals import without_torch_function
 
 FEWEST_LANES = 4
@@ -34,8 +34,8 @@ class Running:
     """What rewritten code iterates over. While `as_lanes` is set, each item starts a pass."""
 
     def __init__(self, iterable: Any, outline: tuple[Any, ...] | None) -> None:
-        self._frame = sys._getframe(1)
-        self._site = Site(self._frame.f_code, self._frame.f_lasti)
+        frame = sys._getframe(1)
+        self._site = Site(frame.f_code, frame.f_lasti)
         self._tracer, self._iterable = current(), iterable
         self._outline = None if outline is None else Outline(*outline)
         self._carries: dict[str, Carry] = {}
@@ -109,7 +109,7 @@ class Running:
                 steps = zip(before, after, outline.carried, strict=True)
                 self._carries = {name: carry(a, b, site, name) for a, b, name in steps}
 
-        if any(isinstance(x, Iterator) for x in self._frame.f_locals.values()):
+        if any(isinstance(x, Iterator) for x in user_frame().f_locals.values()):
             raise Diverged(site, "an iterator is in reach")
         lists = self._locals(outline.lists)
         self._lists = [
@@ -147,7 +147,7 @@ class Running:
         ]
 
     def _locals(self, names: Any) -> list[Any]:
-        values = self._frame.f_locals if names else {}
+        values = user_frame().f_locals if names else {}
         if not all(name in values for name in names):
             raise Diverged(self._site, "a variable is not always set")
         return [values[name] for name in names]

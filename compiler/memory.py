@@ -45,10 +45,14 @@ class Storage:
     writes: int = 0
     is_private: bool = False  # No reader shares `ids`.
     bypassed: bool = False  # It has a gradient, but was written through a view that has none.
-    watcher: Callable[[], None] | None = None  # may object to each use
+    watcher: Callable[["Storage"], None] | None = None  # may object to each use
     copies: list["Storage"] = field(default_factory=list)  # which stand in for views of this one
     sources: Sequence["Storage"] = ()  # of which it is such a copy
     is_stale: bool = False  # It is such a copy, and the original has been written since.
+
+    def note_use(self) -> None:
+        if self.watcher is not None:
+            self.watcher(self)
 
 
 class View(NamedTuple):

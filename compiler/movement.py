@@ -160,11 +160,11 @@ def pad(x: Proxy, widths: Sequence[int], fill: Any, found: Like) -> Proxy:
 def join(name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: Any) -> Proxy:
     """Apply a function that arranges a sequence of tensors into one."""
     tracer, parts = current(), list(parts)
-    read = [operand(part, None) for part in parts]
+    read = _read_together(parts) or [operand(part, None) for part in parts]
     shapes, dtypes = [ids.shape[1:] for ids, _, _ in read], {dtype for _, _, dtype in read}
     is_torch = any(isinstance(part, TracedTensor) for part in parts)
 
-    def find() -> tuple[Like, np.ndarray]:
+    def find() -> tuple[Like, np.ndarray | None]:
         convert: Any = torch.from_numpy if is_torch else np.asarray
         ends = itertools.accumulate(map(math.prod, shapes))
         numbers = [
@@ -174,13 +174,32 @@ def join(name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: An
         joined = fn([convert(n) for n in numbers], *args, **kwargs)
         empties = [torch.empty(0, dtype=dtype) for dtype in dtypes]
         promoted = torch.cat(empties) if is_torch else np.concatenate([e.numpy() for e in empties])
-        return like(joined)._replace(dtype=like(promoted).dtype), np.asarray(joined)
+        order = np.asarray(joined)
+        is_in_order = (np.diff(order.ravel()) == 1).all()
+        return like(joined)._replace(dtype=like(promoted).dtype), None if is_in_order else order
 
     key = "join", name, is_torch, repr(shapes), repr(dtypes), args, kwargs
     found, order = remembered(key, find)
     flat = [cast_ids(ids, own, found.dtype).reshape(tracer.lanes, -1) for ids, _, own in read]
-    ids = np.concatenate(flat, 1).take(order, 1)
+    ids = np.concatenate(flat, 1)
+    ids = ids.reshape(len(ids), *found.shape) if order is None else ids.take(order, 1)
     return wrap(ids, max(grad for _, grad, _ in read), found._replace(device=device_of(parts)))
+
+
+def _read_together(parts: list[Any]) -> list[tuple[np.ndarray, Grad, torch.dtype]]:
+    """With one read, views that are evenly spaced in one storage, as a loop's slices often are."""
+    if len(parts) < 3 or not all(isinstance(x, Proxy) for x in parts):
+        return []
+    first, *_ = views = [x.region for x in parts]
+    alike = (v.storage is first.storage and v[2:] == first[2:] for v in views)
+    if not all(alike) or not all(type(view.offset) is int for view in views):
+        return []
+    step = views[1].offset - first.offset
+    if any(view.offset != first.offset + i * step for i, view in enumerate(views)):
+        return []
+    whole = first._replace(shape=(len(views), *first.shape), strides=(step, *first.strides))
+    ids, grad = current().read(whole)
+    return [(part, grad, first.storage.dtype) for part in ids.swapaxes(0, 1)]
 
 
 def nested(data: Any, found: Like) -> Proxy:

@@ -62,6 +62,13 @@ class Reader:
         """What a table reads, and its places in the join of that."""
         if not self.sizes.padded and (node := self.only_source(table)) is not None:
             return (), [(node, False)], np.asarray(table - node.first)
+        if self.sizes.padded and table.size:
+            # As unsigned numbers, zero and padding come last.
+            low, high = (table - FIRST).view(np.uint32).min() + np.int64(FIRST), table.max()
+            if low <= high < CUT and self._owners[low] == self._owners[high]:
+                node = self.nodes[self._owners[low] - FIRST]
+                shifted = np.maximum(table - (node.first - FIRST), np.minimum(table, PAD))
+                return (0, fill), [(node, False)], np.asarray(shifted)
         count, has_cuts = FIRST + len(self.nodes), table.max(initial=0) >= CUT
         places = table & ~CUT if has_cuts else table
         which = self._owners.take(places).astype(np.intp)

@@ -64,6 +64,7 @@ class Traffic:
                 reads, self._last_writes(reads, self._earlier), strict=True
             ):
                 assert use.alias is not None
+                use.alias.detail = None
                 use.alias.operands = [np.zeros(use.addresses.shape, np.int32)]
                 use.alias.operands[0][rows] = ids
 

@@ -13,12 +13,13 @@ import torch
 
 from loopgrad.compiler import sums, wavefronts
 from loopgrad.compiler.errors import refusal
-from loopgrad.compiler.graph import Graph, Op, Rows, by_element
+from loopgrad.compiler.graph import Graph, Op, Rows, by_common_axes, by_element
 from loopgrad.compiler.log import (
     CUT,
     FIRST,
     MOST_VALUES,
     PAD,
+    ZERO,
     Kind,
     spread,
     translate,
@@ -27,7 +28,7 @@ from loopgrad.compiler.log import (
 
 MOST_NODES = 1000
 # A few large slices of different shapes are each a node: slicing beats gathering them all.
-_MOST_APART, _LARGE = 128, 4096
+_MOST_APART, _LARGE = 32, 4096
 _MOST_UNROLLED = 12
 
 
@@ -140,8 +141,9 @@ def _apart(parts: list[Rows], sizes: Sizes) -> list[list[Rows]]:
 
 def _whole(op: Op, parts: list[Rows], sizes: Sizes) -> Rows:
     """Which shapes occur may depend on the data, so a padded program does not keep them."""
-    keeps_shape = op.kind not in (Kind.POINTWISE, Kind.REDUCE) or not sizes.padded
-    return parts[0] if len(parts) == 1 and keeps_shape else by_element(op, parts)
+    if sizes.padded and op.kind in (Kind.POINTWISE, Kind.REDUCE):
+        return by_element(op, parts)
+    return parts[0] if len(parts) == 1 else by_common_axes(op, parts)
 
 
 def _node(
@@ -159,9 +161,12 @@ def _node(
         ), rows.ids
     is_ragged = rows.counts is not None and (sizes.padded or np.ptp(rows.counts))
     if is_ragged and op.detail.name == "sum":
-        (terms,) = rows.operands
+        (terms,), counts = rows.operands, rows.counts
+        if sizes.padded and not terms.all():
+            ends = np.searchsorted(nonzero := np.flatnonzero(terms != ZERO), np.cumsum(counts))
+            terms, counts = terms.take(nonzero), np.diff(ends, prepend=0)
         terms = _placed(terms, slice(len(terms)), sizes.fit((key, "terms"), len(terms)))
-        return Node(op, shape, [terms], rows.counts), rows.ids
+        return Node(op, shape, [terms], counts), rows.ids
     operands = _dense(op, rows, sizes, key)
     if length > len(rows.ids):
         may_share = op.kind is Kind.BLOCK

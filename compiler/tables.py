@@ -4,18 +4,21 @@ Axes along which the table is affine become reshapes, slices and transposes. Wha
 one gather over the remaining axes, whose backward is a gather too.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from loopgrad.ops import multilinear
-from loopgrad.ops.gather import Gather
+from loopgrad.ops.gather import Gather, RowGather
 
 EMPTY = -1  # a table entry that stands for zero
+
+_SHORTEST_ROW = 16
 
 Axis = tuple[int, int]  # size and stride
 
@@ -28,23 +31,30 @@ class Read:
     offset: int
     axes: tuple[Axis, ...]
     gather: Gather | None
-    filled: np.ndarray | None  # where the gather's entries are not empty
     sizes: tuple[int, ...]  # of the affine axes, then of the gathered ones
     order: tuple[int, ...]  # which of those comes where in the table
 
+    def _takes_rows(self) -> bool:
+        """Whether the table's last axes are affine and long, so that an index can move a vector."""
+        last = itertools.takewhile(lambda i: i < len(self.axes) - 1, reversed(self.order))
+        return math.prod(self.sizes[i] for i in last) >= _SHORTEST_ROW
+
     def __call__(self, flat: Array) -> Array:
         x = _strided(flat, self.offset, self.axes)
-        if self.gather is not None:
+        if self.gather is not None and self._takes_rows():
+            rows = lax.optimization_barrier(jnp.moveaxis(x, -1, 0).reshape(x.shape[-1], -1))
+            rows = multilinear.apply(RowGather(self.gather), rows)
+            x = jnp.moveaxis(rows.reshape(-1, *x.shape[:-1]), 0, -1)
+        elif self.gather is not None:
             x = multilinear.apply(self.gather, x)
-        if self.filled is not None:
-            x = jnp.where(jnp.broadcast_to(self.filled, x.shape), x, jnp.zeros((), x.dtype))
         return x.reshape(self.sizes).transpose(self.order).reshape(self.shape)
 
     def __str__(self) -> str:
         if self.gather is None:
             return "reshape, transpose and slice (the indices are affine)"
         shared = math.prod(size for size, _ in self.axes[:-1])
-        return f"a gather of {self.gather.index.size:,} entries for {shared:,} planes (the indices are not affine)"
+        entries = f"{self.gather.index.size:,} entries for {shared:,} planes"
+        return f"a gather of {entries} (the indices are not affine)"
 
 
 def plan_read(table: np.ndarray) -> Read:
@@ -64,14 +74,13 @@ def plan_read(table: np.ndarray) -> Read:
         listed.append(clash)
         rest = np.where(rest[..., None] == EMPTY, EMPTY, rest[..., None] + stride * np.arange(size))
     axes, flat = tuple(affine.values()), rest.ravel()
-    gather = Gather(np.where(flat == EMPTY, 0, (flat - low) // step), span) if listed else None
+    gather = Gather(np.where(flat == EMPTY, EMPTY, (flat - low) // step), span) if listed else None
     arranged = [*affine, *listed]
     return Read(
         shape=table.shape,
         offset=low,
         axes=(*axes, (span, step)) if listed else axes,
         gather=gather,
-        filled=flat != EMPTY if present.size < flat.size else None,
         sizes=tuple(factors[i][0] for i in arranged),
         order=tuple(np.argsort(arranged).tolist()),
     )

@@ -82,15 +82,9 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
                 "Clone the tensor, or make the array in the function as floats with np.zeros.",
             )
 
-    def refuse(what: str) -> None:
-        raise refusal(
-            f"the function returns or stores {what}", start, "Return tensors and plain data."
-        )
-
-    template, proxies = make_template((result, changes), state, refuse)
+    template, proxies = make_template((result, changes), state, start)
     for proxy in proxies:
-        if proxy.region.storage.watcher is not None:
-            proxy.region.storage.watcher()
+        proxy.region.storage.note_use()
         if proxy.region.storage.bypassed and tracer.masked:
             raise Unmasked(tracer.last_masked())
     return Trace(tracer, template, proxies, error)

@@ -38,6 +38,14 @@ def current() -> "Tracer":
     return tracer
 
 
+def user_frame() -> Any:
+    """The innermost Python frame of the user's. Keeping it would tie its variables in a cycle."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and is_library(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return frame
+
+
 def is_tracing() -> bool:
     return getattr(_active, "tracer", None) is not None
 
@@ -86,7 +94,8 @@ class Tracer:
         self.grad_enabled = torch.is_grad_enabled()
         self.numbers = np.ones(1, np.int32)  # 1, 2, 3, ... for `standins`
         self._constants: dict[Any, np.ndarray] = {}
-        self._steps = self._masked_values = 0
+        self.steps = self.eager_steps = 0  # reads, writes and iterations: ours, and the loop's
+        self._masked_values = 0
 
     def __enter__(self) -> "Tracer":
         _active.tracer = self
@@ -94,6 +103,7 @@ class Tracer:
 
     def __exit__(self, *_: Any) -> None:
         _active.tracer = None
+        del self.host  # It refers back, and the log should go without waiting for the collector.
 
     @property
     def lanes(self) -> int:
@@ -101,9 +111,7 @@ class Tracer:
 
     def site(self) -> Site | None:
         """The innermost instruction of the user's that is running."""
-        frame: Any = sys._getframe(1)
-        while frame is not None and is_library(frame.f_globals.get("__name__")):
-            frame = frame.f_back
+        frame = user_frame()
         return frame and Site(frame.f_code, frame.f_lasti)
 
     def last_masked(self) -> Site:
@@ -183,6 +191,7 @@ class Tracer:
         if all(self._was_right(use) for t in loop.shared.values() for use in t.guessed):
             for traffic in loop.shared.values():
                 traffic.commit()
+            loop.shared.clear()
             return True
         for traffic in loop.shared.values():
             traffic.uses, traffic.guessed = [], []
@@ -319,14 +328,13 @@ class Tracer:
         return self.log.add(Event(kind, detail, None, [], tuple(shape), dtype, self.log.size))
 
     def _count_access(self, view: View, cells: np.ndarray | None) -> None:
-        if view.storage.watcher is not None:
-            view.storage.watcher()
+        view.storage.note_use()
         self.check_size(self.lanes * math.prod(view.shape if cells is None else cells.shape[1:]))
         self._count_step()
 
     def _count_step(self) -> None:
-        self._steps += 1
-        if self._steps > MOST_STEPS:
+        self.steps, self.eager_steps = self.steps + 1, self.eager_steps + self.nest.top.size
+        if self.steps > MOST_STEPS:
             self.refuse(
                 f"tracing has passed the limit of {MOST_STEPS:,} reads, writes and iterations",
                 "Use a slice for an axis that the loop passes through whole, such as the channels.",

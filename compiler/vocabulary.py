@@ -122,15 +122,13 @@ def on_host(call: Call, what: str = "") -> Any:
         call.refuse(what)
     if any(np.may_share_memory(y, x) for y in _arrays_in(result) for x in _arrays_in(args)):
         call.refuse(what)  # It made a view, which a constant could not stand for.
+    return replace(result, lambda leaf: _constants(leaf, device))
 
-    def lift(leaf: Any) -> Any:
-        if isinstance(leaf, tuple) and type(leaf) is not tuple and not isinstance(leaf, torch.Size):
-            return (
-                type(leaf)(map(lift, leaf)) if leaf and isinstance(leaf[0], torch.Tensor) else leaf
-            )
-        return arithmetic.constant(leaf, device) if isinstance(leaf, torch.Tensor) else leaf
 
-    return replace(result, lift)
+def _constants(value: Any, device: Any) -> Any:
+    if isinstance(value, tuple) and value and isinstance(value[0], torch.Tensor):  # a named one
+        return type(value)([_constants(part, device) for part in value])
+    return arithmetic.constant(value, device) if isinstance(value, torch.Tensor) else value
 
 
 def _may_have_gradient(x: Proxy) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.sparse import csgraph, csr_array
 
+from loopgrad.compiler.frames import group
 from loopgrad.compiler.graph import Graph, Op
 
 
@@ -14,28 +16,42 @@ def steps_of_units(graph: Graph, ops: list[Op]) -> np.ndarray:
     turn[[positions[op] for op in ops]] = np.arange(len(ops))
     turns = turn[graph.op_of_unit]
     (units,) = np.nonzero(turns >= 0)
-    links = np.searchsorted(units, graph.links[:, (turns[graph.links] >= 0).all(0)])
-    read, readers = np.divmod(np.unique(links[1] * len(units) + links[0]), len(units))
-    lags = (turns[units[read]] >= turns[units[readers]]).astype(int).tolist()
-    edges = list(zip(readers.tolist(), lags, strict=True))
-    bounds = np.searchsorted(read, np.arange(len(units) + 1)).tolist()
-
-    waits = np.bincount(readers, minlength=len(units)).tolist()
-    order, steps = [unit for unit, count in enumerate(waits) if not count], [0] * len(units)
-    for unit in order:
-        for reader, lag in edges[bounds[unit] : bounds[unit + 1]]:
-            steps[reader] = max(steps[reader], steps[unit] + lag)
-            waits[reader] -= 1
-            if not waits[reader]:
-                order.append(reader)
-    assert len(order) == len(units)
+    numbers = np.cumsum(turns >= 0) - 1
+    readers, read = numbers[graph.links[:, (turns[graph.links] >= 0).all(0)]]
+    edges = csr_array((np.ones(len(read), bool), (read, readers)), (len(units),) * 2).tocoo()
+    read, readers = edges.coords
+    lags = (turns[units[read]] >= turns[units[readers]]).astype(int)
+    # SciPy numbers components as its depth-first search finishes them, so readers come first.
+    order = -csgraph.connected_components(edges, connection="strong")[1].astype(int)
+    assert (order[read] < order[readers]).all()
+    everyone = np.arange(len(units))
+    earliest = _longest_paths(read, readers, lags, order, everyone, 0 * everyone)
     # A unit that could run long before its readers would widen its step, and be carried far.
-    for unit in reversed(order):
-        if own := edges[bounds[unit] : bounds[unit + 1]]:
-            steps[unit] = min([steps[reader] - lag for reader, lag in own])
+    last = np.flatnonzero(np.bincount(read, minlength=len(units)) == 0)
+    latest = -_longest_paths(readers, read, lags, -order, last, -earliest[last])
     result = np.zeros(len(turns), int)
-    result[units] = np.unique(steps, return_inverse=True)[1]
+    result[units] = group(latest).numbers
     return result
+
+
+def _longest_paths(
+    tails: np.ndarray,
+    heads: np.ndarray,
+    lengths: np.ndarray,
+    order: np.ndarray,
+    starts: np.ndarray,
+    leads: np.ndarray,
+) -> np.ndarray:
+    """To each vertex from any of `starts`, which count from `leads`. Edges follow `order`.
+
+    With twice that order as a potential, the negated lengths are positive, as Dijkstra needs.
+    """
+    source = len(order)
+    potential = 2 * (order - order.min()) + leads.max() + 1
+    weights = potential[heads] - potential[tails] - lengths, potential[starts] - leads
+    ends = np.append(tails, np.full(len(starts), source)), np.append(heads, starts)
+    matrix = csr_array((np.concatenate(weights), ends), (source + 1,) * 2, float)
+    return potential - csgraph.dijkstra(matrix, indices=source)[:-1].astype(int)
 
 
 def even_out(steps: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -30,12 +30,13 @@ def sum_in_steps(total: Callable[..., Array], *arrays: Array, step: int) -> Arra
     return lax.scan(lambda so_far, piece: (so_far + total(*piece), None), total(*first), rest)[0]
 
 
-def map_in_steps(part: Callable[..., Array], *vectors: Array, step: int) -> Array:
-    """Join the vectors that `part` makes of pieces of these, `step` entries at a time."""
-    first, rest = _pieces(vectors, step)
+def map_in_steps(part: Callable[..., Array], *arrays: Array, step: int) -> Array:
+    """Join what `part` makes of pieces of the arrays' first axis, `step` entries at a time."""
+    first, rest = _pieces(arrays, step)
     if rest is None:
         return part(*first)
-    return jax.numpy.concatenate([part(*first), lax.map(lambda xs: part(*xs), rest).ravel()])
+    later = lax.map(lambda xs: part(*xs), rest)
+    return jax.numpy.concatenate([part(*first), lax.collapse(later, 0, 2)])
 
 
 def _pieces(arrays: Sequence[Array], step: int) -> tuple[Sequence[Array], list[Array] | None]:

@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -21,7 +22,7 @@ _LONGEST_CHAIN = 24
 
 
 @dataclass(frozen=True)
-class _Inverse:
+class Inverse:
     """The readers of each source, in buckets of sources with a similar number of them."""
 
     buckets: tuple[np.ndarray, ...]  # each (fan-in, sources), padded with -1
@@ -31,7 +32,7 @@ class _Inverse:
 class Gather:
     """Which of `sources` elements each output reads. A linear form on the last axis.
 
-    `index` is flat and in range. Tables compare by content, so equal ones share their kernels.
+    `index` is flat and in range, or -1 for a zero. Tables compare by content, so equal ones share their kernels.
     """
 
     slots = 2
@@ -52,14 +53,14 @@ class Gather:
 
     def read(self, x: Array) -> Array:
         """(..., sources) to (..., outputs)."""
-        return take(x, self.index)
+        return _take_or_zero(x, self.index)
 
     def sum_readers(self, y: Array) -> Array:
         """The transpose of `read`: (..., outputs) to (..., sources), in the dtype for sums."""
-        sums = [_sum_columns(y, bucket) for bucket in self._inverse.buckets]
+        sums = [_sum_columns(y, bucket) for bucket in self.inverse.buckets]
         if len(sums) == 1:
             return sums[0]
-        return take(jnp.concatenate(sums, axis=-1), self._inverse.places)
+        return take(jnp.concatenate(sums, axis=-1), self.inverse.places)
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         """The slots are (sources, outputs). One fused pass needs no blocking."""
@@ -67,22 +68,42 @@ class Gather:
         return self.read(x) if slot == 1 else self.sum_readers(x).astype(x.dtype)
 
     @functools.cached_property
-    def _inverse(self) -> _Inverse:
-        fan_in = np.bincount(self.index, minlength=self.sources)
+    def inverse(self) -> Inverse:
+        counts = np.bincount(self.index + 1, minlength=self.sources + 1)
         readers = np.argsort(self.index, kind="stable").astype(np.int32)
-        starts = np.cumsum(fan_in) - fan_in
+        fan_in, starts = counts[1:], np.cumsum(counts)[:-1]
         groups = _group_by_fan_in(fan_in)
         buckets = []
         for group in groups:
             nth = np.arange(fan_in[group].max())[:, None]
             listed = readers.take(starts[group] + nth, mode="clip")
             buckets.append(np.where(nth < fan_in[group], listed, -1))
-        return _Inverse(tuple(buckets), np.argsort(np.concatenate(groups)).astype(np.int32))
+        return Inverse(tuple(buckets), np.argsort(np.concatenate(groups)).astype(np.int32))
+
+
+@dataclass(frozen=True)
+class RowGather:
+    """A `Gather` on the first axis of a matrix."""
+
+    gather: Gather
+    slots = 2
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        (x,) = others
+        return jax.vmap(lambda y: self.gather.solve(slot, [y], blocked), 1, 1)(x)
 
 
 def take(x: Array, index: np.ndarray) -> Array:
     """`x[..., index]` for an index that is known to be in range."""
     return x.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _take_or_zero(x: Array, index: np.ndarray) -> Array:
+    if index.min(initial=0) >= 0:
+        return take(x, index)
+    # A select, because a product with zero would let a NaN through.
+    values = take(x, np.maximum(index, 0))
+    return jnp.where(jnp.broadcast_to(index >= 0, values.shape), values, jnp.zeros((), x.dtype))
 
 
 def _group_by_fan_in(fan_in: np.ndarray) -> list[np.ndarray]:
@@ -100,11 +121,7 @@ def _group_by_fan_in(fan_in: np.ndarray) -> list[np.ndarray]:
 
 def _sum_columns(y: Array, bucket: np.ndarray) -> Array:
     def read(readers: np.ndarray) -> Array:
-        values = widen(take(y, np.maximum(readers, 0)))
-        if readers.min() >= 0:
-            return values
-        # A select, because a product with zero would let a NaN through the padding.
-        return jnp.where(jnp.broadcast_to(readers >= 0, values.shape), values, 0)
+        return widen(_take_or_zero(y, readers))
 
     if len(bucket) > _LONGEST_CHAIN:
         return read(bucket.T).sum(-1)
