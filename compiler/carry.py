@@ -116,6 +116,8 @@ class Appended:
         self._parts: list[tuple[Frame, int, np.ndarray, Proxy]] = []
         self._frozen: set[Storage] = set()
         self._mask = current().nest.mask
+        if not current().nest.owns(items):
+            current().nest.unmask()
 
     def append(self, value: Any) -> None:
         tracer = current()

@@ -141,6 +141,7 @@ class Nest:
     def __init__(self) -> None:
         self.loops: list[Loop] = []
         self.masks: list[Mask] = []
+        self._made: dict[int, tuple[Any, Any]] = {}  # containers, by id, with where they were made
         self.root = self.top = Frame(self, None, np.zeros(1, np.intp), None, None)
 
     def enter(self, site: Site, counts: np.ndarray) -> Loop:
@@ -159,6 +160,8 @@ class Nest:
 
     def leave(self) -> None:
         self.top = self.loops.pop().entry
+        if self.is_plain:
+            self._made.clear()
 
     def tick(self) -> int:
         """The next moment of the running pass."""
@@ -195,6 +198,16 @@ class Nest:
     def is_plain(self) -> bool:
         """Whether the running code is run just as Python would: once, and only if it is reached."""
         return not self.loops and not self.masks
+
+    def note_made(self, container: Any) -> None:
+        self._made[id(container)] = container, self._place()
+
+    def owns(self, container: Any) -> bool:
+        """Whether this pass made a Python container, so that no other lane or side can see it."""
+        return id(container) in self._made and self._made[id(container)][1] == self._place()
+
+    def _place(self) -> Any:
+        return self.top.loop, self.top.in_pass, self.mask
 
     def unmask(self) -> None:
         """Give up on the innermost mask, if there is one."""

@@ -43,6 +43,7 @@ _READ_ONLY = frozenset(
      "zip", "enumerate", "reversed", "sorted", "list", "tuple", "slice", "any", "all", "isinstance",
      "get", "items", "keys", "values", "index", "count", "item", "tolist", "astype", "reshape", "numel")
 )  # fmt: skip
+_CHANGES_OWNER = frozenset(("append", "extend", "insert", "pop", "add", "setdefault", "reverse"))
 _ON_DATA = frozenset(("len", "abs", "round", "divmod", "pow", "range", "get"))
 _WRITES_ARRAYS = frozenset(("copyto", "put", "place", "putmask", "fill_diagonal", "put_along_axis"))
 
@@ -119,6 +120,8 @@ def _checked(fn: Any, bound: Any) -> Any:
         )
     if tracer.nest.is_plain or package == "torch":
         return fn
+    if name in _CHANGES_OWNER and tracer.nest.owns(bound):
+        return fn
     is_free = package in ("math", "numpy") and not is_method and name not in _WRITES_ARRAYS
     if not (is_free or name in _READ_ONLY or package == "itertools"):
         tracer.nest.diverge(f"it calls `{name}`")
@@ -171,9 +174,17 @@ def _position(value: Any) -> Any:
 
 def target(value: Any) -> Any:
     """An object whose item or attribute is about to be set."""
-    if not isinstance(value, Proxy | torch.Tensor):
+    if not isinstance(value, Proxy | torch.Tensor) and not current().nest.owns(value):
         current().nest.diverge("it changes a Python object")
     return lift(value)
+
+
+def made(container: Any) -> Any:
+    """A new list, dict or set."""
+    nest = current().nest
+    if not nest.is_plain:
+        nest.note_made(container)
+    return container
 
 
 def itself(value: Any) -> Any:

@@ -55,6 +55,13 @@ class _Instrumenter(ast.NodeTransformer):
         node.value = located(_hook(hook, node.value), node)
         return node
 
+    def visit_List(self, node: ast.expr) -> Any:
+        self.generic_visit(node)
+        is_value = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+        return located(_hook("made", node), node) if is_value else node
+
+    visit_Dict = visit_Set = visit_ListComp = visit_DictComp = visit_List
+
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Load):

@@ -31,8 +31,18 @@ PREDICATES = (
 )  # fmt: skip
 
 
+_LONGEST_CHAIN = 8
+
+
 def _root_of_squares(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def _sum(x: Array, axis: int) -> Array:
+    """A short chain of additions fuses with what feeds it, and XLA's CPU reduction does not."""
+    if 0 < x.shape[axis] <= _LONGEST_CHAIN and x.dtype != bool:
+        return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
+    return jnp.sum(x, axis)
 
 
 def _first(choose: Callable[..., Array]) -> Callable[..., Array]:
@@ -65,10 +75,11 @@ def _choose(where: Callable[..., Any], condition: Any, a: Any, b: Any) -> Any:
 
 IN_JAX: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in UNARY + BINARY + PREDICATES},
-    **{name: getattr(jnp, name) for name in ("sum", "prod", "amax", "amin", "argmax", "argmin")},
+    **{name: getattr(jnp, name) for name in ("prod", "amax", "amin", "argmax", "argmin")},
     **{name: getattr(jnp, name) for name in ("matmul", "cumsum", "cumprod", "pow")},
     **{name: getattr(lax, name) for name in ("rsqrt", "erf", "erfc", "lgamma")},
     **{name: getattr(jax.nn, name) for name in ("sigmoid", "softmax", "log_softmax", "logsumexp")},
+    "sum": _sum,
     "cast": lambda x: x,
     "eq": jnp.equal,
     "abs": lambda x: jnp.where(x == 0, 0, jnp.abs(x)),

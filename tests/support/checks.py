@@ -58,7 +58,7 @@ def run_python(*args, **env):
     """Run Python in a new process that must end cleanly, and return what it printed."""
     command = [sys.executable, *(textwrap.dedent(str(arg)) for arg in args)]
     env = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | env
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

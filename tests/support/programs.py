@@ -9,16 +9,17 @@ def program(x, w, order):
     a, b = x.clone(), torch.zeros_like(x)
     s, row, view = w[0] * 1, w * 1, a[0]
     k, items = 0, [w[1] * 1]
+    kept = []
 {}
-    return a, b, s, row, torch.stack(items), k
+    return a, b, s, row, torch.stack(items + kept), k
 """
 
 
 class _Writer:
     """`names` are the loop variables in scope. Every index that it writes is in range."""
 
-    def __init__(self, draw, uses_data):
-        self.draw, self.uses_data = draw, uses_data
+    def __init__(self, draw, branches_on_data, uses_data):
+        self.draw, self.branches_on_data, self.uses_data = draw, branches_on_data, uses_data
 
     def pick(self, *options):
         return self.draw(st.sampled_from(options))
@@ -47,6 +48,7 @@ class _Writer:
             options += ["<v>.mean()", "<v>[: <i>].sum()", "<v>.max()", "max(<s>, <s>)"]
             options += ["<s>.relu()", "(<s> * (<i>)).cos()", "<s>.detach()", "(<v> @ <v>).sin()"]
             options += ["(<s> if <c> else <s>)"]
+            options += ["<v>[order > (<i>)].sum()", "a[:, order >= 0].mean()"] * self.uses_data
         return self.fill(self.pick(*options), names, depth)
 
     def vector(self, names, depth):
@@ -60,8 +62,8 @@ class _Writer:
         options = ["(<i>) % 2 == 0", "(<i>) < (<i>)", "0 < (<i>) < 3"]
         if depth < 2:
             options += ["(<c> and <c>)", "(<c> or not <c>)"]
-        if self.uses_data:
-            options += ["<s> > 0.1234"] * 2
+        if self.branches_on_data:
+            options += ["<s> > 0.1234", "-0.77 < <s> < 0.33"] * 2
         return self.fill(self.pick(*options), names, depth)
 
     def statement(self, names, depth):
@@ -71,7 +73,10 @@ class _Writer:
             *("b[<i>, : <i>] = <s> * 1", "a[<i>, 1::2] -= <s>.sin()", "b[<i>, <i>] = 0.5"),
             *("s = <s>", "s = s * 0.5 + <s>.sin()", "row = (row + <v>).tanh()", "k += 1"),
             *("view = a[<i>]", "view = b[:, <i>]", "view[<i>] = <s>", "view += <v>.sin()"),
-            *("items.append(<s>)", "items.append(<s> * 2)", "t = <s> * 1\nb[<i>, <i>] = t * t.cos()"),
+            *("items.append(<s>)", "kept.append(<s> * 2)", "kept.append(<s>)"),
+            "t = <s> * 1\nb[<i>, <i>] = t * t.cos()",
+            "few = [<s>]\nif <c>:\n    few.append(<s>)\na[<i>, <i>] = sum(few) / len(few)",
+            *["b[:, order >= (<i>)] = <s> * 1"] * self.uses_data,
         ]
         kind = self.pick("simple", "simple", "simple", "loop", "if", "exit") if depth < 4 else ""
         if kind == "loop" and len(names) < 3:
@@ -80,7 +85,7 @@ class _Writer:
             return self.fill(f"if <c>:\n    {self.pick('continue', 'continue', 'break')}", names)
         if kind == "if":
             text = self.fill("if <c>:\n", names) + self.block(names, depth + 1)
-            return text + (self.pick(False, True) and "\nelse:\n" + self.block(names, 4) or "")
+            return f"{text}\nelse:\n{self.block(names, 4)}" if self.pick(False, True) else text
         return self.fill(self.pick(*simple), names)
 
     def loop(self, names, depth):
@@ -107,6 +112,6 @@ def _indented(text):
 @st.composite
 def programs(draw):
     """The source of `program(x, w, order)`, which also reads the globals `torch` and `TABLE`."""
-    writer = _Writer(draw, uses_data=draw(st.booleans()))
+    writer = _Writer(draw, draw(st.booleans()), draw(st.booleans()))
     loops = [writer.loop([], 0) for _ in range(writer.pick(1, 2))]
     return _FRAME.format(_indented("\n".join(loops)))

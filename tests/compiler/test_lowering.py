@@ -1,0 +1,88 @@
+"""Tables of places as strides, gathers, windows and dot products."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import loopgrad as lg
+from checks import assert_like_loop, randn
+from loopgrad.compiler.tables import EMPTY, plan_read
+from loopgrad.ops import multilinear, pairs
+from loopgrad.ops.gather import Gather
+
+
+@st.composite
+def tables(draw):
+    """Sums of affine and arbitrary axes, some of them with holes."""
+    table = np.zeros((), int)
+    for size in draw(st.lists(st.sampled_from([1, 2, 3, 6, 16]), min_size=1, max_size=3)):
+        affine = st.integers(-20, 40).map(np.arange(size).__mul__)
+        listed = st.lists(st.integers(0, 50), min_size=size, max_size=size).map(np.array)
+        table = np.add.outer(table, draw(affine | listed))
+    table += draw(st.integers(0, 5)) - table.min()
+    if len(table) > 1 and draw(st.booleans()):
+        table[-1] = EMPTY
+    return table.astype(np.int32)
+
+
+@settings(max_examples=3 * settings().max_examples)
+@given(tables())
+def test_a_planned_read_and_its_transpose_are_the_tables(table):
+    flat = np.arange(1.0, table.max() + 4, dtype=np.float32)
+    result, transpose = jax.vjp(jax.jit(plan_read(table)), flat)
+    np.testing.assert_array_equal(result, np.where(table == EMPTY, 0, flat[table]))
+    readers = np.bincount(table[table != EMPTY], minlength=len(flat))
+    np.testing.assert_array_equal(transpose(jnp.ones_like(result))[0], readers)
+
+
+def test_an_affine_table_needs_no_gather_and_planes_share_one():
+    cube = np.arange(120, dtype=np.int32).reshape(4, 5, 6)
+    assert plan_read(cube.transpose(2, 0, 1)[::-2, 1:].ravel()).gather is None
+    assert plan_read(cube[:, :, [4, 0, 1, 1]].ravel()).gather.index.size == 4
+
+
+@pytest.mark.parametrize("piece", [40, 1 << 20])
+def test_paired_dots_are_a_gather_and_a_sum(piece, monkeypatch):
+    monkeypatch.setattr(pairs, "_ELEMENTS_PER_PIECE", piece)
+    random = np.random.default_rng(piece)
+    i, j = random.integers(6, size=50), random.integers(4, size=50) ** 2 // 2
+    a, b = (random.normal(size=(n, 2, 3)).astype(np.float32) for n in (7, 5))
+    form = pairs.PairedDots(Gather(i, 7), Gather(j, 5))
+    results = [
+        jax.value_and_grad(lambda *xs, fn=fn: jnp.sin(fn(*xs)).sum(), (0, 1))(a, b)
+        for fn in (lambda a, b: multilinear.apply(form, a, b), lambda a, b: (a[i] * b[j]).sum(-1))
+    ]
+    for got, want in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_the_scores_of_a_graphs_edges_become_dot_products():
+    def scores(x, edges):
+        out = x.new_zeros(len(edges))
+        for e, (a, b) in enumerate(edges):
+            out[e] = x[a] @ x[b]
+        return out
+
+    args = randn(40, 64), np.random.default_rng(0).integers(40, size=(1100, 2)).tolist()
+    assert "dot products" in str(lg.explain(scores, *args))
+    assert_like_loop(scores, *args)
+
+
+def test_a_recurrence_that_reads_far_back_keeps_its_backward_linear():
+    def echo(x):
+        y = x.clone()
+        for t in range(1, len(x)):
+            y[t] = (y[t - 1] + y[t // 2]).tanh()
+        return y
+
+    def memory(length):
+        function = lg.explain(echo, randn(length)).function
+        gradient = jax.jit(jax.grad(lambda x: function(x)[0].sum()))
+        analysis = gradient.lower(jnp.ones(length)).compile().memory_analysis()
+        return analysis.temp_size_in_bytes
+
+    assert_like_loop(echo, randn(50))
+    assert memory(4000) < 15 * memory(400)

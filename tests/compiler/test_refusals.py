@@ -1,0 +1,130 @@
+"""What cannot be compiled names its line, and changes nothing."""
+
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import loopgrad as lg
+from checks import randn
+from loopgrad.compiler import tracer
+
+
+def opens_a_file(x):
+    with open("unused.txt", "w") as file:
+        file.write(str(x[0]))
+
+
+def prints(x):
+    print(x)
+
+
+def reads_the_clock(x):
+    return x * time.time()
+
+
+def draws_in_torch(x):
+    return x + torch.randn_like(x)
+
+
+def draws_in_numpy(x):
+    return x[np.random.randint(4)]
+
+
+def draws_in_python(x):
+    return x * random.random()
+
+
+def drops_out(x):
+    return F.dropout(x)
+
+
+def has_no_rule(x):
+    return torch.linalg.matrix_exp(x.view(2, 2))
+
+
+def turns_complex(x):
+    return x * 1j
+
+
+def calls_an_op(x):
+    return lg.depth_to_space(x.view(1, 4, 1, 1), 2)
+
+
+def is_too_large(x):
+    return (x.new_ones(1 << 15, 1) * x.new_ones(1 << 15)).sum()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(opens_a_file, prints, reads_the_clock, draws_in_torch, draws_in_numpy, draws_in_python),
+        *(drops_out, has_no_rule, turns_complex, calls_an_op, is_too_large),
+    ],
+)
+def test_the_error_shows_the_line(fn, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(lg.CompileError, match=f"line {fn.__code__.co_firstlineno + 1}, in"):
+        lg.compile(fn)(randn(4))
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_changed():
+    @lg.compile
+    def partly_done(x, log):
+        x[0] = 7
+        log.append(1)
+        print(x)
+
+    x, log = torch.zeros(2), []
+    with pytest.raises(lg.CompileError):
+        partly_done(x, log)
+    assert (x.tolist(), log) == ([0, 0], [])
+
+
+def test_an_endless_loop_meets_the_limit(monkeypatch):
+    def endless(x):
+        while True:
+            pass
+
+    monkeypatch.setattr(tracer, "MOST_STEPS", 1000)
+    with pytest.raises(lg.CompileError, match="limit of 1,000"):
+        lg.compile(endless)(randn(4))
+
+
+def test_a_nest_that_is_far_too_large_is_refused_before_it_is_traced():
+    def huge(x):
+        total = x.new_zeros(())
+        for i in range(100_000):
+            for j in range(100_000):
+                total += x[(i + j) % 4]
+        return total
+
+    with pytest.raises(lg.CompileError, match=r"(?s)iterations.*limit.*for j in"):
+        lg.compile(huge)(randn(4))
+
+
+def test_a_written_argument_that_overlaps_another():
+    @lg.compile
+    def add(a, b):
+        for i in range(4):
+            a[i] += b[i]
+
+    x = torch.ones(5)
+    with pytest.raises(lg.CompileError, match="shares memory"):
+        add(x[1:], x[:-1])
+    assert x.tolist() == [1] * 5
+
+
+def test_a_function_without_source():
+    with pytest.raises(lg.CompileError, match="source"):
+        lg.compile(eval("lambda x: x"))(randn(2))
+
+
+@pytest.mark.parametrize("fn", [3, torch.nn.ReLU(), int])
+def test_compile_takes_a_function(fn):
+    with pytest.raises(TypeError, match="`fn` is a"):
+        lg.compile(fn)

@@ -1,0 +1,12 @@
+from pathlib import Path
+
+from hypothesis import settings
+
+import checks
+
+
+def test_torchs_own_samples():
+    amount = "few" if settings().max_examples < 100 else "all"
+    script = Path(__file__).with_name("torch_samples.py")
+    printed = checks.run_python(script, checks.DEVICE.type, amount)
+    assert int(printed.split()[-3]) > 500
