@@ -25,6 +25,7 @@ def wrap(ids: np.ndarray, grad: Grad, found: Like) -> Any:
 
 
 def zeros(found: Like) -> Any:
+    current().check_size(current().lanes * math.prod(found.shape))
     return wrap(np.zeros((current().lanes, *found.shape), np.int32), Grad.NONE, found)
 
 

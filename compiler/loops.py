@@ -27,6 +27,7 @@ FEWEST_CARRYING = 16
 _PLENTY, _ENOUGH = 1 << 20, 1 << 12
 MOST_LANES = 1 << 25
 _MOST_ROUNDS = 40
+_FEWEST_TO_FORECAST, _STEPS_TO_FORECAST = 4, 2000
 _MOST_MASKED_ITERATIONS = 256
 
 
@@ -45,11 +46,12 @@ class Running:
         self.as_lanes = False
 
     def __iter__(self) -> Iterator[Any]:
-        fit = self._outline is not None and self._site not in self._tracer.choices.refused
-        series = series_of(self._iterable) if fit else None
-        if series is None or not self._is_worth_lanes(series):
-            return self._one_by_one()
-        return self._all_at_once(series)
+        series = None if self._outline is None else series_of(self._iterable)
+        if series is not None and self._site not in self._tracer.choices.refused:
+            self._tracer.check_iterations(int(self._counts(series.count).sum()))
+            if self._is_worth_lanes(series):
+                return self._all_at_once(series)
+        return self._one_by_one(0 if series is None else int(self._counts(series.count).max()))
 
     def variables(self) -> list[Any]:
         """The carried variables and the lists, at the start of a pass or after the loop."""
@@ -89,9 +91,17 @@ class Running:
     def _counts(self, count: Any) -> np.ndarray:
         return count.now() if isinstance(count, Lanes) else np.full(self._tracer.lanes, count)
 
-    def _one_by_one(self) -> Iterator[Any]:
-        for item in self._iterable:
-            self._tracer.count_iterations(self._site)
+    def _one_by_one(self, count: int) -> Iterator[Any]:
+        """`count` is 0 unless the loop is known to run to its end."""
+        tracer = self._tracer
+        steps, values = tracer.steps, tracer.log.size
+        for done, item in enumerate(self._iterable):
+            # Iterations differ, so only half of what the first ones suggest counts as certain.
+            if done >= _FEWEST_TO_FORECAST and tracer.steps - steps > _STEPS_TO_FORECAST:
+                factor = count / done / 2
+                tracer.check_steps((tracer.steps - steps) * factor)
+                tracer.check_size((tracer.log.size - values) * factor)
+            tracer.count_iterations(self._site)
             yield item
 
     def _all_at_once(self, series: Series) -> Iterator[Any]:

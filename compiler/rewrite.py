@@ -44,7 +44,8 @@ def _hooked_code(code: CodeType, file: str) -> CodeType | None:
         first = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
         if first == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name:
             # The file may have changed since it was imported, and a line may hold two lambdas.
-            if _fingerprint(_compile(node, owner, code)) == _fingerprint(code):
+            own, wanted = _fingerprint(_compile(node, owner, code)), _fingerprint(code)
+            if own == wanted or "@pytest_ar" in repr(wanted):  # Pytest rewrites each `assert`.
                 return _compile(instrument(node), owner, code)
     return None
 

@@ -4,6 +4,9 @@ Tensors of ones tell a result's shape, dtype and strides, and raise the library'
 Tensors of cell numbers tell where an operation moves data, and whether it makes a view.
 """
 
+import contextlib
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +15,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.lanes import Lanes
+from loopgrad.compiler.log import MOST_VALUES
 from loopgrad.compiler.memory import View, extent
 from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedFloat, TracedScalar, TracedTensor
 from loopgrad.compiler.tracer import current
@@ -65,6 +69,7 @@ def probe(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, operands: i
     """The `Like` of each result of `fn`. The values of the first `operands` do not matter."""
 
     def run() -> Any:
+        _check_size(fn, args, kwargs)
         with np.errstate(all="ignore"):
             result = fn(*replace(args, _ones), **replace(kwargs, _ones))
         device = device_of((args, kwargs))
@@ -73,6 +78,23 @@ def probe(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, operands: i
 
     head = [type(x) if type(x) is float else x for x in args[:operands]]
     return remembered((name, head, args[operands:], kwargs), run)
+
+
+def _check_size(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """Refuse a result that broadcasting makes too large, before a stand-in is made for it."""
+    proxies = proxies_in((args, kwargs))
+    axes = itertools.zip_longest(*(x.region.shape[::-1] for x in proxies), fillvalue=1)
+    if math.prod(map(max, axes)) <= MOST_VALUES:
+        return
+
+    def empty(x: Any) -> Any:
+        if not isinstance(x, Proxy):
+            return _ones(x)
+        return torch.empty(x.region.shape, dtype=x.region.storage.dtype, device="meta")
+
+    with contextlib.suppress(TypeError, RuntimeError):  # The real call will say what is wrong.
+        results = leaves(fn(*replace(args, empty), **replace(kwargs, empty)), Tensor)
+        current().check_size(sum(result.numel() for result in results))
 
 
 def remembered(arguments: Any, find: Callable[[], Any]) -> Any:

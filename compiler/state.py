@@ -257,7 +257,8 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
             more, globals_ = _names_in(inner)
             names |= more
             found += globals_
-    return frozenset(names), tuple(dict.fromkeys(found))
+    # Tools that rewrite code, as pytest does to `assert`, use names that no source could.
+    return frozenset(names), tuple(name for name in dict.fromkeys(found) if name.isidentifier())
 
 
 def _walk_module(state: State, module: ModuleType, path: str) -> None:

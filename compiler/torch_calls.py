@@ -103,10 +103,9 @@ def _factory(fill: Callable[..., Any]) -> Callable[..., Any]:
         has_model = call.name.startswith("new_") or call.name.endswith("_like")
         model, rest = (args[:1], args[1:]) if has_model else ((), args)
         rest, kwargs = movement.known((rest, kwargs)) if "full" not in call.name else (rest, kwargs)
-        found = probe(call.name, call.fn, (*model, *rest), kwargs)
-        found = found._replace(
-            device=_device(device, found.device if model else torch.get_default_device())
-        )
+        found = probe(call.name, call.fn, (*model, *rest), kwargs | {"device": "meta"})
+        default = found.device if model else torch.get_default_device()
+        found = found._replace(device=_device(device, default))
         result = arithmetic.zeros(found)
         value = fill(*rest, **kwargs)
         if isinstance(value, Proxy) or value != 0:

@@ -23,6 +23,7 @@ from loopgrad.compiler.resolve import Traffic, Use
 from loopgrad.compiler.state import State, is_library
 
 MOST_STEPS = 3_000_000
+_SLICE = "Use a slice for an axis that the loop passes through whole, such as the channels."
 _MOST_GUESSES = 64
 # Past this many values, running only the side that is taken is worth a trace on each call.
 _MOST_MASKED = 1 << 23
@@ -273,13 +274,26 @@ class Tracer:
         self.iterations[site] += self.lanes
         self._count_step()
 
-    def check_size(self, count: int) -> None:
+    def check_size(self, count: float) -> None:
         if count > MOST_VALUES:
             self.is_too_large = True
             self.refuse(
                 f"the function holds or computes more than the limit of {MOST_VALUES:,} values",
                 "Call it on a part of the batch at a time.",
             )
+
+    def check_iterations(self, count: int) -> None:
+        if count > MOST_VALUES:
+            self.is_too_large = True
+            self.refuse(
+                f"this loop makes {count:,} iterations, and the limit is {MOST_VALUES:,}", _SLICE
+            )
+
+    def check_steps(self, count: float) -> None:
+        if count > MOST_STEPS:
+            self.is_too_large = True
+            cause = f"tracing needs more than the limit of {MOST_STEPS:,} steps, one after another"
+            self.refuse(cause, _SLICE)
 
     def _read(self, view: View, cells: np.ndarray | None, top: Frame) -> np.ndarray:
         storage = view.storage
@@ -334,11 +348,7 @@ class Tracer:
 
     def _count_step(self) -> None:
         self.steps, self.eager_steps = self.steps + 1, self.eager_steps + self.nest.top.size
-        if self.steps > MOST_STEPS:
-            self.refuse(
-                f"tracing has passed the limit of {MOST_STEPS:,} reads, writes and iterations",
-                "Use a slice for an axis that the loop passes through whole, such as the channels.",
-            )
+        self.check_steps(self.steps)
 
     def _input_value(self, position: int) -> Tensor:
         self.steering.setdefault(position, self.site())

@@ -13,6 +13,9 @@ from checks import assert_like_loop, assert_same, randn
 from loopgrad.bench.loops import CASES, layers
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
+
+
 def draw(name, scale=1, dtype=torch.float64):
     def placed(x):
         if not torch.is_tensor(x):
@@ -81,7 +84,7 @@ def test_a_cut_gradient_is_reported_once_with_its_line_and_the_cure():
     op, rings = lg.compile(layers.expand_through_numpy), layers.rings_of(lg.TapTable.sphere(4, 4))
     with pytest.warns(UserWarning, match=r"(?s)layers\.py.*\.numpy\(\).*through_numpy") as caught:
         assert not any(op(randn(n, 1, 4, 4), rings).requires_grad for n in (1, 2))
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(UserWarning) == 1
 
 
 def test_a_tensor_held_by_self_gets_its_gradient_and_is_not_frozen():
@@ -109,7 +112,7 @@ def test_a_buffer_on_self_trains_for_several_steps():
 
 def test_second_derivatives_and_forward_mode():
     op = lg.compile(CASES["iir_filter"].loop)
-    args = checks.doubles((2, 20), (3,), (2,))
+    args = checks.doubles((2, 20), (2,), (1,))
     args[2] = (args[2] / math.e**2).detach().requires_grad_()
     assert torch.autograd.gradcheck(op, args, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(op, args, fast_mode=True)

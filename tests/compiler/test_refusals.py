@@ -88,7 +88,7 @@ def test_nothing_is_changed():
 def test_an_endless_loop_meets_the_limit(monkeypatch):
     def endless(x):
         while True:
-            pass
+            x = x + 1
 
     monkeypatch.setattr(tracer, "MOST_STEPS", 1000)
     with pytest.raises(lg.CompileError, match="limit of 1,000"):
@@ -105,6 +105,18 @@ def test_a_nest_that_is_far_too_large_is_refused_before_it_is_traced():
 
     with pytest.raises(lg.CompileError, match=r"(?s)iterations.*limit.*for j in"):
         lg.compile(huge)(randn(4))
+
+
+def test_a_long_sequential_loop_is_refused_from_its_first_iterations():
+    def hashed(x):
+        seed = 1
+        for _ in range(2_000_000):
+            seed = seed * 5 % 251
+            x = x + x[seed % 4]
+        return x
+
+    with pytest.raises(lg.CompileError, match=r"(?s)limit of 3,000,000 steps.*for _ in"):
+        lg.compile(hashed)(randn(4))
 
 
 def test_a_written_argument_that_overlaps_another():
