@@ -68,7 +68,7 @@ def operand(x: Any, dtype: torch.dtype | None) -> tuple[np.ndarray, Grad, torch.
 
 
 def cast_ids(ids: np.ndarray, given: torch.dtype, wanted: torch.dtype) -> np.ndarray:
-    """The ids of the same values in another dtype. A cut stays on the ids, where it can be undone."""
+    """The same values' ids in another dtype. A cut stays on the ids, where it can be undone."""
     if given == wanted or not ids.any():
         return ids
     tracer = current()

@@ -50,7 +50,8 @@ def compile(fn: Callable[..., Any] | None = None, through_numpy: bool = False) -
         return functools.partial(compile, through_numpy=through_numpy)
     if not callable(fn) or isinstance(fn, type | torch.nn.Module):
         raise TypeError(
-            f"`fn` is a {type(fn).__name__}. Pass a function or a method, such as a layer's `forward`."
+            f"`fn` is a {type(fn).__name__}. Pass a function or a method, such as a layer's "
+            "`forward`."
         )
     return Compiled(fn.py_func if isinstance(fn, Compiled) else fn, through_numpy)
 
@@ -168,7 +169,8 @@ class Compiled:
                 f"line reads it:\n{reader}\nThat is probably slower than the plain function, since "
                 f"this loop is traced one iteration at a time:\n"
                 f"{max(sequential, key=tracer.iterations.__getitem__)}\n"
-                "loopgrad.explain says why. Keep counters and results in tensors, or use torch.where."
+                "loopgrad.explain says why. Keep counters and results in tensors, or use "
+                "torch.where."
             )
 
     def _count_compile(self, variant: _Variant, state: State) -> None:
@@ -184,10 +186,11 @@ class Compiled:
         self._changes[changed] += 1
         if self._changes.total() + 1 == _COMPILES_BEFORE_WARNING:
             ((culprit, _),) = self._changes.most_common(1)
+            name = getattr(self, "__qualname__", self)
             _warn(
-                f"{getattr(self, '__qualname__', self)} has been compiled {_COMPILES_BEFORE_WARNING} "
-                f"times, mostly for a change in {culprit}. Keep shapes fixed, pass a number that "
-                "changes as a tensor, and use torch.where in place of a branch on data."
+                f"{name} has been compiled {_COMPILES_BEFORE_WARNING} times, mostly for a change "
+                f"in {culprit}. Keep shapes fixed, pass a number that changes as a tensor, and "
+                "use torch.where in place of a branch on data."
             )
 
 

@@ -53,9 +53,11 @@ def execute(plan: Plan, state: State) -> Any:
 def as_jax(state: State, position: int) -> jax.Array:
     """An input as a JAX array, with no link to torch's autograd."""
     array = state.arrays[position]
-    return (
-        jnp.from_dlpack(state.value(position).contiguous()) if isinstance(array, Tensor) else array
-    )
+    if not isinstance(array, Tensor):
+        return array
+    value = state.value(position)
+    assert value is not None
+    return jnp.from_dlpack(value.contiguous())
 
 
 def _run_on_jax(plan: Plan, state: State) -> Any:
@@ -92,7 +94,7 @@ def _run_on_torch(plan: Plan, state: State) -> Any:
 
 
 def _is_stale(write: Write, target: Tensor) -> bool:
-    """Whether a buffer's history is an earlier call's, and all that it covers is overwritten unread.
+    """Whether a buffer's history is an earlier call's, and covers only what is overwritten unread.
 
     Eager torch would keep that history, and fail in its second backward.
     """

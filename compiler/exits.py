@@ -1,13 +1,13 @@
 """Turn `continue` and `break` into plain branches, which a mask can then stand in for.
 
-    for x in xs:                      going = True
-        if a: continue                for item in xs:
-        if b: break          ->           if going:
-        rest                                  x = item
-                                              if a: pass
-                                              elif b: going = False
-                                              else: rest
-                                          if going is False: break
+for x in xs:                      going = True
+    if a: continue                for item in xs:
+    if b: break          ->           if going:
+    rest                                  x = item
+                                          if a: pass
+                                          elif b: going = False
+                                          else: rest
+                                      if going is False: break
 """
 
 import ast

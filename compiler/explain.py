@@ -42,7 +42,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     fn = fn.forward if isinstance(fn, torch.nn.Module) else fn
     if isinstance(fn, MethodType):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args = fn.__self__, *args
+        fn = fn.__func__
     plan, state = (fn if isinstance(fn, Compiled) else compile(fn)).plan(args, kwargs)
     if plan.error is not None:
         raise plan.error

@@ -114,7 +114,9 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
             shapes = tuple([x.shape[1:] for x in event.operands])
             detail = None if event.kind is Kind.CONSTANT else event.detail
             own = shapes if event.kind is Kind.BLOCK else ()
-            alike[Op(event.kind, detail, event.site, event.dtype, own), shapes].append((event, start))
+            alike[Op(event.kind, detail, event.site, event.dtype, own), shapes].append(
+                (event, start)
+            )
 
     # Unit 0 is the caller, who reads the outputs.
     is_live = np.zeros(count, bool)
@@ -122,7 +124,8 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
         is_live[_units_in(table, unit_of)] = True
     roots = np.flatnonzero(is_live)
     joined, links = _reachable(alike, np.stack([0 * roots, roots]), unit_of, resolve)
-    reached = csgraph.breadth_first_order(_matrix(*links, count), 0, return_predecessors=False)
+    reads = _matrix(links[0], links[1], count)
+    reached = csgraph.breadth_first_order(reads, 0, return_predecessors=False)
     is_live[reached] = True
 
     batches, constants = defaultdict(list), {}
@@ -188,7 +191,9 @@ def by_common_axes(op: Op, parts: Sequence[Rows]) -> Rows:
         return spread(lean.reshape(count, *lean.shape[len(ragged) :]), (count, *common))
 
     tables = [[*map(rows, (p.ids, *p.operands))] for p in parts]
-    units = [np.repeat(p.units, len(own[0]) // len(p.ids)) for p, own in zip(parts, tables, strict=True)]
+    units = [
+        np.repeat(p.units, len(own[0]) // len(p.ids)) for p, own in zip(parts, tables, strict=True)
+    ]
     ids, *operands = (_stacked(column) for column in zip(*tables, strict=True))
     return Rows(np.concatenate(units), ids, operands)
 
@@ -241,7 +246,7 @@ def _stacked(tables: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _rows_of(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    lean, shape = without_broadcasts(table), (np.count_nonzero(rows), *table.shape[1:])
+    lean, shape = without_broadcasts(table), (int(np.count_nonzero(rows)), *table.shape[1:])
     return spread(lean if len(lean) == 1 else lean[rows], shape)
 
 

@@ -28,21 +28,24 @@ from loopgrad.compiler.trees import leaves, replace
 from loopgrad.interop.torch_internals import buffers_of
 
 # Libraries whose functions give the same result on every call, apart from the names below.
-_PURE = frozenset(
-    ("builtins", "math", "cmath", "itertools", "functools", "operator", "_operator", "_functools",
-     "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "typing", "enum", "copy",
-     "contextlib", "dataclasses", "types", "statistics", "fractions", "numpy", "scipy", "torch", "loopgrad")
-)  # fmt: skip
-_IMPURE = frozenset(
-    ("open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
-     "load", "save", "savez", "savetxt", "loadtxt", "fromfile", "tofile", "manual_seed", "seed", "rvs")
-)  # fmt: skip
+_PURE = frozenset((
+    "builtins", "math", "cmath", "itertools", "functools", "operator", "_operator", "_functools",
+    "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "typing", "enum", "copy",
+    "contextlib", "dataclasses", "types", "statistics", "fractions", "numpy", "scipy", "torch",
+    "loopgrad",
+))  # fmt: skip
+_IMPURE = frozenset((
+    "open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
+    "load", "save", "savez", "savetxt", "loadtxt", "fromfile", "tofile", "manual_seed", "seed",
+    "rvs",
+))  # fmt: skip
 # What may be called while lanes are running, because it changes nothing on the host.
-_READ_ONLY = frozenset(
-    ("range", "len", "int", "float", "bool", "abs", "min", "max", "sum", "round", "divmod", "pow",
-     "zip", "enumerate", "reversed", "sorted", "list", "tuple", "slice", "any", "all", "isinstance",
-     "get", "items", "keys", "values", "index", "count", "item", "tolist", "astype", "reshape", "numel")
-)  # fmt: skip
+_READ_ONLY = frozenset((
+    "range", "len", "int", "float", "bool", "abs", "min", "max", "sum", "round", "divmod", "pow",
+    "zip", "enumerate", "reversed", "sorted", "list", "tuple", "slice", "any", "all", "isinstance",
+    "get", "items", "keys", "values", "index", "count", "item", "tolist", "astype", "reshape",
+    "numel",
+))  # fmt: skip
 _CHANGES_OWNER = frozenset(("append", "extend", "insert", "pop", "add", "setdefault", "reverse"))
 _ON_DATA = frozenset(("len", "abs", "round", "divmod", "pow", "range", "get"))
 _WRITES_ARRAYS = frozenset(("copyto", "put", "place", "putmask", "fill_diagonal", "put_along_axis"))

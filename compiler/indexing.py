@@ -1,5 +1,6 @@
 """`x[index]` and `x[index] = value`."""
 
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -49,8 +50,8 @@ def _is_written(view: View, value: View) -> bool:
     """Whether the value is the target itself, as `x[i] += y` leaves it."""
     if view.storage is not value.storage or view[2:] != value[2:] or not view.storage.writes:
         return False
-    offsets = (x.now() if isinstance(x, Lanes) else x for x in (view.offset, value.offset))
-    return np.array_equal(*offsets)
+    ours, theirs = (x.now() if isinstance(x, Lanes) else x for x in (view.offset, value.offset))
+    return np.array_equal(ours, theirs)
 
 
 def target(x: Proxy, index: tuple[Any, ...], value: Any = None) -> tuple[View, np.ndarray | None]:
@@ -109,10 +110,10 @@ def _select(x: Proxy, index: tuple[Any, ...], taken: list[int]) -> View:
             axis += 1
     shape += view.shape[axis:]
     strides += view.strides[axis:]
-    offset = sum([(i.now() if type(i) is Lanes else i) * stride for i, stride in steps])
+    offset: Any = sum([(i.now() if type(i) is Lanes else i) * stride for i, stride in steps])
     if type(offset) is not int:
         offset = Lanes(offset, current().nest.top, int)
-    return View(view.storage, offset, tuple(shape), tuple(strides), view.access)
+    return View(view.storage, offset, tuple(shape), tuple(strides), view.access, view.detach)
 
 
 def _whole(i: Any) -> Any:
@@ -145,7 +146,7 @@ def _bounds(cut: slice, size: int) -> tuple[Any, int, int]:
     ends = [None if end is None else _whole(end) for end in (cut.start, cut.stop)]
     step = 1 if cut.step is None else operator.index(cut.step)
     if step <= 0 or not any(type(end) is Lanes for end in ends):
-        chosen = range(*slice(*ends, step).indices(size))
+        chosen = range(*slice(ends[0], ends[1], step).indices(size))
         return chosen.start if chosen else 0, len(chosen), chosen.step
     top = current().nest.top
     start, stop = (
@@ -204,7 +205,8 @@ def _take(x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
     rows = [tracer.nest.top.take(part, top).T for part, top in parts]
     try:
         rank = max(row.ndim for row in rows)
-        picked = sum(np.expand_dims(row, tuple(range(row.ndim - 1, rank - 1))) for row in rows).T
+        aligned = [np.expand_dims(row, tuple(range(row.ndim - 1, rank - 1))) for row in rows]
+        picked = functools.reduce(np.add, aligned).T
     except ValueError:
         raise IndexError("the indexing tensors could not be broadcast together") from None
     before, after = (

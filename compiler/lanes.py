@@ -129,7 +129,7 @@ def apply(fn: Callable[..., Any], *args: Any) -> Any:
     return _in_python(fn, args, varying) if result is None else result
 
 
-def _choose(beats: np.ufunc) -> Callable[..., np.ndarray]:
+def _choose(beats: np.ufunc) -> Callable[..., Any]:
     return lambda a, b: np.where(beats(b, a), b, a)
 
 
@@ -157,7 +157,7 @@ def _in_numpy(fn: Any, args: Sequence[Any], varying: list[Lanes]) -> Any:
     """The result, or None unless it is certain to be Python's."""
     top = varying[0].frame.nest.top
     if fn is operator.getitem:
-        return _look_up(*args, top)
+        return _look_up(args[0], args[1], top)
     kinds = [x.kind if isinstance(x, Lanes) else type(x) for x in args]
     if fn is bool and varying[0].items is None:
         return of(varying[0].now() != 0, top, bool)
@@ -232,9 +232,9 @@ def _gathered(results: list[Any], groups: Groups, top: Frame) -> Any:
     is_number = kind in _DTYPES or issubclass(kind, np.integer | np.floating | np.bool_)
     if is_number and (kind is not int or max(map(abs, results)) < 1 << 63):
         return of(np.array(results, _DTYPES.get(kind, kind))[numbers], nest.top, kind)
-    if kind in _CONTAINERS or kind is np.matrix:
-        if not any(leaves(result, Lanes) for result in results):
-            return Lanes(numbers, nest.top, kind, results)
+    is_container = kind in _CONTAINERS or kind is np.matrix
+    if is_container and not any(leaves(result, Lanes) for result in results):
+        return Lanes(numbers, nest.top, kind, results)
     nest.split(np.array([id(result) for result in results])[numbers])
     return first
 

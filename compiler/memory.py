@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from loopgrad.compiler.errors import Site
 from loopgrad.compiler.frames import Frame, Mask
 from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.log import CUT, spread
@@ -55,6 +56,16 @@ class Storage:
             self.watcher(self)
 
 
+@dataclass(eq=False, slots=True)
+class Detach:
+    """One call of `detach`. Its result, and no other view, has the gradient of what it is given."""
+
+    site: Site | None
+    depth: int  # of the frame that made it
+    was_read: bool = False
+    was_given_gradient: bool = False
+
+
 class View(NamedTuple):
     """A tensor: its cells in a storage, counted in elements."""
 
@@ -63,6 +74,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     access: Access = Access.KEEP
+    detach: Detach | None = None  # that this is the result of, or a view of that
 
     @property
     def grad(self) -> Grad:

@@ -66,11 +66,12 @@ def accumulate(view: View, cells: np.ndarray, value: Any) -> None:
         cells.ravel()[order], return_index=True, return_counts=True
     )
     old, own = tracer.read(view, distinct[None])
+    rule = Rule("amax" if dtype is torch.bool else "sum", (-1,), dtype)
     for count in np.unique(counts).tolist():
         (chosen,) = np.nonzero(counts == count)
         added = ids[:, order[starts[chosen, None] + np.arange(count)]]
         terms = np.concatenate([old[:, chosen, None], added], -1)
-        sums = tracer.record(Kind.REDUCE, Rule("sum", (-1,), dtype), [terms], chosen.shape, dtype)
+        sums = tracer.record(Kind.REDUCE, rule, [terms], chosen.shape, dtype)
         tracer.write(view, sums, max(grad, own), distinct[None, chosen])
 
 
@@ -131,7 +132,7 @@ def _apply(moved: _Moved, x: Proxy, fill: Any) -> Any:
     tracer, view, (found, offset, cells, padding) = current(), x.region, moved
     if cells is None:
         offset = view.offset + offset if offset else view.offset
-        return view_of(x, View(view.storage, offset, found.shape, found.strides, view.access))
+        return view_of(x, view._replace(offset=offset, shape=found.shape, strides=found.strides))
     if padding is not None and padding.all():
         ids, grad = np.zeros((tracer.lanes, *found.shape), np.int32), view.grad
     else:
@@ -153,7 +154,7 @@ def pad(x: Proxy, widths: Sequence[int], fill: Any, found: Like) -> Proxy:
     ids, grad = tracer.read(x.region)
     padded = np.full((len(ids), *found.shape), tracer.number(fill, found.dtype)[0])
     inside = [slice(w, w + n) for w, n in zip(widths[::2], ids.shape[::-1], strict=False)]
-    padded[(..., *inside[::-1])] = ids
+    padded[(slice(None),) * (ids.ndim - len(inside)) + tuple(inside[::-1])] = ids
     return wrap(padded, grad, found)
 
 

@@ -65,8 +65,8 @@ class Proxy:
             values = tracer.evaluate(self.region).flatten()
             if isinstance(self, TracedScalar):
                 return lanes.of(values.numpy(), tracer.nest.top, JAX_DTYPES[dtype].type)
-            kind = float if dtype.is_floating_point else bool if dtype is torch.bool else int
-            return lanes.of(values.to(kind).numpy(), tracer.nest.top, kind)  # type: ignore[arg-type]
+            kind: Any = float if dtype.is_floating_point else bool if dtype is torch.bool else int
+            return lanes.of(values.to(kind).numpy(), tracer.nest.top, kind)
 
     def truth(self) -> Any:
         """A bool in each lane."""

@@ -49,7 +49,7 @@ class Reader:
         if len(known) == len(sources) and not self.sizes.padded:
             ends = torch.tensor(numbers, dtype=dtype), torch.zeros(1, dtype=dtype)
             if local.size and (local == local.flat[0]).all():
-                local = local[(..., *[slice(1)] * local.ndim)]
+                local = local.flat[:1].reshape((1,) * local.ndim)
             return Fixed(on_host(torch.cat([ends[0], *known, ends[1]]))[local], dtype), "constants"
         self.needed.update(node for node, _ in sources)
         pick = self.table(local) if self.sizes.padded else plan_read(local)

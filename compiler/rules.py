@@ -59,6 +59,21 @@ def _argsort(x: Array, axis: int, descending: bool) -> Array:
     return jnp.argsort(x, axis, stable=True, descending=descending)
 
 
+def _running_argument(beats: Callable[..., Array], x: Array, axis: int) -> Array:
+    """Where each running extreme stands. The last of equal values wins, and NaN beats them all."""
+
+    def later(a: Any, b: Any) -> Any:
+        wins = jnp.isnan(b[0]) | beats(b[0], a[0])
+        return jnp.where(wins, b[0], a[0]), jnp.where(wins, b[1], a[1])
+
+    places = lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
+    return lax.associative_scan(later, (lax.stop_gradient(x), places), axis=axis % x.ndim)[1]
+
+
+def _running(beats: Callable[..., Array], x: Array, axis: int) -> Array:
+    return jnp.take_along_axis(x, _running_argument(beats, x, axis), axis)
+
+
 def _convolve(x: Array, weight: Array, stride: Any, dilation: Any, groups: int) -> Array:
     return lax.conv_general_dilated(
         x, weight, stride, "VALID", rhs_dilation=dilation, feature_group_count=groups
@@ -97,6 +112,10 @@ IN_JAX: dict[str, Callable[..., Array]] = {
     "sorted": lambda x, axis, descending: jnp.take_along_axis(
         x, _argsort(x, axis, descending), axis
     ),
+    "cummax": functools.partial(_running, jnp.greater_equal),
+    "cummin": functools.partial(_running, jnp.less_equal),
+    "arg_cummax": functools.partial(_running_argument, jnp.greater_equal),
+    "arg_cummin": functools.partial(_running_argument, jnp.less_equal),
     "convolve": _convolve,
 }
 
@@ -110,6 +129,10 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
     "first_min": torch.amin,
     "argsort": lambda x, axis, descending: x.argsort(dim=axis, descending=descending, stable=True),
     "sorted": lambda x, axis, descending: x.sort(axis, descending).values,
+    "cummax": lambda x, axis: x.cummax(axis).values,
+    "cummin": lambda x, axis: x.cummin(axis).values,
+    "arg_cummax": lambda x, axis: x.cummax(axis).indices,
+    "arg_cummin": lambda x, axis: x.cummin(axis).indices,
     "convolve": _convolve_on_host,
 }
 

@@ -161,6 +161,7 @@ def _node(
         ), rows.ids
     is_ragged = rows.counts is not None and (sizes.padded or np.ptp(rows.counts))
     if is_ragged and op.detail.name == "sum":
+        assert rows.counts is not None
         (terms,), counts = rows.operands, rows.counts
         if sizes.padded and not terms.all():
             ends = np.searchsorted(nonzero := np.flatnonzero(terms != ZERO), np.cumsum(counts))

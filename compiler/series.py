@@ -15,16 +15,17 @@ from loopgrad.compiler.lanes import Lanes, apply, is_whole
 from loopgrad.compiler.proxy import Proxy
 from loopgrad.compiler.torch_calls import lift
 
-_TABLES = (list, tuple, np.ndarray, type({}.items()), type({}.keys()), type({}.values()), dict)
+_DICT_VIEWS: tuple[type, ...] = (type({}.items()), type({}.keys()), type({}.values()))
+_TABLES = (list, tuple, np.ndarray, dict, *_DICT_VIEWS)
 
 
 @dataclass(frozen=True)
 class Series:
-    """`count` and the argument of `at` may be `Lanes`. `plain` is what Python would iterate over."""
+    """`count` and the argument of `at` may be `Lanes`. `plain` is what Python iterates over."""
 
     count: Any
     at: Callable[[Any], Any]
-    plain: Callable[[], Iterable[Any]]
+    plain: Callable[[], Any]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.plain())
@@ -40,12 +41,12 @@ def series_of(value: Any) -> Series | None:
         return Series(len(lift(value)), lift(value).__getitem__, lambda: value)
     if isinstance(value, Lanes) and value.items is not None and value.kind is not dict:
         return Series(apply(len, value), value.__getitem__, lambda: value)
-    if type(value) in _TABLES and len(value):
-        if not isinstance(next(iter(value)), Tensor | Proxy) and not callable(next(iter(value))):
-            return Series(
-                len(value), lambda i: apply(operator.getitem, _listed(value), i), lambda: value
-            )
-    return None
+    if type(value) not in _TABLES or not len(value):
+        return None
+    first = next(iter(value))
+    if isinstance(first, Tensor | Proxy) or callable(first):
+        return None
+    return Series(len(value), lambda i: apply(operator.getitem, _listed(value), i), lambda: value)
 
 
 def _listed(value: Any) -> Any:

@@ -48,7 +48,7 @@ class Fixed:
     dtype: torch.dtype | None = None
 
     def __call__(self, values: Values) -> Array:
-        return jnp.asarray(self.array, self.dtype and in_jax(self.dtype))
+        return jnp.asarray(self.array, None if self.dtype is None else in_jax(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Segments:
     """Sums of different lengths. `which` says which sum each term is in."""
 
     terms: Step
-    which: Given | Gather
+    which: Given | Fixed | Gather
     count: int
     length: int
 

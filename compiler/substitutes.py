@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from loopgrad.compiler import arithmetic, extremes, numpy_calls, torch_calls, vocabulary
 from loopgrad.compiler.lanes import Lanes, apply
-from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
+from loopgrad.compiler.proxy import Proxy, TracedFloat
 from loopgrad.compiler.standins import like_proxy, proxies_in
 from loopgrad.compiler.trees import replace
 from loopgrad.interop.torch_internals import without_torch_function
@@ -92,19 +91,9 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def _legacy_tensor(kind: Any, *args: Any) -> Any:
-    """`torch.FloatTensor(2, 3)` or `torch.Tensor([1, 2])`."""
-    legacy = kind is not torch.Tensor
-    dtype, device = (
-        kind.dtype if legacy else torch.get_default_dtype(),
-        "cuda" if legacy and kind.is_cuda else "cpu",
-    )
-    if all(isinstance(arg, numbers.Integral | torch.Size) for arg in args):
-        shape = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
-        return TracedTensor.call("zeros", torch.zeros, (shape,), {"dtype": dtype, "device": device})
-    (data,) = replace(args, torch_calls.lift)
-    return torch_calls.tensor(
-        data, dtype, device, copy=not isinstance(data, TracedTensor | TracedArray)
-    )
+    if kind is torch.Tensor:
+        return torch_calls.legacy_tensor(torch.get_default_dtype(), "cpu", *args)
+    return torch_calls.legacy_tensor(kind.dtype, "cuda" if kind.is_cuda else "cpu", *args)
 
 
 def _table() -> dict[Any, Callable[..., Any]]:
@@ -121,6 +110,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
         type: lambda value: _real_type(value),
         torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
         torch.from_numpy: torch_calls.from_numpy,
+        torch.autograd.Variable: torch_calls.variable,
         **{getattr(math, name): functools.partial(_math, name) for name in _MATH},
         **{fn: functools.partial(numpy_calls.fill, fn) for fn in fills},
         **{fn: functools.partial(numpy_calls.convert, fn) for fn in converters},

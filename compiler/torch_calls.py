@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from loopgrad.compiler import arithmetic, movement, torch_layers, torch_math, vocabulary
+from loopgrad.compiler import (
+    arithmetic,
+    movement,
+    torch_layers,
+    torch_math,
+    torch_scatters,
+    vocabulary,
+)
 from loopgrad.compiler.arithmetic import pointwise
 from loopgrad.compiler.lanes import Lanes
-from loopgrad.compiler.memory import Access, Grad
+from loopgrad.compiler.memory import Access, Detach, Grad
 from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedTensor, is_contiguous
 from loopgrad.compiler.selections import Selection
 from loopgrad.compiler.standins import like_proxy, probe
@@ -40,7 +48,7 @@ _DTYPES = {
 
 
 class Intercept(TorchFunctionMode):
-    """Bring in the calls that have no proxy argument: factories, and ops on the caller's tensors."""
+    """Bring in the calls with no proxy argument: factories, and ops on the caller's tensors."""
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = fn.__name__, kwargs or {}
@@ -180,14 +188,50 @@ def tensor(data: Any, dtype: Any = None, device: Any = None, *, copy: bool = Tru
         return _converted(_detach(None, data), dtype, device, copy=True)
     found = probe("tensor", torch.tensor, (data,), {"dtype": dtype})._replace(device=device)
     # Torch reads tensors in a list as numbers, which cuts their gradient as `.item()` does.
-    numbers = replace(
+    values = replace(
         data, lambda x: TracedArray(vocabulary.leave_torch(x)) if isinstance(x, TracedTensor) else x
     )
-    return movement.nested(numbers, found)
+    return movement.nested(values, found)
+
+
+def legacy_tensor(dtype: torch.dtype, device: Any, *args: Any) -> Any:
+    """`torch.FloatTensor(2, 3)`, `torch.Tensor([1, 2])` or `x.new(2, 3)`."""
+    if all(isinstance(arg, numbers.Integral | torch.Size) for arg in args):
+        shape = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
+        return _call("zeros", torch.zeros, (shape,), {"dtype": dtype, "device": device})
+    (data,) = replace(args, lift)
+    return tensor(data, dtype, device, copy=not isinstance(data, TracedTensor | TracedArray))
+
+
+def variable(data: Any, requires_grad: bool = False) -> Any:
+    """`torch.autograd.Variable` detaches, except as the way back under `through_numpy`."""
+    x = lift(data) if current().through_numpy else _detach(None, lift(data))
+    call = Call("Variable", torch.autograd.Variable, (x,), {})
+    return _requires_grad(call, x) if requires_grad else x
 
 
 def _detach(call: Call | None, x: Any) -> Any:
-    return TracedTensor(x.region._replace(access=Access.CUT), x.device)
+    tracer = current()
+    site = tracer.site()
+    view = x.region._replace(access=Access.CUT, detach=Detach(site, tracer.nest.top.depth))
+    if site not in tracer.choices.detached_apart:
+        return TracedTensor(view, x.device)
+
+    def refuse(_: Any = None) -> None:
+        tracer.refuse(
+            "a detached tensor is given a gradient, and the tensor whose memory it shares is in "
+            "use too",
+            "Write to a clone of the detached tensor.",
+            site,
+        )
+
+    if type(view.storage.origin) is int:  # It is the caller's.
+        refuse()
+    ids, grad = tracer.read(view)
+    view.storage.watcher = refuse
+    return TracedTensor(
+        tracer.new(ids, x.dtype, grad, probe("clone", torch.clone, (x,), {}).strides), x.device
+    )
 
 
 def _numpy(call: Call | None, x: Any, *, force: bool = False) -> TracedArray:
@@ -222,16 +266,16 @@ def _like(name: str) -> Callable[..., Any]:
 
 def _pad(call: Call, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     if mode == "constant" and min(pad := movement.known(pad), default=0) >= 0:
-        return movement.pad(input, pad, value or 0, call._replace(args=(input, pad), kwargs={}).result())
+        return movement.pad(
+            input, pad, value or 0, call._replace(args=(input, pad), kwargs={}).result()
+        )
     return movement.move(call.name, call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
 
 
 def _unfold(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The method is a view. The function copies, and takes floats only."""
-    numbers = (
-        np.float64 if getattr(call.fn, "__module__", "") == "torch.nn.functional" else np.int32
-    )
-    return movement.move(f"unfold {numbers}", call.fn, x, *args, numbers=numbers, **kwargs)
+    kind = np.float64 if getattr(call.fn, "__module__", "") == "torch.nn.functional" else np.int32
+    return movement.move(f"unfold {kind}", call.fn, x, *args, numbers=kind, **kwargs)
 
 
 def _view(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -285,6 +329,7 @@ _FILLS = {
 HANDLERS: Handlers = {
     **vocabulary.SHARED,
     **torch_math.HANDLERS,
+    **torch_scatters.HANDLERS,
     **torch_layers.HANDLERS,
     **dict.fromkeys(_MOVERS, vocabulary.mover),
     **dict.fromkeys(
@@ -322,6 +367,7 @@ HANDLERS: Handlers = {
     "new_tensor": lambda call, x, data, dtype=None, device=None: tensor(
         data, dtype or x.dtype, device or x.device
     ),
+    "new": lambda call, x, *args: legacy_tensor(x.dtype, x.device, *args),
     "detach": _detach,
     "data": _detach,
     "numpy": _numpy,

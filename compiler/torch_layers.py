@@ -34,6 +34,11 @@ def _hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
     )
 
 
+def _glu(input: Any, dim: int = -1) -> Any:
+    value, gate = input.chunk(2, dim)
+    return value * gate.sigmoid()
+
+
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     product = input @ weight.t()
     return product if bias is None else product + bias
@@ -50,6 +55,14 @@ def _layer_norm(
     axes = tuple(range(-len(normalized_shape), 0))
     centred = input - input.mean(axes, True)
     return _affine(centred * ((centred * centred).mean(axes, True) + eps).rsqrt(), weight, bias)
+
+
+def _group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    groups = input.reshape(len(input), num_groups, math.prod(input.shape[1:]) // num_groups)
+    normed = _layer_norm(groups, groups.shape[-1:], eps=eps).reshape(input.shape)
+    return _affine(normed, weight, bias, input.ndim - 2)
 
 
 def _batch_norm(
@@ -95,7 +108,9 @@ def _loss(each: Callable[..., Any]) -> Callable[..., Any]:
 
 def _smooth_l1(input: Any, target: Any, beta: float = 1.0) -> Any:
     size = abs(input - target)
-    return (0.5 * (input - target) ** 2 / beta).where(size < beta, size - 0.5 * beta) if beta else size
+    return (
+        (0.5 * (input - target) ** 2 / beta).where(size < beta, size - 0.5 * beta) if beta else size
+    )
 
 
 def _binary_cross_entropy(input: Any, target: Any) -> Any:
@@ -304,7 +319,11 @@ _COMPOUNDS: dict[str, Callable[..., Any]] = {
     "softsign": lambda input: input / (1 + abs(input)),
     "hardtanh": _hardtanh,
     "relu6": lambda input: _hardtanh(input, 0, 6),
+    "hardsigmoid": lambda input: _hardtanh(input + 3, 0, 6) / 6,
+    "hardswish": lambda input: input * _hardtanh(input + 3, 0, 6) / 6,
+    "glu": _glu,
     "linear": _linear,
+    "group_norm": _group_norm,
     "layer_norm": _layer_norm,
     "batch_norm": _batch_norm,
     "normalize": _normalize,
@@ -324,7 +343,7 @@ _COMPOUNDS: dict[str, Callable[..., Any]] = {
     "gru_cell": _gru_cell,
     **{f"rnn_{name}_cell": _rnn_cell(name) for name in ("tanh", "relu")},
 }
-_BY_RANK = {
+_BY_RANK: Handlers = {
     "conv": _convolution,
     "max_pool": _max_pool,
     "avg_pool": _avg_pool,

@@ -1,4 +1,4 @@
-"""Torch's arithmetic that NumPy does not share: norms, sorting, scatters and compound ops.
+"""Torch's arithmetic that NumPy does not share: norms, sorting and compound ops.
 
 A `compound` is written with other traced operations, so it needs no rule of its own.
 """
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler import arithmetic, indexing, movement, vocabulary
+from loopgrad.compiler import arithmetic, movement, vocabulary
 from loopgrad.compiler.arithmetic import pointwise, shaped, wide
 from loopgrad.compiler.proxy import Proxy, TracedTensor
-from loopgrad.compiler.standins import like_proxy, numbered
+from loopgrad.compiler.standins import like_proxy
 from loopgrad.compiler.vocabulary import Call, Handlers, with_in_place
 
 
@@ -44,6 +44,10 @@ def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
     return handler
 
 
+def _named(function: str, values_and_indices: Any) -> Any:
+    return getattr(torch.return_types, function)(values_and_indices)
+
+
 def _extreme(which: str) -> Callable[..., Any]:
     def handler(
         call: Call, input: Any, dim: Any = None, keepdim: bool = False, *,
@@ -56,7 +60,7 @@ def _extreme(which: str) -> Callable[..., Any]:
             return arithmetic.reduce(f"a{which}", found, input, None)
         values = arithmetic.reduce(f"first_{which}", found[0], input, dim)
         indices = arithmetic.reduce(f"arg{which}", found[1], input, dim, input.dtype)
-        return getattr(torch.return_types, which)((values, indices))
+        return _named(which, (values, indices))
 
     return handler
 
@@ -108,7 +112,7 @@ def _sorted(x: Any, dim: int, descending: bool) -> tuple[Any, Any]:
 def _sort(call: Call, input: Any, dim: int = -1, descending: Any = False, stable: Any = 0) -> Any:
     call.result()
     values, indices = _sorted(input, dim, descending)
-    return indices if call.name == "argsort" else torch.return_types.sort((values, indices))
+    return indices if call.name == "argsort" else _named("sort", (values, indices))
 
 
 def _topk(
@@ -119,7 +123,7 @@ def _topk(
     if not sorted:
         call.refuse(" with sorted=False, which leaves the order open")
     parts = _sorted(input, dim, largest)
-    return torch.return_types.topk([x.narrow(dim, 0, k).clone() if x.ndim else x for x in parts])
+    return _named("topk", [x.narrow(dim, 0, k).clone() if x.ndim else x for x in parts])
 
 
 def _median(call: Call, input: Any, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -137,7 +141,15 @@ def _median(call: Call, input: Any, dim: int | None = None, keepdim: bool = Fals
         shared = x.where(is_tied, 0.0).sum() / is_tied.sum()
         return (median.detach() + (shared - shared.detach())).where(shared.isfinite(), median)
     index = indices.select(axis, middle).where(last == last, x.argmax(axis))
-    return torch.return_types.median([y.reshape(found[0].shape) for y in (median, index)])
+    return _named("median", [y.reshape(found[0].shape) for y in (median, index)])
+
+
+def _running_extreme(call: Call, input: Any, dim: int) -> Any:
+    values, indices = call.result()
+    if not input.ndim or 0 in input.shape:
+        return _named(call.name, (input.clone(), arithmetic.zeros(indices)))
+    where = arithmetic.block(f"arg_{call.name}", indices, input, static=(dim,), compute=input.dtype)
+    return _named(call.name, (arithmetic.block(call.name, values, input, static=(dim,)), where))
 
 
 def _cross(input: Any, other: Any, dim: int | None = None) -> Any:
@@ -157,48 +169,6 @@ def _nan_to_num(
     return x.where(x != -math.inf, -largest if neginf is None else neginf)
 
 
-def _scatter(adds: bool) -> Callable[..., Any]:
-    def handler(
-        call: Call, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None
-    ) -> Any:
-        known, src = movement.known(index), value if src is None else src
-        call._replace(args=(x, dim, known, src), kwargs={}).result()
-        result = x if call.name.endswith("_") else x.clone()
-        stand_in, _, origin = numbered(result)
-        cells = stand_in.gather(dim, known).numpy().astype(np.intp) - origin
-        if isinstance(src, Proxy) and src.ndim and cells.size:
-            src = src[tuple(slice(n) for n in cells.shape or (1,))]
-        if cells.size and adds:
-            movement.accumulate(result.region, cells, src)
-        elif cells.size:
-            movement.assign(result.region, src, cells[None])
-        return result
-
-    return handler
-
-
-def _along(dim: int, x: Any, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * (dim % x.ndim), index.reshape(-1))
-
-
-def _index_add(call: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
-    known = movement.known(index)
-    call._replace(args=(x, dim, known, source), kwargs={}).result()
-    result = x if call.name.endswith("_") else x.clone()
-    whole = result if x.ndim else result[None]
-    view, cells = indexing.target(whole, _along(dim, whole, known))
-    assert cells is not None
-    movement.accumulate(view, cells[0], source if alpha == 1 else source * alpha)
-    return result
-
-
-def _index_select(call: Call, input: Any, dim: int, index: Any) -> Any:
-    if not input.ndim or index.ndim != 1:
-        return vocabulary.mover(call, input, dim, index)
-    arithmetic.require("less", index, 0, IndexError("index out of range in self"))
-    return input[_along(dim, input, index)].contiguous()
-
-
 def _lerp(input: Any, end: Any, weight: Any) -> Any:
     return input + weight * (end - input)
 
@@ -207,6 +177,13 @@ def _addmm(input: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     if not input.dtype.is_floating_point:
         alpha, beta = int(alpha), int(beta)
     return alpha * (a @ b) + beta * input if beta else alpha * (a @ b)
+
+
+def _kron(input: Any, other: Any) -> Any:
+    rank = max(input.ndim, other.ndim)
+    left, right = ((1,) * (rank - x.ndim) + tuple(x.shape) for x in (input, other))
+    outer = input.reshape([m for n in left for m in (n, 1)])
+    return outer * other.reshape([m for n in right for m in (1, n)])
 
 
 def _cdist(x1: Any, x2: Any, p: float = 2, compute_mode: Any = None) -> Any:
@@ -219,6 +196,7 @@ _COMPOUNDS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": vector_norm,
     "dist": lambda input, other, p=2: vector_norm(input - other, p),
     "cdist": _cdist,
+    "kron": _kron,
     "cross": _cross,
     "linalg_cross": functools.partial(_cross, dim=-1),
     "trace": lambda input: input.diagonal().sum(),
@@ -239,10 +217,7 @@ HANDLERS: Handlers = {
     **{name: vocabulary.along_axis(name) for name in ("softmax", "log_softmax")},
     **{name: _extreme(name) for name in ("max", "min")},
     **dict.fromkeys(("sort", "argsort"), _sort),
-    **dict.fromkeys(("scatter", "scatter_"), _scatter(adds=False)),
-    **dict.fromkeys(("scatter_add", "scatter_add_"), _scatter(adds=True)),
-    **dict.fromkeys(("index_add", "index_add_"), _index_add),
-    "index_select": _index_select,
+    **dict.fromkeys(("cummax", "cummin"), _running_extreme),
     "topk": _topk,
     "median": _median,
     "nan_to_num": with_in_place(_nan_to_num),

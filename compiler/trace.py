@@ -85,6 +85,8 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
     template, proxies = make_template((result, changes), state, start)
     for proxy in proxies:
         proxy.region.storage.note_use()
+        if proxy.region.detach is not None:
+            tracer.note_read(proxy.region.detach)
         if proxy.region.storage.bypassed and tracer.masked:
             raise Unmasked(tracer.last_masked())
     return Trace(tracer, template, proxies, error)
@@ -135,7 +137,7 @@ def _random_states() -> bytes:
 
 
 def _comes_from_tracing(error: Exception) -> bool:
-    """Whether the loop itself might not have raised this: a proxy did not pass for the real thing."""
+    """Whether this may have been raised only because a proxy did not pass for the real thing."""
     modules = [
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     ]

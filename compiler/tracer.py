@@ -18,7 +18,7 @@ from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
 from loopgrad.compiler.host import Host
 from loopgrad.compiler.log import MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
-from loopgrad.compiler.memory import Access, Grad, Storage, View
+from loopgrad.compiler.memory import Access, Detach, Grad, Storage, View
 from loopgrad.compiler.resolve import Traffic, Use
 from loopgrad.compiler.state import State, is_library
 
@@ -59,6 +59,7 @@ class Choices:
     carried: dict[Hashable, Grad] = field(default_factory=dict)  # storages that lanes pass on
     ragged: set[Hashable] = field(default_factory=set)  # where operands have many shapes
     branching: set[Site | None] = field(default_factory=set)  # where a mask will not do
+    detached_apart: set[Site | None] = field(default_factory=set)  # where `detach` must copy
     probes: dict[Any, Any] = field(default_factory=dict)  # for `standins`
 
     def copy(self) -> "Choices":
@@ -118,9 +119,9 @@ class Tracer:
     def last_masked(self) -> Site:
         return next(reversed(self.masked))
 
-    def refuse(self, cause: str, cure: str) -> NoReturn:
+    def refuse(self, cause: str, cure: str, site: Site | None = None) -> NoReturn:
         self.nest.unmask()
-        self.failure = self.failure or refusal(cause, self.site(), cure)
+        self.failure = self.failure or refusal(cause, site or self.site(), cure)
         raise self.failure
 
     def cuts_gradients(self) -> bool:
@@ -138,10 +139,19 @@ class Tracer:
                 view = view._replace(access=Access.CUT)
             elif storage.bypassed:
                 self.refuse(*self.BYPASS)
+        elif view.detach is not None and not self.cuts_gradients():
+            self.note_read(view.detach)
         ids = self._read(view, cells, top)
         if view.grad is Grad.LIVE and self.is_masked(storage):
             ids = self._select("gate", ids, self.number(1, storage.dtype)[0], storage.dtype)
         return ids, view.grad
+
+    def note_read(self, detach: Detach) -> None:
+        """A detached view cannot hold a gradient of its own, so the next attempt makes a copy."""
+        detach.was_read = True
+        if detach.was_given_gradient:
+            self.choices.detached_apart.add(detach.site)
+            raise Restart
 
     def is_masked(self, storage: Storage) -> bool:
         """Whether a storage comes from outside the side of an `if` that is running."""
@@ -160,6 +170,10 @@ class Tracer:
             storage.copies += copy.copies
             copy.is_stale, copy.copies = True, []
         self._count_access(view, cells)
+        if view.detach is not None and grad is Grad.LIVE and storage.dtype.is_floating_point:
+            view.detach.was_given_gradient = True
+            if view.detach.was_read and view.detach.depth < top.depth:  # by a later lane, perhaps
+                self.note_read(view.detach)
         if view.access is Access.CUT or (view.access is Access.KEEP and self.cuts_gradients()):
             storage.bypassed |= storage.grad is Grad.LIVE
             ids, grad = memory.seen_through(Access.CUT, ids), min(grad, Grad.CUT)
@@ -248,7 +262,9 @@ class Tracer:
             self.inputs[position] = memory.allocate(
                 ids,
                 about.strides,
-                lambda cells: Storage(cells, root, about.dtype, grad, position, None, about.is_leaf),
+                lambda cells: Storage(
+                    cells, root, about.dtype, grad, position, None, about.is_leaf
+                ),
             )
         return self.inputs[position]
 

@@ -164,7 +164,7 @@ def leave_torch(x: Proxy) -> Any:
     """The view through which NumPy or Python sees a tensor: with its gradient, or cut from it."""
     tracer = current()
     if tracer.through_numpy and not tracer.cuts_gradients():
-        return x.region._replace(access=Access.RESTORE)
+        return x.region._replace(access=Access.RESTORE, detach=None)
     if x.region.grad is not Grad.NONE and not tracer.cuts_gradients():
         tracer.cuts[tracer.site(), x.region.storage] = None
     return x.region._replace(access=Access.CUT)

@@ -36,7 +36,7 @@ class Window:
 
 
 def find_window(values: np.ndarray, weights: np.ndarray) -> Window | None:
-    """Both tables are (sums, terms). Channels are the axes along which the weights stay the same."""
+    """Both tables are (sums, terms). Channels are the axes along which the weights repeat."""
     factors, _ = factor(weights[:, 0])
     taps, sizes = values.shape[1], [size for size, _ in factors]
     arranged = sorted(range(len(factors)), key=lambda i: factors[i][1] != 0)
@@ -65,7 +65,7 @@ def find_window(values: np.ndarray, weights: np.ndarray) -> Window | None:
 
 
 def _slides(grid: np.ndarray, axis: int, tap_from_end: int = 1) -> bool:
-    """Whether one step along an axis of positions reads what one step along an axis of taps does."""
+    """Whether a step along an axis of positions reads what a step along an axis of taps does."""
     pair = np.moveaxis(grid, (axis, -tap_from_end), (0, 1))
     return np.array_equal(pair[1:, :-1], pair[:-1, 1:])
 

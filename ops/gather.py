@@ -32,7 +32,8 @@ class Inverse:
 class Gather:
     """Which of `sources` elements each output reads. A linear form on the last axis.
 
-    `index` is flat and in range, or -1 for a zero. Tables compare by content, so equal ones share their kernels.
+    `index` is flat and in range, or -1 for a zero. Tables compare by content, so equal ones
+    share their kernels.
     """
 
     slots = 2
@@ -93,7 +94,7 @@ class RowGather:
         return jax.vmap(lambda y: self.gather.solve(slot, [y], blocked), 1, 1)(x)
 
 
-def take(x: Array, index: np.ndarray) -> Array:
+def take(x: Array, index: np.ndarray | Array) -> Array:
     """`x[..., index]` for an index that is known to be in range."""
     return x.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

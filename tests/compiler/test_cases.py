@@ -12,7 +12,6 @@ import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn
 from loopgrad.bench.loops import CASES, layers
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
 
 
@@ -20,7 +19,11 @@ def draw(name, scale=1, dtype=torch.float64):
     def placed(x):
         if not torch.is_tensor(x):
             return x
-        return x.to(checks.DEVICE, dtype).requires_grad_() if x.is_floating_point() else x.to(checks.DEVICE)
+        return (
+            x.to(checks.DEVICE, dtype).requires_grad_()
+            if x.is_floating_point()
+            else x.to(checks.DEVICE)
+        )
 
     return [placed(x) for x in CASES[name].inputs(scale)]
 
@@ -44,7 +47,14 @@ def test_large_slices_of_many_shapes(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["forward_splat", "glimpses", "superpixel_mean", "roi_max_pool", "zbuffer_render", "voxel_mean"],
+    [
+        "forward_splat",
+        "glimpses",
+        "superpixel_mean",
+        "roi_max_pool",
+        "zbuffer_render",
+        "voxel_mean",
+    ],
 )
 def test_new_indices_rarely_compile_again(name):
     op = lg.compile(CASES[name].loop)

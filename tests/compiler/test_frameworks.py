@@ -39,7 +39,7 @@ def through_arithmetic(x):
     out = np.zeros_like(a)
     for i in range(len(a)):
         out[i] = np.tanh(a[i] - a.mean(axis=0)) * np.linalg.norm(a[i]) + np.clip(a[i], 0, None)
-    return torch.as_tensor(out).to(x.device)
+    return torch.autograd.Variable(torch.as_tensor(out).to(x.device))
 
 
 @pytest.mark.parametrize(

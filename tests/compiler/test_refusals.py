@@ -46,6 +46,12 @@ def has_no_rule(x):
     return torch.linalg.matrix_exp(x.view(2, 2))
 
 
+def gives_a_detached_view_a_gradient(x):
+    base, view = (y := x * 2), y.detach()
+    view[0] = x[1]
+    return view, base.detach()
+
+
 def turns_complex(x):
     return x * 1j
 
@@ -62,7 +68,14 @@ def is_too_large(x):
     "fn",
     [
         *(opens_a_file, prints, reads_the_clock, draws_in_torch, draws_in_numpy, draws_in_python),
-        *(drops_out, has_no_rule, turns_complex, calls_an_op, is_too_large),
+        *(
+            drops_out,
+            has_no_rule,
+            gives_a_detached_view_a_gradient,
+            turns_complex,
+            calls_an_op,
+            is_too_large,
+        ),
     ],
 )
 def test_the_error_shows_the_line(fn, tmp_path, monkeypatch):

@@ -37,6 +37,40 @@ def shared_factor_in_a_skipped_lane(x):
 
 
 @loop
+def written_for_an_early_torch(x):
+    out = torch.autograd.Variable(x.data.new(N, 2).zero_())
+    for i in range(N):
+        out[i, 0] = x[i] * torch.autograd.Variable(x[i])
+        out[i, 1] = x[i] * x.new([2, 3])[i % 2]
+    return out
+
+
+@loop
+def detached_tensor_that_is_given_a_gradient(x):
+    levels = (x * 2).detach()
+    for i in range(1, N):
+        levels[i] = levels[i - 1] * 0.5 + x[i]
+    return levels
+
+
+@loop
+def statistics_kept_through_data(x):
+    mean = x.new_zeros(4)
+    for i in range(N):
+        mean.data[i % 4] += x[i]
+    return mean * x[:4]
+
+
+@loop
+def running_extremes_and_indexed_writes(x):
+    rows, picks = [], torch.tensor([3, 1, 3], device=x.device)
+    for i in range(N - 5):
+        row = x[i : i + 5].cummax(0).values.index_fill(0, picks[1:2], x[i + 5])
+        rows.append(row.index_put((picks,), x[i : i + 3], accumulate=True))
+    return torch.stack(rows)
+
+
+@loop
 def last_write_wins_across_statements(x):
     out, slot = x.new_zeros(12), x.detach().abs().long()
     for i in range(N):
@@ -159,7 +193,7 @@ def branch_counts_in_python(x):
 def branch_chooses_a_tensor_that_is_then_written(x):
     a, b = x * 1, x * 2
     for i in range(8):
-        if x[i] > 0:
+        if x[i] > 0:  # noqa: SIM108
             chosen = a
         else:
             chosen = b

@@ -18,7 +18,7 @@ def per_pixel_filter(feat: Tensor, kernels: Tensor) -> Tensor:
     for s in range(b):
         for y in range(h):
             for x in range(w):
-                total = 0
+                total: Any = 0
                 for dy in range(-half, half + 1):
                     for dx in range(-half, half + 1):
                         if y + dy < 0 or y + dy >= h or x + dx < 0 or x + dx >= w:
@@ -74,7 +74,8 @@ def bilateral_filter(img: Tensor, sigma_range: Tensor, radius: int, sigma_space:
     out = img.clone()
     for i in range(H):
         for j in range(W):
-            num, den = 0.0, 0.0
+            num: Any = 0.0
+            den: Any = 0.0
             for p in range(max(0, i - radius), min(H, i + radius + 1)):
                 for q in range(max(0, j - radius), min(W, j + radius + 1)):
                     diff = img[p, q] - img[i, j]

@@ -89,7 +89,7 @@ def message_passing_inputs(n: int) -> tuple[Any, ...]:
 
 def graph_attention(nodes: Tensor, query: Tensor, neighbours: list[list[int]]) -> Tensor:
     """Let each node of a fixed graph attend to its neighbours."""
-    rows = []
+    rows: list[Any] = []
     for node, near in enumerate(neighbours):
         scores = [F.leaky_relu(query @ torch.cat([nodes[node], nodes[other]])) for other in near]
         weights = torch.softmax(torch.stack(scores), 0)
