@@ -1,6 +1,8 @@
 """The `loopgrad` command."""
 
 import argparse
+import contextlib
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -30,20 +32,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     bench.add_argument("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
     bench.add_argument("--json", type=_writable, metavar="FILE", help="also save the results")
-    bench.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    compiling = bench.add_mutually_exclusive_group()
+    compiling.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    compiling.add_argument(
+        "--compile-loops",
+        type=_seconds,
+        default=0,
+        metavar="SECONDS",
+        help="also try torch.compile on each eager loop, for at most this long",
+    )
     options = parser.parse_args(argv)
     if options.command == "doctor":
         return 0 if doctor.examine() else 1
     names = list(dict.fromkeys(name for group in options.names for name in group))
-    return _bench(names or list(WORKLOADS), options.device, options.json, not options.eager_only)
+    return _bench(names or list(WORKLOADS), options)
 
 
-def _bench(names: list[str], device: torch.device, file: Path | None, compiled: bool) -> int:
-    rows = []
+def _bench(names: list[str], options: argparse.Namespace) -> int:
+    device, file, rows = options.device, options.json, []
     for count, name in enumerate(names, 1):
         print(f"[{count}/{len(names)}] {name}", file=sys.stderr, flush=True)
+        compile_s = options.compile_loops if WORKLOADS[name].is_loop else math.inf
         try:
-            rows.append(measure_in_new_process(name, device, compiled))
+            rows.append(
+                measure_in_new_process(name, device, 0 if options.eager_only else compile_s)
+            )
         except Disagreement as error:
             print(f"{name} was not timed: {error}", file=sys.stderr)
     if rows:
@@ -61,6 +74,13 @@ def _workloads(text: str) -> list[str]:
             f"there is no workload {text!r}; choose from {', '.join(WORKLOADS)}"
         )
     return names
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 86_400:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is no time limit; pass up to 86400 seconds")
 
 
 def _device(text: str) -> torch.device:

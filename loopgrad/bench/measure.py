@@ -1,30 +1,32 @@
 """Check one workload's forms against each other, then time them."""
 
+import _thread
+import contextlib
+import math
 import multiprocessing
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from loopgrad.bench.memory import peak_bytes
-from loopgrad.bench.workloads import WORKLOADS, Form, Workload
+from loopgrad.bench.steps import Batch, Stepper, draw
+from loopgrad.bench.workloads import WORKLOADS, Workload
 
 OURS = "loopgrad"
 
 _COMPILED = ", compiled"
-_ROUNDS = 9
+_ROUNDS, _FEWEST_ROUNDS, _SECONDS_PER_FORM = 9, 3, 8
 _FEWEST_STEPS = 3
-_SECONDS_PER_TURN = 0.1
+_SECONDS_PER_TURN, _MOST_SECONDS_PER_TURN = 0.1, 1.5
 
 # Relative to the largest entry. Wide enough for float32 sums in another order.
 _TOLERANCE = 1e-3
-
-Step = Callable[[], list[Tensor]]
 
 
 class Disagreement(Exception):
@@ -49,80 +51,94 @@ class Row:
     forms: dict[str, Timing]
 
 
-def measure_in_new_process(name: str, device: torch.device, compiled: bool) -> Row:
+def measure_in_new_process(name: str, device: torch.device, compile_s: float) -> Row:
     """Measure a workload where no other has warmed a cache or shaped the heap."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_named, name, device, compiled).result()
+        return pool.submit(_measure_named, name, device, compile_s).result()
 
 
-def _measure_named(name: str, device: torch.device, compiled: bool) -> Row:
+def _measure_named(name: str, device: torch.device, compile_s: float) -> Row:
     torch.backends.cudnn.allow_tf32 = False  # Every form computes in float32.
-    return measure(WORKLOADS[name], device, compiled)
+    return measure(WORKLOADS[name], device, compile_s)
 
 
-def measure(workload: Workload, device: torch.device, compiled: bool) -> Row:
-    """Measure every form of a workload, with their rounds interleaved."""
-    torch.manual_seed(0)
-    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in workload.shapes]
+def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
+    """Measure every form of a workload, with their rounds interleaved.
+
+    Each torch form also runs under `torch.compile`, if that needs less than `compile_s` seconds.
+    """
+    first, *batches = draw(workload, device)
     ours, peers = workload.forms(device)
-    with torch.no_grad():
-        cotangent = torch.randn_like(next(iter(peers.values()))(*inputs))
-    forms = {OURS: ours, **peers}
-    if compiled and workload.compile_peers:
-        forms |= {name + _COMPILED: torch.compile(form) for name, form in peers.items()}
-    steps: dict[str, Step] = {
-        name: partial(_step, form, inputs, cotangent) for name, form in forms.items()
-    }
-
-    first_calls = _check(steps)
-    rounds: dict[str, list[float]] = {name: [] for name in first_calls}
-    for _ in range(_ROUNDS):
-        for name, times in rounds.items():
-            times.append(_fastest(steps[name]))
-    timings = {
-        name: Timing(first_calls[name], times, peak_bytes(steps[name], device, name == OURS))
-        for name, times in rounds.items()
-    }
-    return Row(workload.name, workload.shapes, timings)
-
-
-def _step(form: Form, inputs: list[Tensor], cotangent: Tensor) -> list[Tensor]:
-    output = form(*inputs)
-    gradients = torch.autograd.grad(output, inputs, cotangent)
-    if output.is_cuda:
-        torch.cuda.synchronize(output.device)
-    return [output, *gradients]
-
-
-def _check(steps: dict[str, Step]) -> dict[str, float]:
-    """Compare each form's values and gradients with ours. Returns the first calls' seconds."""
-    seconds: dict[str, float] = {}
-    for name, step in steps.items():
-        start = time.perf_counter()
+    steps = {name: Stepper(form, batches) for name, form in {OURS: ours, **peers}.items()}
+    first_calls: dict[str, float] = {}
+    first_calls[OURS], results = _first_call(steps[OURS], first)
+    for name in peers:
+        first_calls[name], theirs = _first_call(steps[name], first)
+        _compare(results, theirs, name)
+    for plain, form in peers.items() if compile_s and workload.compile_peers else ():
+        name, step = plain + _COMPILED, Stepper(torch.compile(form), batches)
         try:
-            results = step()
-        except RuntimeError as error:
-            if not name.endswith(_COMPILED):
-                raise
-            # As on a machine without a C++ compiler.
+            with _time_limit(compile_s):
+                first_calls[name], theirs = _first_call(step, first)
+                for _ in batches:  # New data may compile again.
+                    step()
+        except (RuntimeError, TimeoutError) as error:  # as on a machine without a C++ compiler
             print(f"  {name} is left out: {str(error).splitlines()[0]}", file=sys.stderr)
             continue
-        seconds[name] = time.perf_counter() - start
-        if name == OURS:
-            ours = results
-        for i, (got, want) in enumerate(zip(ours, results, strict=True)):
-            error_bound = _TOLERANCE * want.detach().abs().max().item()
-            if got.shape != want.shape or not torch.allclose(got, want, 0, error_bound):
-                what = f"gradient of input {i - 1}" if i else "output"
-                raise Disagreement(f"the {what} differs between {OURS} and {name}")
-    return seconds
+        _compare(results, theirs, name)
+        steps[name] = step
+
+    timings = {
+        name: Timing(first_calls[name], times, peak_bytes(steps[name], device, name == OURS))
+        for name, times in _rounds(steps).items()
+    }
+    return Row(workload.name, [tuple(x.shape) for x in first if torch.is_tensor(x)], timings)
 
 
-def _fastest(step: Step) -> float:
-    times: list[float] = []
-    end = time.perf_counter() + _SECONDS_PER_TURN
-    while len(times) < _FEWEST_STEPS or time.perf_counter() < end:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
+def _first_call(step: Stepper, batch: Batch) -> tuple[float, dict[str, Tensor]]:
+    start = time.perf_counter()
+    results = step.run(batch)
+    return time.perf_counter() - start, results
+
+
+def _compare(ours: dict[str, Tensor], theirs: dict[str, Tensor], name: str) -> None:
+    for what, want in theirs.items():
+        got, error_bound = ours[what], _TOLERANCE * want.detach().abs().max().item()
+        if got.shape != want.shape or not torch.allclose(got, want, 0, error_bound):
+            raise Disagreement(f"the {what} differs between {OURS} and {name}")
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Stop the block as Ctrl-C would, which `torch.compile` does not swallow."""
+    timer, start = threading.Timer(seconds, _thread.interrupt_main), time.perf_counter()
+    try:
+        if math.isfinite(seconds):
+            timer.start()
+        yield
+    except KeyboardInterrupt:
+        if time.perf_counter() - start < seconds:
+            raise
+        raise TimeoutError(f"it was not ready in {seconds:g} s") from None
+    finally:
+        timer.cancel()
+
+
+def _rounds(steps: dict[str, Stepper]) -> dict[str, list[float]]:
+    rounds: dict[str, list[float]] = {name: [] for name in steps}
+    end = time.perf_counter() + _SECONDS_PER_FORM * len(steps)
+    for done in range(_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() > end:
+            break
+        for name, times in rounds.items():
+            times.append(_fastest(steps[name]))
+    return rounds
+
+
+def _fastest(step: Stepper) -> float:
+    times = [step()]
+    while sum(times) < (
+        _MOST_SECONDS_PER_TURN if len(times) < _FEWEST_STEPS else _SECONDS_PER_TURN
+    ):
+        times.append(step())
     return min(times)

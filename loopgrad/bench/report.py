@@ -35,7 +35,7 @@ def save(results: dict[str, Any], file: Path) -> None:
 def show(results: dict[str, Any]) -> None:
     """Print every form beside ours, then our ratio to the fastest of them."""
     details = _table(["workload", "form"], ["step, ms", "ratio", "first call, s", "peak, MB"])
-    summary = _table(["workload", "fastest torch form"], ["ratio", "spread"])
+    summary = _table(["workload", "fastest other form"], ["ratio", "spread"])
     for row in results["workloads"]:
         ours = _step_s(row["forms"][OURS]["rounds_s"])
         for name, form in row["forms"].items():

@@ -1,8 +1,9 @@
 """What the benchmark runs. To add a row, add a `Workload` to the list at the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,15 @@ from torch import Tensor
 
 from loopgrad import functional as ops
 from loopgrad.bench import peers
+from loopgrad.bench.loops import CASES, layers
+from loopgrad.compiler.compiled import compile
 from loopgrad.interop.bridge import from_jax
 from loopgrad.ops.taps import TapTable
 
-Form = Callable[..., Tensor]
+Form = Callable[..., Any]  # gives a tensor, or a tuple of them
 Forms = tuple[Form, dict[str, Form]]
+
+_LOOP_SCALE = 4
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,15 @@ class Workload:
     """One row of the benchmark."""
 
     name: str
-    shapes: list[tuple[int, ...]]  # of the float32 inputs, which all get gradients
-    forms: Callable[[torch.device], Forms]  # ours, and the torch forms by name
+    inputs: Callable[[], Sequence[Any]]  # new arguments, whose float tensors get gradients
+    forms: Callable[[torch.device], Forms]  # ours, and the others by name
     compile_peers: bool = True
+    is_loop: bool = False  # Its peer is an eager loop, and each step has new data.
+
+
+def normal(*shapes: tuple[int, ...]) -> Callable[[], list[Tensor]]:
+    """Inputs that are float32 noise."""
+    return lambda: [torch.randn(shape) for shape in shapes]
 
 
 def _tiling(device: torch.device) -> Forms:
@@ -67,16 +78,62 @@ def _overhead(device: torch.device) -> Forms:
     return from_jax(lambda x: 2 * x), {"bare Function": peers.BareDouble.apply}
 
 
+def _layer_expand(device: torch.device) -> Forms:
+    taps = TapTable.sphere(60, 60)
+    loop = compile(layers.expand_through_numpy, through_numpy=True)
+    return partial(loop, rings=layers.rings_of(taps)), {
+        "lg.expand_patches": partial(ops.expand_patches, taps=taps)
+    }
+
+
+def _layer_local_conv(device: torch.device) -> Forms:
+    layer = layers.Propagation()
+    forward = compile(layer.forward)
+
+    def loop(x: Tensor, kernels: Tensor) -> Tensor:
+        layer.features = F.pad(x, (1, 1, 1, 1))
+        return forward(kernels, *x.shape)
+
+    return loop, {"lg.local_conv": ops.local_conv}
+
+
+def _layer_tiling(device: torch.device) -> Forms:
+    layer = layers.Tiles(torch.zeros(16, 5, 120, 160, device=device), 8)
+    return compile(layer.forward), {"lg.depth_to_space": partial(ops.depth_to_space, block=8)}
+
+
+def _loop(name: str) -> Workload:
+    loop, inputs = CASES[name]
+    return Workload(
+        f"loop_{name}",
+        partial(inputs, _LOOP_SCALE),
+        lambda device: (compile(loop), {"eager loop": loop}),
+        is_loop=True,
+    )
+
+
+_IMAGES = 32, 21, 60, 60
+_FEATURES = 1, 256, 24, 24
+
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        Workload("tiling", [(64, 320, 15, 20)], _tiling),
-        Workload("expand", [(32, 21, 60, 60)], _expand),
-        Workload("table_conv", [(32, 21, 60, 60), (40, 21, 3, 3)], _table_conv),
-        Workload("local_conv_k3", [(1, 256, 24, 24), (1, 576, 3, 3)], _local_conv),
-        Workload("local_conv_k9", [(1, 256, 24, 24), (1, 576, 9, 9)], _local_conv),
-        Workload("local_conv_k5", [(8, 64, 64, 64), (8, 4096, 5, 5)], _local_conv),
-        Workload("kde", [(50_000,), (256,)], _kde),
-        Workload("overhead", [(8,)], _overhead, compile_peers=False),
+        Workload("tiling", normal((64, 320, 15, 20)), _tiling),
+        Workload("expand", normal(_IMAGES), _expand),
+        Workload("table_conv", normal(_IMAGES, (40, 21, 3, 3)), _table_conv),
+        Workload("local_conv_k3", normal(_FEATURES, (1, 576, 3, 3)), _local_conv),
+        Workload("local_conv_k9", normal(_FEATURES, (1, 576, 9, 9)), _local_conv),
+        Workload("local_conv_k5", normal((8, 64, 64, 64), (8, 4096, 5, 5)), _local_conv),
+        Workload("kde", normal((50_000,), (256,)), _kde),
+        Workload("overhead", normal((8,)), _overhead, compile_peers=False),
+        Workload("layer_expand", normal(_IMAGES), _layer_expand, compile_peers=False),
+        Workload(
+            "layer_local_conv",
+            normal(_FEATURES, (1, 576, 3, 3)),
+            _layer_local_conv,
+            compile_peers=False,
+        ),
+        Workload("layer_tiling", normal((16, 320, 15, 20)), _layer_tiling, compile_peers=False),
+        *map(_loop, CASES),
     ]
 }

@@ -1,6 +1,9 @@
 import dataclasses
+import itertools
 import json
+import math
 import sys
+import time
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ import torch
 import checks
 from loopgrad import cli, doctor
 from loopgrad.bench import measure, memory, report
-from loopgrad.bench.workloads import WORKLOADS, Workload
+from loopgrad.bench.workloads import WORKLOADS, Workload, normal
 
 
 @pytest.fixture(autouse=True)
@@ -17,16 +20,25 @@ def _short_rounds(monkeypatch):
     monkeypatch.setattr(measure, "_SECONDS_PER_TURN", 0)
 
 
-def against_square(ours):
-    return Workload("square", [(5,)], lambda device: (ours, {"square": torch.square}))
+def against_square(ours, **options):
+    return Workload(
+        "square", normal((5,)), lambda device: (ours, {"square": torch.square}), **options
+    )
 
 
-@pytest.mark.parametrize("name", [n for n in WORKLOADS if n not in ("local_conv_k5", "overhead")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("tiling", "expand", "table_conv", "local_conv_k3", "local_conv_k9", "kde"),
+        *("layer_expand", "layer_local_conv", "layer_tiling", "loop_glimpses", "loop_viterbi"),
+    ],
+)
 def test_the_forms_of_a_workload_agree(name):
     workload = WORKLOADS[name]
-    first, *rest = workload.shapes
-    small = dataclasses.replace(workload, shapes=[(min(2, first[0]), *first[1:]), *rest])
-    row = measure.measure(small, checks.DEVICE, compiled=False)
+    first, *rest = workload.inputs()
+    if name in ("tiling", "expand", "table_conv", "kde", "layer_expand"):
+        workload = dataclasses.replace(workload, inputs=lambda: [first[:2], *rest])
+    row = measure.measure(workload, checks.DEVICE, compile_s=0)
     assert len(row.forms) > 1
     assert all(len(form.rounds_s) == 2 for form in row.forms.values())
 
@@ -37,12 +49,35 @@ def test_the_forms_of_a_workload_agree(name):
 )
 def test_a_wrong_form_is_not_timed(ours, what):
     with pytest.raises(measure.Disagreement, match=what):
-        measure.measure(against_square(ours), checks.DEVICE, compiled=False)
+        measure.measure(against_square(ours), checks.DEVICE, compile_s=0)
 
 
 def test_torch_forms_also_run_compiled():
-    row = measure.measure(against_square(lambda x: x * x), checks.DEVICE, compiled=True)
+    row = measure.measure(against_square(lambda x: x * x), checks.DEVICE, compile_s=math.inf)
     assert list(row.forms) == ["loopgrad", "square", "square, compiled"]
+
+
+def test_a_compile_that_takes_too_long_is_left_out(monkeypatch, capsys):
+    def never_ready(x):
+        while True:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(torch, "compile", lambda form: never_ready)
+    row = measure.measure(against_square(lambda x: x * x), checks.DEVICE, compile_s=0.1)
+    assert list(row.forms) == ["loopgrad", "square"]
+    assert "not ready in 0.1 s" in capsys.readouterr().err
+
+
+def test_a_loop_never_gets_the_same_data_twice_running():
+    seen = []
+
+    def square(x):
+        seen.append(x.tolist())
+        return x * x
+
+    measure.measure(against_square(square, is_loop=True), checks.DEVICE, compile_s=0)
+    assert seen.count(seen[0]) == 1
+    assert all(a != b for a, b in itertools.pairwise(seen))
 
 
 def test_the_ratio_is_to_the_fastest_form():
@@ -78,6 +113,7 @@ def test_the_command_prints_and_saves(tmp_path, capsys):
     ("arguments", "message"),
     [
         (["tilling"], "no workload 'tilling'; choose from tiling"),
+        (["--compile-loops", "nan"], "'nan' is no time limit"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),
         (["--json", "no/such/folder.json"], "cannot write 'no/such/folder.json'"),
     ],

@@ -1,0 +1,71 @@
+"""A workload's data, and one step of a form on it."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopgrad.bench.workloads import Form, Workload
+
+Batch = list[Any]
+
+_LOOP_BATCHES = 8
+
+
+def draw(workload: Workload, device: torch.device) -> list[Batch]:
+    """The arguments for the check, and then those of the timed steps.
+
+    A loop gets new tensors on each step, as in training, so that no cached trace flatters it.
+    """
+    torch.manual_seed(0)
+    first = [_placed(x, device) for x in workload.inputs()]
+    if not workload.is_loop:
+        return [first, first]
+    later = (zip(first, workload.inputs(), strict=True) for _ in range(_LOOP_BATCHES))
+    return [
+        first,
+        *([_placed(y, device) if torch.is_tensor(y) else x for x, y in pairs] for pairs in later),
+    ]
+
+
+def _placed(value: Any, device: torch.device) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(device).requires_grad_(value.is_floating_point())
+
+
+class Stepper:
+    """Runs a form forward and backward."""
+
+    def __init__(self, form: Form, batches: Sequence[Batch]) -> None:
+        self._form, self._batches = form, itertools.cycle(batches)
+        self._cotangents: list[Tensor] = []
+
+    def run(self, batch: Batch) -> dict[str, Tensor]:
+        """The outputs and the gradients, by name."""
+        result = self._form(*batch)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        self._cotangents = self._cotangents or [_cotangent(y) for y in outputs]
+        leaves = {i: x for i, x in enumerate(batch) if isinstance(x, Tensor) and x.requires_grad}
+        gradients = torch.autograd.grad(
+            outputs, list(leaves.values()), self._cotangents, materialize_grads=True
+        )
+        if outputs[0].is_cuda:
+            torch.cuda.synchronize(outputs[0].device)
+        named = {f"output {i}": y for i, y in enumerate(outputs)}
+        return named | {f"gradient of input {i}": g for i, g in zip(leaves, gradients, strict=True)}
+
+    def __call__(self) -> float:
+        """The seconds of a step on the next batch."""
+        batch, start = next(self._batches), time.perf_counter()
+        self.run(batch)
+        return time.perf_counter() - start
+
+
+def _cotangent(output: Tensor) -> Tensor:
+    """The same for every form."""
+    generator = torch.Generator(output.device).manual_seed(0)
+    return torch.randn(output.shape, generator=generator, dtype=output.dtype, device=output.device)
