@@ -117,4 +117,5 @@ def _table() -> dict[Any, Callable[..., Any]]:
     }
 
 
-_SUBSTITUTES = {id(fn): substitute for fn, substitute in _table().items()}
+REPLACED = _table()
+_SUBSTITUTES = {id(fn): substitute for fn, substitute in REPLACED.items()}

@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import pkgutil
+import runpy
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -12,13 +13,14 @@ from sybil import Sybil
 from sybil.parsers.markdown import PythonCodeBlockParser
 
 import loopgrad
+from checks import run_source
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_docstrings():
     names = [m.name for m in pkgutil.walk_packages(loopgrad.__path__, "loopgrad.")]
-    for package in ("loopgrad.ops", "loopgrad.interop"):
+    for package in ("loopgrad.ops", "loopgrad.interop", "loopgrad.compiler"):
         path = importlib.import_module(package).__path__
         names += [m.name for m in pkgutil.walk_packages(path, f"{package}.")]
     known = {"jnp": jnp, "torch": torch, "np": importlib.import_module("numpy")}
@@ -30,9 +32,15 @@ def test_docstrings():
     assert sum(result.attempted for result in results) > 15
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/interop.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/compile.md", "docs/ops.md", "docs/interop.md"])
 def test_pages(page):
     examples = list(Sybil([PythonCodeBlockParser()]).parse(ROOT / page))
     assert examples
+    namespace = {"__name__": "page"}
     for example in examples:
-        example.evaluate()
+        run_source(str(example.parsed), namespace)
+
+
+def test_the_list_of_operations_is_current():
+    script = runpy.run_path(ROOT / "docs/list_operations.py")
+    assert script["PAGE"].read_text() == script["page"](), "run python docs/list_operations.py"

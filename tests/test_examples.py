@@ -1,11 +1,13 @@
 import re
+import runpy
 import socket
 import sys
 from pathlib import Path
 
 import pytest
 
-from checks import run_python
+import loopgrad as lg
+from checks import assert_same, randn, run_python
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -25,3 +27,20 @@ def test_the_demo_learns_under_torchrun(tmp_path):
     assert float(accuracy) > 75
     assert "plain torch" in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demos_loop_is_the_same_layer():
+    demo = runpy.run_path(EXAMPLES / "spherical_mnist.py")
+    taps, x = lg.TapTable.sphere(6, 8), randn(4, 5, 6, 8)
+    loop, layer = (
+        kind(5, 2, taps, device=x.device) for kind in (demo["LoopTableConv"], lg.nn.TableConv2d)
+    )
+    loop.load_state_dict(layer.state_dict())
+    assert_same(loop, layer, x)
+
+
+@pytest.mark.parametrize("name", ["tiling_layer", "per_position_kernels"])
+def test_an_example_learns(name, capsys):
+    runpy.run_path(EXAMPLES / f"{name}.py")["main"]()
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert last < first / 2

@@ -1,0 +1,69 @@
+"""Write `operations.md` from the compiler's tables of handlers."""
+
+import math
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from loopgrad.compiler import numpy_calls, substitutes, torch_calls
+from loopgrad.compiler.vocabulary import ALIASES, Handlers
+
+PAGE = Path(__file__).with_name("operations.md")
+
+_HEAD = """\
+# Operations in a compiled loop
+
+<!-- Written by docs/list_operations.py. -->
+
+[`lg.compile`](compile.md) traces these with their gradients, along with Python's operators,
+indexing, `abs`, `sum`, `max`, `min`, `float` and `int`. Elementwise arithmetic also has its
+in-place forms, such as `add_`. A layer works if its `forward` calls only these, as `nn.Linear`,
+`nn.Conv2d` and `nn.LSTMCell` do. An option that is not supported raises `CompileError`, as do
+`out=`, dropout while training, and random numbers.
+
+Any other torch or NumPy function runs on the host while the loop is traced, provided that no
+gradient passes through it. So `torch.arange`, `nonzero`, `unique` and `np.searchsorted` work, but
+new values in their arguments are [traced again](compile.md#control-from-data).
+"""
+
+
+def _handled(handlers: Handlers) -> set[str]:
+    targets = {name: ALIASES.get(name, name) for name in {*handlers, *ALIASES}}
+    return {name for name, target in targets.items() if target in handlers}
+
+
+def _in(names: Iterable[str], *owners: object) -> set[str]:
+    return {name for name in names if any(hasattr(owner, name) for owner in owners)}
+
+
+def _replaced(module: object) -> set[str]:
+    replaced = substitutes.REPLACED
+    return {fn.__name__ for fn in replaced if getattr(module, fn.__name__, None) is fn}
+
+
+def page() -> str:
+    """The text of the page."""
+    in_torch, in_numpy = _handled(torch_calls.HANDLERS), _handled(numpy_calls.HANDLERS)
+    layers = _in((name.replace("log_sigmoid", "logsigmoid") for name in in_torch), F)
+    plain = _in(in_torch, torch, torch.Tensor) - (layers - _in(layers, torch.Tensor))
+    linalg = {name.removeprefix("linalg_") for name in in_torch if name.startswith("linalg_")}
+    sections = {
+        "`torch` and tensor methods": plain | _replaced(torch),
+        "`torch.nn.functional`": layers,
+        "`torch.linalg`": linalg,
+        "NumPy and array methods": _in(in_numpy, np, np.ndarray, np.linalg, np.lib.stride_tricks)
+        | _replaced(np),
+        "`math`, on traced floats": _replaced(math),
+    }
+    return _HEAD + "".join(
+        f"\n## {title}\n\n{textwrap.fill(', '.join(f'`{name}`' for name in sorted(names)), 100)}\n"
+        for title, names in sections.items()
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
