@@ -24,7 +24,7 @@ from loopgrad.compiler.state import State, capture
 from loopgrad.compiler.trace import Trace, trace
 from loopgrad.compiler.tracer import Choices, is_tracing
 from loopgrad.compiler.trees import leaves
-from loopgrad.interop.bridge import pickled_name
+from loopgrad.interop.naming import pickled_name
 from loopgrad.interop.torch_internals import outside_transforms
 
 _MOST_VARIANTS = 32

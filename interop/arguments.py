@@ -1,6 +1,5 @@
 """Bring a call's tensors to one device, and name the argument that cannot cross the bridge."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.interop.naming import leaf_names
 from loopgrad.interop.specs import JAX_DTYPES
 
 _NARROWED = {torch.float64: torch.float32, torch.complex128: torch.complex64}
@@ -29,12 +29,12 @@ def from_numpy(array: np.ndarray, tensors: list[Tensor]) -> Tensor:
 
 def check_arguments(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """Raise for the first argument that the bridge cannot take."""
-    named = _named_leaves(fn, args, kwargs)
+    named = dict(zip(leaf_names(fn, args, kwargs), jax.tree.leaves((args, kwargs)), strict=True))
     tensors = {name: leaf for name, leaf in named.items() if isinstance(leaf, Tensor)}
     device = common_device(list(tensors.values()))
     for name, leaf in named.items():
         if isinstance(leaf, Tensor):
-            _check_tensor(name, leaf)
+            check_tensor(name, leaf)
             if leaf.device != device and (leaf.ndim or not leaf.is_cpu):
                 other = next(other for other, t in tensors.items() if t.device == device)
                 raise ValueError(
@@ -50,7 +50,8 @@ def check_arguments(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
             _check_static(name, leaf)
 
 
-def _check_tensor(name: str, tensor: Tensor) -> None:
+def check_tensor(name: str, tensor: Tensor) -> None:
+    """Raise unless the tensor is dense, and of a dtype that can cross."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"`{name}` is a {kind} tensor. Pass a dense one, as from .to_dense().")
@@ -66,15 +67,3 @@ def _check_static(name: str, value: Any) -> None:
             f"`{name}` is a {type(value).__name__}, which is neither a tensor nor hashable. "
             "Pass a dict, a tuple or a frozen dataclass, or register the class as a JAX pytree."
         ) from None
-
-
-def _named_leaves(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    try:
-        named = dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):  # It has no signature, or will itself reject these arguments.
-        named = {"args": args, **kwargs}
-    return {
-        name + jax.tree_util.keystr(path): leaf
-        for name, value in named.items()
-        for path, leaf in jax.tree.leaves_with_path(value)
-    }

@@ -1,7 +1,6 @@
 """`from_jax`: a JAX function as a torch op."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from loopgrad.interop.entry import call_with_tensors
 from loopgrad.interop.graph_op import is_observed
+from loopgrad.interop.naming import pickled_name
 from loopgrad.interop.torch_internals import (
     in_forward_mode,
     in_func_transform,
@@ -63,15 +63,6 @@ class _Op:
 
     def __repr__(self) -> str:
         return f"from_jax({self._fn!r})"
-
-
-def pickled_name(op: Any) -> str | None:
-    """As a decorator an op has taken its function's name, so pickle can find only the op by it."""
-    name = getattr(op, "__qualname__", "")
-    found: Any = sys.modules.get(op.__module__)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return name if found is op else None
 
 
 def is_transformed() -> bool:

@@ -36,6 +36,9 @@ capsule_to_tensor = torch._C._from_dlpack
 # `is_grads_batched` and `jacobian(vectorize=True)` use an older vmap that ignores vmap rules.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
+# Whether the running backward pass was given `retain_graph`.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
 # Tensors that stand in for others, and have no values to read.
 is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 is_fake = fake_tensor.is_fake
@@ -97,3 +100,31 @@ def over_legacy_batch(
 def buffers_of(layer: torch.nn.Module) -> dict[str, Any]:
     """A layer's own table of buffers. `setattr` would take nothing there but a real tensor."""
     return layer._buffers
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor, or any view of it, has been changed in place."""
+    return tensor._version
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version stays that of `tensor`, and which holds none of its memory."""
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    return witness
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold one of any layout. The public getters want it coalesced."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]

@@ -13,6 +13,7 @@ from loopgrad.functional import (
     table_conv,
 )
 from loopgrad.interop import process as _process
+from loopgrad.interop.foreign import foreign
 from loopgrad.ops.taps import TapTable
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from loopgrad.compiler.compiled import compile
     from loopgrad.compiler.explain import explain
     from loopgrad.interop.bridge import from_jax
+    from loopgrad.interop.saved import saved_activations
+    from loopgrad.interop.tape import from_tensorflow
 
 __all__ = [
     "CompileError",
@@ -28,10 +31,13 @@ __all__ = [
     "depth_to_space",
     "expand_patches",
     "explain",
+    "foreign",
     "from_jax",
+    "from_tensorflow",
     "kde",
     "local_conv",
     "nn",
+    "saved_activations",
     "space_to_depth",
     "table_conv",
 ]
@@ -43,6 +49,8 @@ _NEED_TORCH = {
     "compile": "loopgrad.compiler.compiled",
     "explain": "loopgrad.compiler.explain",
     "from_jax": "loopgrad.interop.bridge",
+    "from_tensorflow": "loopgrad.interop.tape",
+    "saved_activations": "loopgrad.interop.saved",
 }
 
 _process.prepare()

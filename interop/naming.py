@@ -1,0 +1,35 @@
+"""The names by which errors and pickles refer to a user's function and its arguments."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def name_of(fn: Any) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def pickled_name(op: Any) -> str | None:
+    """As a decorator an op has taken its function's name, so pickle can find only the op by it."""
+    name = getattr(op, "__qualname__", "")
+    found: Any = sys.modules.get(op.__module__)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is op else None
+
+
+def leaf_names(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:
+    """A name for each leaf of `(args, kwargs)`, in the order of `jax.tree.leaves`."""
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):  # It has no signature.
+        names = []
+    names += [f"args[{i}]" for i in range(len(names), len(args))]
+    return [
+        (own.key if group.idx else names[own.idx]) + jax.tree_util.keystr(tuple(rest))
+        for (group, own, *rest), _ in jax.tree.leaves_with_path((args, kwargs))
+    ]

@@ -1,0 +1,220 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import checks
+import loopgrad as lg
+from checks import randn
+from loopgrad.bench.resnet import resnet18
+from loopgrad.interop import codecs
+
+NAMES = ["int8", "int4", "int2", "bfloat16"]
+
+
+class Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, anchor, *tensors):
+        ctx.save_for_backward(*tensors)
+        return anchor.clone()
+
+
+class Copies:
+    def encode(self, tensor):
+        return {"values": tensor.cpu().numpy().copy(), "device": tensor.device}
+
+    def decode(self, packed):
+        return torch.from_numpy(packed["values"]).to(packed["device"])
+
+
+def saved(codec, *tensors):
+    """The tensors as backward would see them, and the store."""
+    with lg.saved_activations(codec) as store:
+        y = Keep.apply(randn(), *tensors)
+    return y.grad_fn.saved_tensors, store
+
+
+def activation(*shape, dtype=torch.float32):
+    return randn(*shape, dtype=dtype) + 0
+
+
+def gradient(model, loss):
+    parts = torch.autograd.grad(loss, list(model.parameters()))
+    return torch.cat([part.flatten() for part in parts]).double()
+
+
+def agreement(model, loss, codec):
+    """The cosine of the gradient to the exact one, for the same random numbers."""
+    torch.manual_seed(1)
+    exact = loss()
+    torch.manual_seed(1)
+    with lg.saved_activations(codec):
+        lossy = loss()
+    assert torch.equal(lossy, exact)
+    return F.cosine_similarity(gradient(model, lossy), gradient(model, exact), 0)
+
+
+@given(
+    st.sampled_from([(1,), (1031,), (3, 700), (5, 9, 64)]),
+    st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
+    st.sampled_from(["int8", "bfloat16"]),
+    st.sampled_from(
+        [
+            lambda x: x,
+            lambda x: x.transpose(0, -1),
+            lambda x: x[..., 1:],
+            lambda x: x[..., ::2],
+            lambda x: x.expand(3, *x.shape),
+            lambda x: x.flatten().unfold(0, 1 + x.numel() // 2, 7),
+        ]
+    ),
+)
+def test_any_shape_dtype_and_layout(shape, dtype, codec, view):
+    x = view(activation(*shape, dtype=dtype))
+    (back,), _ = saved(codec, x)
+    torch.testing.assert_close(back, x, rtol=0, atol=0.06)
+
+
+@pytest.mark.parametrize("codec", NAMES)
+def test_what_survives_exactly(codec):
+    layer, x = nn.Linear(64, 64, device=checks.DEVICE), activation(2000)
+    index = torch.randint(-300, 300, (2000,), device=x.device)
+    exact = layer.weight.T, layer.weight.half(), x > 0, index, index << 40, x[:9], x.cfloat()
+    torch.testing.assert_close(saved(codec, *exact)[0], exact, rtol=0, atol=0)
+    x[[3, 700, 1999]] = torch.tensor([torch.nan, torch.inf, -torch.inf], device=x.device)
+    (back,), _ = saved(codec, x)
+    for test in (torch.isnan, torch.isposinf, torch.isneginf):
+        assert torch.equal(test(back), test(x))
+
+
+def test_a_tensor_is_stored_once_however_it_is_viewed():
+    x = activation(64, 512)
+    back, store = saved("int4", x, x, x.T, x.view(-1))
+    assert store.original_bytes == x.nbytes
+    assert 7 < store.original_bytes / store.stored_bytes < 8
+    assert torch.equal(back[0].T, back[2])
+
+
+def test_tensors_that_share_memory_are_not_confused():
+    x = activation(64, 64, 2)
+    views = x[:32], x[32:], x[..., 0], x[..., 0].T, x[..., 1], x.view(-1)[:4096]
+    for codec in ("int8", Copies()):
+        torch.testing.assert_close(saved(codec, *views)[0], views, rtol=0, atol=0.06)
+
+
+def test_a_buffer_that_is_refilled_is_stored_again():
+    x = activation(2048)
+    with lg.saved_activations("int8"):
+        first = Keep.apply(randn(), x)
+        second = Keep.apply(randn(), x.neg_())
+    torch.testing.assert_close(second.grad_fn.saved_tensors[0], x, rtol=0, atol=0.06)
+    with pytest.raises(RuntimeError, match="inplace"):
+        _ = first.grad_fn.saved_tensors
+
+
+@pytest.mark.parametrize("codec", [*NAMES, Copies()])
+def test_the_original_is_released(codec):
+    x = activation(64, 512)
+    storage = weakref.ref(x.untyped_storage())
+    with lg.saved_activations(codec):
+        loss = x.sin().sum()
+    del x
+    gc.collect()
+    assert storage() is None
+    assert loss.grad_fn is not None
+
+
+@pytest.mark.parametrize("changed", [0, 1, 2])
+def test_a_change_in_place_is_detected(changed):
+    tensors = activation(64, 64), activation(64, 64)[0], nn.Parameter(randn(64, 64))
+    with lg.saved_activations("int8"):
+        loss = (tensors[0].sin() + tensors[1].sin() + tensors[2].sin()).sum()
+    with torch.no_grad():
+        tensors[changed][0] += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("codec", "cosine"),
+    [("int8", 0.9995), ("int4", 0.98), ("int2", 0.7), ("bfloat16", 0.9999), (Copies(), 1 - 1e-9)],
+)
+def test_resnet(codec, cosine):
+    model, x = resnet18().to(checks.DEVICE), randn(4, 3, 64, 64).detach()
+    labels = torch.arange(4, device=x.device)
+    assert agreement(model, lambda: F.cross_entropy(model(x), labels), codec) > cosine
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_transformer(dropout, is_mixed):
+    model = nn.TransformerEncoderLayer(64, 4, 128, dropout, batch_first=True, device=checks.DEVICE)
+    x, target = randn(2, 16, 128, 64).detach()
+    mask = nn.Transformer.generate_square_subsequent_mask(128, x.device)
+
+    def loss():
+        with torch.autocast(x.device.type, torch.bfloat16, is_mixed):
+            return F.mse_loss(model(x, mask), target)
+
+    assert agreement(model, loss, "int8") > 0.999
+
+
+def test_loopgrads_own_ops_and_a_second_derivative():
+    model = lg.nn.TableConv2d(2, 3, lg.TapTable.sphere(16, 16), device=checks.DEVICE)
+    x = activation(4, 2, 16, 16)
+
+    def penalty():
+        (slope,) = torch.autograd.grad(model(x).tanh().sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    with lg.saved_activations("int8"):
+        lossy = penalty()
+    assert F.cosine_similarity(gradient(model, lossy), gradient(model, penalty()), 0) > 0.999
+
+
+def test_sizes_that_keep_changing_share_kernels(monkeypatch):
+    monkeypatch.setattr(codecs, "_MOST_EXACT_SIZES", 0)
+    tensors = [activation(n) for n in range(66_000, 80_000, 1500)]
+    results = [saved("int8", x) for x in tensors]
+    assert len({store.stored_bytes for _, store in results}) == 1
+    torch.testing.assert_close([back for (back,), _ in results], tensors, rtol=0, atol=0.06)
+
+
+def test_a_codec_of_ones_own_is_counted():
+    _, store = saved(Copies(), activation(8, 8))
+    assert store.original_bytes == store.stored_bytes == 256
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (torch.flatten, r"shape \(64,\).* shape \(8, 8\)"),
+        (torch.Tensor.half, r"torch\.float16.* torch\.float32"),
+        (torch.Tensor.tolist, "a list"),
+    ],
+)
+def test_a_codec_that_returns_something_else_is_named(spoil, message):
+    class Spoilt(Copies):
+        def decode(self, packed):
+            return spoil(super().decode(packed))
+
+    with pytest.raises(ValueError, match=f"`Spoilt.decode` returned .*{message}"):
+        saved(Spoilt(), activation(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("codec", "error", "message"),
+    [
+        ("int3", ValueError, "`codec` is 'int3'. Choose from 'int8'"),
+        (torch.int8, TypeError, "`codec` is torch.int8"),
+        (Copies, TypeError, "Pass an instance"),
+    ],
+)
+def test_bad_codecs(codec, error, message):
+    with pytest.raises(error, match=message):
+        lg.saved_activations(codec)
