@@ -33,8 +33,8 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifeq ($(HAS_CARD),0)
 	$(BIN)/pip install --quiet '$(TORCH)+cpu' 2>/dev/null || $(BIN)/pip install '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev,examples]'
+	$(BIN)/pip install --quiet --editable '.[dev,examples,tensorflow]'
 else
-	$(BIN)/pip install '$(TORCH)' --editable '.[dev,examples,cuda]'
+	$(BIN)/pip install '$(TORCH)' --editable '.[dev,examples,tensorflow,cuda]'
 endif
 	touch $@

@@ -84,7 +84,9 @@ class Lossless:
         else:
             least, greatest = map(int, torch.aminmax(tensor))
             dtypes = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-            fits = (d for d in dtypes if torch.iinfo(d).min <= least <= greatest <= torch.iinfo(d).max)
+            fits = (
+                d for d in dtypes if torch.iinfo(d).min <= least <= greatest <= torch.iinfo(d).max
+            )
             part = tensor.to(next(fits))
         return _Packed((part,), len(tensor), tensor.dtype)
 

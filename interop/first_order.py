@@ -102,7 +102,9 @@ class _Backward(torch.autograd.Function):
     def forward(job: _Job, wanted: tuple[bool, ...], _: Tensor, *cotangents: Any) -> Any:
         assert job.pullback is not None
         given = [None if g is None else g.detach().to_dense() for g in cotangents]
-        return tuple(g for g, needs in zip(job.pullback(given, wanted), wanted, strict=True) if needs)
+        return tuple(
+            g for g, needs in zip(job.pullback(given, wanted), wanted, strict=True) if needs
+        )
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -25,7 +25,7 @@ def is_parameter(tensor: Tensor) -> bool:
 
 
 def bytes_of(packed: Any, seen: frozenset[int] = frozenset()) -> int:
-    """The bytes of the tensors, arrays and byte strings in a value, its items and its attributes."""
+    """The bytes of the tensors, arrays and byte strings in a value, its items and attributes."""
     if isinstance(packed, Tensor):
         return sum(part.nbytes for part in sparse_parts(packed))
     if isinstance(packed, bytes | bytearray):

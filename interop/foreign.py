@@ -28,7 +28,9 @@ def foreign(fn: Callable[..., Any], vjp: Vjp) -> Callable[..., Any]:
     if not callable(fn):
         raise TypeError(f"`fn` is a {type(fn).__name__}. Pass the function, not its result.")
     if not callable(vjp) and not (isinstance(vjp, str) and vjp == "numeric"):
-        raise ValueError(f'`vjp` is {vjp!r}. Pass a function `vjp(cotangent, *args)`, or "numeric".')
+        raise ValueError(
+            f'`vjp` is {vjp!r}. Pass a function `vjp(cotangent, *args)`, or "numeric".'
+        )
     return _Foreign(fn, vjp)
 
 

@@ -1,6 +1,5 @@
 """Call a NumPy function on JAX arrays, through a host callback if they are traced."""
 
-import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NoReturn
@@ -55,7 +54,9 @@ def _differentiable(box: BlackBox) -> Callable[..., list[Array]]:
 
         def host(arrays: Arrays) -> list[np.ndarray]:
             found = box.backward(arrays[:n], arrays[n : n + m], arrays[n + m :], wanted)
-            return [np.asarray(g, x.dtype) for g, x in zip(compress(found, wanted), shapes, strict=True)]
+            return [
+                np.asarray(g, x.dtype) for g, x in zip(compress(found, wanted), shapes, strict=True)
+            ]
 
         gradients = iter(_on_host(box, host, [*inputs, *outputs, *given], lambda: shapes))
         return tuple(next(gradients) if needs else None for needs in wanted)
@@ -65,7 +66,10 @@ def _differentiable(box: BlackBox) -> Callable[..., list[Array]]:
 
 
 def _on_host(
-    box: BlackBox, host: Callable[[Arrays], Arrays], arrays: Sequence[Array], shapes: Callable[[], Any]
+    box: BlackBox,
+    host: Callable[[Arrays], Arrays],
+    arrays: Sequence[Array],
+    shapes: Callable[[], Any],
 ) -> list[Array]:
     if not any(isinstance(x, jax.core.Tracer) for x in arrays):  # Errors then keep their types.
         return list(map(jnp.asarray, host(list(map(_to_numpy, arrays)))))

@@ -41,7 +41,9 @@ def _run(box: BlackBox, tensors: Sequence[Tensor]) -> tuple[list[Tensor], first_
             for g, place in zip(found, places, strict=True)
         ]
 
-    results = [torch.tensor(y, dtype=dtype if is_float(y) else None, device=device) for y in outputs]
+    results = [
+        torch.tensor(y, dtype=dtype if is_float(y) else None, device=device) for y in outputs
+    ]
     return results, pullback
 
 

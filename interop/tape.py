@@ -89,7 +89,9 @@ class _Call:
         inputs, devices = list(map(_to_tensorflow, tensors)), [x.device for x in tensors]
         watched = {i: x for i, x in enumerate(inputs) if is_taped and x.dtype.is_floating}
         given = iter(inputs)
-        args, kwargs = self._tree.unflatten(next(given) if x is None else x for x in self._constants)
+        args, kwargs = self._tree.unflatten(
+            next(given) if x is None else x for x in self._constants
+        )
         # The tape of this very pass is kept, so backward sees its dropout masks and its weights.
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(watched)
@@ -103,13 +105,17 @@ class _Call:
 
         def pullback(cotangents: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
             # One output at a time, or a sound one would hide another that is cut.
-            parts = [through(j, _to_tensorflow(g)) for j, g in enumerate(cotangents) if g is not None]
+            parts = [
+                through(j, _to_tensorflow(g)) for j, g in enumerate(cotangents) if g is not None
+            ]
             if not all(parts):
                 raise ValueError(
                     f"An output of {self.name} has no gradient to any input. {_CUT} "
                     "If the output is meant to be constant, detach it."
                 )
-            unused = [j for j, g in enumerate(cotangents) if g is None and outputs[j].dtype.is_floating]
+            unused = [
+                j for j, g in enumerate(cotangents) if g is None and outputs[j].dtype.is_floating
+            ]
 
             def gradient(i: int) -> Tensor:
                 if terms := [part[i] for part in parts if i in part]:
@@ -134,7 +140,9 @@ class _Call:
                 "and with KERAS_BACKEND=tensorflow."
             )
         if output.dtype.is_complex:
-            raise TypeError(f"{self.name} returned complex values. Return real and imaginary parts.")
+            raise TypeError(
+                f"{self.name} returned complex values. Return real and imaginary parts."
+            )
         return tf.convert_to_tensor(output)
 
 

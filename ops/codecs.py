@@ -29,7 +29,7 @@ def quantise(x: Array, seed: Array, bits: int) -> tuple[Array, Array, Array]:
     _, top, bottom, _ = jnp.split(bounds, 4, 1)
     below, down, up = _levels(bounds, bits)
     steps = jnp.where(x > 0, (x - bottom) * _inverse(up), (top - x) * _inverse(down))
-    level = jnp.where(is_finite, steps + _noise(x.shape, seed), 0).astype(jnp.int32)
+    level = jnp.where(is_finite, steps + _noise(x.shape, seed).astype(x.dtype), 0).astype(jnp.int32)
     codes = jnp.where(x > 0, below + level, jnp.minimum(level, below - 1))
     return pack(jnp.clip(codes, 0, 2**bits - 1), bits), bounds, is_finite.all()
 
@@ -47,7 +47,7 @@ def dequantise(codes: Array, bounds: Array, dtype: np.dtype) -> Array:
 
 def mark_non_finite(x: Array) -> Array:
     """Two bits for each value, which say whether it is NaN or one of the infinities."""
-    return pack(jnp.isnan(x) + 2 * jnp.isposinf(x) + 3 * jnp.isneginf(x), 2)
+    return pack(jnp.where(jnp.isfinite(x), 0, jnp.where(x > 0, 2, jnp.where(x < 0, 3, 1))), 2)
 
 
 def restore_non_finite(x: Array, marks: Array) -> Array:
@@ -68,7 +68,7 @@ def cast(x: Array, dtype: np.dtype) -> Array:
 
 
 def pack(codes: Array, bits: int) -> Array:
-    """Rows of codes as bytes. A byte takes one code from each slice of its row, which vectorises."""
+    """Rows of codes as bytes. Each takes one code from each slice of its row, which vectorises."""
     slices = jnp.split(codes.astype(jnp.uint8), 8 // bits, 1)
     return sum((part << (bits * i) for i, part in enumerate(slices[1:], 1)), slices[0])
 
@@ -94,7 +94,8 @@ def _levels(bounds: Array, bits: int) -> tuple[Array, Array, Array]:
     low, high = jnp.maximum(top - least, 0), jnp.maximum(greatest - bottom, 0)
     # A side needs a level for each of its ends. The rest are shared out by the sides' lengths.
     for_low, for_high = (
-        (a <= b).astype(jnp.int32) + (a < b) for a, b in ((least, top), (bottom, greatest))
+        jnp.where(a < b, 2, (a == b).astype(jnp.int32))
+        for a, b in ((least, top), (bottom, greatest))
     )
     share = jnp.where(low > 0, 1 / (1 + high * _inverse(low)), 0)
     spare = (2**bits - for_low - for_high).astype(share.dtype)

@@ -24,7 +24,9 @@ def resnet18() -> nn.Sequential:
     )
     for width in (64, 128, 256, 512):
         model.extend([_Block(max(64, width // 2), width), _Block(width, width)])
-    return model.append(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES)))
+    return model.append(
+        nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES))
+    )
 
 
 def _normed(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:

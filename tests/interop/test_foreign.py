@@ -44,7 +44,9 @@ def test_short_floats(sine, dtype):
 @both
 def test_any_layout(sine):
     assert_same(
-        lambda x: sine(x.T[1::2].expand(2, -1, -1)), lambda x: x.T[1::2].sin().repeat(2, 1, 1), randn(3, 6)
+        lambda x: sine(x.T[1::2].expand(2, -1, -1)),
+        lambda x: x.T[1::2].sin().repeat(2, 1, 1),
+        randn(3, 6),
     )
 
 

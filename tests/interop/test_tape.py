@@ -134,7 +134,9 @@ def test_a_loss_that_is_kept_holds_no_tape():
 
 
 def test_numpy_arguments_pass_through(critic):
-    assert_same(lambda x: lg.from_tensorflow(tf.add)(x, np.float32([1, 1])), lambda x: x + 1, randn(2))
+    assert_same(
+        lambda x: lg.from_tensorflow(tf.add)(x, np.float32([1, 1])), lambda x: x + 1, randn(2)
+    )
 
 
 def test_tensorflow_is_imported_only_on_use():

@@ -127,7 +127,7 @@ def ctc_likelihood(scores: Tensor, labels: Tensor) -> Tensor:
     alpha[0, :2] = probabilities[0, path[:2]]
     for t in range(1, len(scores)):
         for s, label in enumerate(path):
-            total = alpha[t - 1, s]
+            total = alpha[t - 1, s].clone()
             if s > 0:
                 total = total + alpha[t - 1, s - 1]
             if s > 1 and label != path[s - 2]:
