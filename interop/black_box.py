@@ -90,7 +90,7 @@ class BlackBox:
         leaves = list(map(_copied, self._constants))
         for slot, x in zip(self._slots, inputs, strict=True):
             leaves[slot] = np.array(x, order="C")
-        return self._tree.unflatten(leaves)
+        return jax.tree.unflatten(self._tree, leaves)
 
     def _by_position(self, found: Any) -> dict[int, Any]:
         """A VJP has an entry for each positional argument, or for each that holds an input."""
@@ -98,16 +98,11 @@ class BlackBox:
         holders = sorted({path[1].idx for path in self._paths if not path[0].idx})
         if len(entries) == len(holders):
             return dict(zip(holders, entries, strict=True))
-        if len(entries) < self._positional:
+        if len(entries) != self._positional:
             raise ValueError(
                 f"The `vjp` of {self.name} returned {len(entries)} gradients for "
                 f"{self._positional} arguments. Return a tuple with one for each, or None for one "
                 "that needs none."
-            )
-        if len(entries) > self._positional and not isinstance(entries[-1], np.ndarray | None):
-            raise ValueError(
-                f"The `vjp` of {self.name} returned {len(entries)} values for {self._positional} "
-                "arguments. Return a tuple with one array for each."
             )
         return dict(enumerate(entries))
 

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.arguments import check_tensor
-from loopgrad.interop.torch_internals import engine_wants, is_fake, keeps_graph
 
 # From the outputs' cotangents (None where unused), and which inputs are wanted, to their gradients.
 Pullback = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]
@@ -36,7 +36,7 @@ def check_inputs(name: str, tensors: dict[str, Any]) -> None:
         check_tensor(argument, tensor)
         if tensor.is_complex():
             raise TypeError(f"`{argument}` is {tensor.dtype}. Pass torch.view_as_real of it.")
-        if tensor.is_meta or is_fake(tensor):
+        if tensor.is_meta or internals.is_fake(tensor):
             raise ValueError(
                 f"`{argument}` has no values, as on the meta device or under torch.export, but "
                 f"{name} needs them. Call it on real tensors, outside the exported module."
@@ -76,12 +76,12 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         edges = zip(ctx.needs_input_grad[1:], ctx.next_functions, strict=True)
-        wanted = tuple(needs and engine_wants(node) for needs, (node, _) in edges)
+        wanted = tuple(needs and internals.engine_wants(node) for needs, (node, _) in edges)
         if True not in wanted or all(g is None for g in cotangents):
             return (None,) * (1 + len(wanted))
         (anchor,) = ctx.saved_tensors
-        gradients = iter(_Backward.apply(ctx.job, wanted, anchor, *cotangents))
-        if not keeps_graph():  # A loss that is kept for a log must not keep the tape.
+        gradients = iter(_backward(ctx.job, wanted, anchor, *cotangents))
+        if not internals.keeps_graph():  # A loss that is kept for a log must not keep the tape.
             ctx.job = None
         return None, *(next(gradients) if needs else None for needs in wanted)
 
@@ -120,6 +120,16 @@ class _Backward(torch.autograd.Function):
     def vmap(info: Any, in_dims: tuple[Any, ...], job: _Job, wanted: Any, *tensors: Any) -> Any:
         jobs = [job] * info.batch_size if in_dims[2] is None else job.parts
         return _each(_Backward, [(own, wanted) for own in jobs], tensors, in_dims[2:])
+
+
+def _backward(job: _Job, wanted: tuple[bool, ...], *tensors: Any) -> tuple[Tensor, ...]:
+    if not any(x is not None and internals.is_legacy_batched(x) for x in tensors):
+        return _Backward.apply(job, wanted, *tensors)
+
+    def run(axes: tuple[int | None, ...], plain: list[Any]) -> tuple[Tensor, ...]:
+        return _each(_Backward, [(job, wanted)] * len(plain[axes.index(0)]), plain, axes)[0]
+
+    return internals.over_legacy_batch(run, tensors)
 
 
 def _each(function: Any, heads: list[Any], tensors: Sequence[Any], axes: Sequence[Any]) -> Any:

@@ -15,7 +15,7 @@ from loopgrad.interop.black_box import Arrays, BlackBox, is_float
 
 def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:
     box = BlackBox(fn, vjp, args, kwargs, lambda leaf: isinstance(leaf, Array))
-    inputs = box.inputs(args, kwargs)
+    inputs = list(map(jnp.asarray, box.inputs(args, kwargs)))
     for name, x in zip(box.names, inputs, strict=True):
         if jnp.iscomplexobj(x):
             raise TypeError(f"`{name}` is {x.dtype}. Pass its real and imaginary parts.")
@@ -36,8 +36,8 @@ def _differentiable(box: BlackBox) -> Callable[..., list[Array]]:
         return _on_host(box, host, inputs, lambda: _probe(box, host, inputs))
 
     def forward(*primals: Any) -> Any:
-        inputs = [x.value for x in primals]
-        wanted = [x.perturbed and is_float(x.value) for x in primals]
+        inputs = [jnp.asarray(x.value) for x in primals]
+        wanted = [p.perturbed and is_float(x) for p, x in zip(primals, inputs, strict=True)]
         box.check_wanted(inputs, wanted)
         outputs = op(*inputs)
         return outputs, (inputs, outputs, [() if needs else None for needs in wanted])

@@ -89,7 +89,7 @@ class _Call:
         inputs, devices = list(map(_to_tensorflow, tensors)), [x.device for x in tensors]
         watched = {i: x for i, x in enumerate(inputs) if is_taped and x.dtype.is_floating}
         given = iter(inputs)
-        args, kwargs = self._tree.unflatten(
+        args, kwargs = jax.tree.unflatten(self._tree, 
             next(given) if x is None else x for x in self._constants
         )
         # The tape of this very pass is kept, so backward sees its dropout masks and its weights.

@@ -12,7 +12,7 @@ import torch
 
 from loopgrad import doctor, machine
 from loopgrad.bench import report
-from loopgrad.bench.measure import Disagreement, measure_in_new_process
+from loopgrad.bench.measure import measure_in_new_process
 from loopgrad.bench.workloads import WORKLOADS
 from loopgrad.interop.handoff import jax_device
 
@@ -57,8 +57,8 @@ def _bench(names: list[str], options: argparse.Namespace) -> int:
             rows.append(
                 measure_in_new_process(name, device, 0 if options.eager_only else compile_s)
             )
-        except Disagreement as error:
-            print(f"{name} was not timed: {error}", file=sys.stderr)
+        except Exception as error:  # Such as a full card. The other rows must not be lost.
+            print(f"{name} was not timed. {type(error).__name__}: {error}", file=sys.stderr)
     if rows:
         results = report.collect(rows, device)
         report.show(results)

@@ -10,10 +10,12 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from loopgrad.bench.activations import Training
 from loopgrad.bench.memory import peak_bytes
 from loopgrad.bench.steps import Batch, Stepper, draw
 from loopgrad.bench.workloads import WORKLOADS, Workload
@@ -27,6 +29,7 @@ _SECONDS_PER_TURN, _MOST_SECONDS_PER_TURN = 0.1, 1.5
 
 # Relative to the largest entry. Wide enough for float32 sums in another order.
 _TOLERANCE = 1e-3
+_LEAST_COSINE = 0.8
 
 
 class Disagreement(Exception):
@@ -40,6 +43,8 @@ class Timing:
     first_call_s: float
     rounds_s: list[float]  # the fastest step of each round
     peak_bytes: int | None
+    stored_bytes: int | None = None  # for backward, where the workload is lossy
+    gradient_cosine: float | None = None  # to the first other form's, likewise
 
 
 @dataclass(frozen=True)
@@ -72,9 +77,11 @@ def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
     steps = {name: Stepper(form, batches) for name, form in {OURS: ours, **peers}.items()}
     first_calls: dict[str, float] = {}
     first_calls[OURS], results = _first_call(steps[OURS], first)
+    found = {OURS: results}
     for name in peers:
-        first_calls[name], theirs = _first_call(steps[name], first)
-        _compare(results, theirs, name)
+        first_calls[name], found[name] = _first_call(steps[name], first)
+        _compare(results, found[name], name, workload.is_lossy)
+    losses = _losses(steps, found, first) if workload.is_lossy else {}
     for plain, form in peers.items() if compile_s and workload.compile_peers else ():
         name, step = plain + _COMPILED, Stepper(torch.compile(form), batches)
         try:
@@ -85,11 +92,16 @@ def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
         except (RuntimeError, TimeoutError) as error:  # as on a machine without a C++ compiler
             print(f"  {name} is left out: {str(error).splitlines()[0]}", file=sys.stderr)
             continue
-        _compare(results, theirs, name)
+        _compare(results, theirs, name, workload.is_lossy)
         steps[name] = step
 
     timings = {
-        name: Timing(first_calls[name], times, peak_bytes(steps[name], device, name == OURS))
+        name: Timing(
+            first_calls[name],
+            times,
+            peak_bytes(steps[name], device, name == OURS),
+            *losses.get(name, ()),
+        )
         for name, times in _rounds(steps).items()
     }
     return Row(workload.name, [tuple(x.shape) for x in first if torch.is_tensor(x)], timings)
@@ -101,11 +113,34 @@ def _first_call(step: Stepper, batch: Batch) -> tuple[float, dict[str, Tensor]]:
     return time.perf_counter() - start, results
 
 
-def _compare(ours: dict[str, Tensor], theirs: dict[str, Tensor], name: str) -> None:
+def _compare(ours: dict[str, Tensor], theirs: dict[str, Tensor], name: str, is_lossy: bool) -> None:
+    if is_lossy and not _cosine(ours, theirs) >= _LEAST_COSINE:
+        raise Disagreement(f"the gradients of {OURS} and {name} point different ways")
     for what, want in theirs.items():
+        if is_lossy and what.startswith("gradient"):
+            continue
         got, error_bound = ours[what], _TOLERANCE * want.detach().abs().max().item()
         if got.shape != want.shape or not torch.allclose(got, want, 0, error_bound):
             raise Disagreement(f"the {what} differs between {OURS} and {name}")
+
+
+def _cosine(*results: dict[str, Tensor]) -> float:
+    ours, theirs = (
+        torch.cat([g.flatten() for what, g in named.items() if what.startswith("gradient")])
+        for named in results
+    )
+    return torch.cosine_similarity(ours.double(), theirs.double(), 0).item()
+
+
+def _losses(
+    steps: dict[str, Stepper], found: dict[str, dict[str, Tensor]], batch: Batch
+) -> dict[str, tuple[int, float]]:
+    """Each form's stored bytes, and the cosine of its gradient to that of the first other form."""
+    _, exact, *_ = found.values()
+    return {
+        name: (cast(Training, step.form).stored_bytes(*batch), _cosine(found[name], exact))
+        for name, step in steps.items()
+    }
 
 
 @contextlib.contextmanager

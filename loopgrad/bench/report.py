@@ -36,13 +36,16 @@ def show(results: dict[str, Any]) -> None:
     """Print every form beside ours, then our ratio to the fastest of them."""
     details = _table(["workload", "form"], ["step, ms", "ratio", "first call, s", "peak, MB"])
     summary = _table(["workload", "fastest other form"], ["ratio", "spread"])
+    lossy = _table(["workload", "form"], ["stored, MB", "gradient cosine"])
     for row in results["workloads"]:
         ours = _step_s(row["forms"][OURS]["rounds_s"])
         for name, form in row["forms"].items():
             step, peak = _step_s(form["rounds_s"]), form["peak_bytes"]
+            heads = row["name"] if name == OURS else "", name
+            if (stored := form["stored_bytes"]) is not None:
+                lossy.add_row(*heads, f"{stored / 1e6:.1f}", f"{form['gradient_cosine']:.5f}")
             details.add_row(
-                row["name"] if name == OURS else "",
-                name,
+                *heads,
                 f"{1e3 * step:.3f}" if step < 0.01 else f"{1e3 * step:.1f}",
                 "" if name == OURS else f"{step / ours:.2f}x",
                 f"{form['first_call_s']:.2f}",
@@ -52,7 +55,7 @@ def show(results: dict[str, Any]) -> None:
         summary.add_row(row["name"], row["fastest_peer"], f"{row['ratio']:.2f}x", spread)
 
     console = Console(markup=False, highlight=False, width=100)
-    console.print(details, summary)
+    console.print(*(table for table in (details, lossy, summary) if table.row_count))
     console.print("A ratio is a form's median step over loopgrad's: above 1, loopgrad is faster.")
     console.print(f"{results['device']}: {results['hardware']}")
     console.print(", ".join(f"{name} {version}" for name, version in results["versions"].items()))

@@ -41,22 +41,26 @@ class Stepper:
     """Runs a form forward and backward."""
 
     def __init__(self, form: Form, batches: Sequence[Batch]) -> None:
-        self._form, self._batches = form, itertools.cycle(batches)
+        self.form, self._batches = form, itertools.cycle(batches)
         self._cotangents: list[Tensor] = []
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
         """The outputs and the gradients, by name."""
-        result = self._form(*batch)
+        result = self.form(*batch)
         outputs = list(result) if isinstance(result, tuple) else [result]
         self._cotangents = self._cotangents or [_cotangent(y) for y in outputs]
-        leaves = {i: x for i, x in enumerate(batch) if isinstance(x, Tensor) and x.requires_grad}
+        leaves = {
+            f"input {i}": x for i, x in enumerate(batch) if getattr(x, "requires_grad", False)
+        }
+        if isinstance(self.form, torch.nn.Module):
+            leaves |= self.form.named_parameters()
         gradients = torch.autograd.grad(
             outputs, list(leaves.values()), self._cotangents, materialize_grads=True
         )
         if outputs[0].is_cuda:
             torch.cuda.synchronize(outputs[0].device)
         named = {f"output {i}": y for i, y in enumerate(outputs)}
-        return named | {f"gradient of input {i}": g for i, g in zip(leaves, gradients, strict=True)}
+        return named | {f"gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)}
 
     def __call__(self) -> float:
         """The seconds of a step on the next batch."""

@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopgrad import functional as ops
-from loopgrad.bench import peers
+from loopgrad.bench import peers, resnet
+from loopgrad.bench.activations import Training
 from loopgrad.bench.loops import CASES, layers
 from loopgrad.compiler.compiled import compile
 from loopgrad.interop.bridge import from_jax
+from loopgrad.interop.codecs import BUILT_IN
 from loopgrad.ops.taps import TapTable
 
-Form = Callable[..., Any]  # gives a tensor, or a tuple of them
+Form = Callable[..., Any]  # gives a tensor, or a tuple of them; a module's parameters get gradients
 Forms = tuple[Form, dict[str, Form]]
 
 _LOOP_SCALE = 4
@@ -31,6 +33,7 @@ class Workload:
     forms: Callable[[torch.device], Forms]  # ours, and the others by name
     compile_peers: bool = True
     is_loop: bool = False  # Its peer is an eager loop, and each step has new data.
+    is_lossy: bool = False  # Its forms are `Training`s, and our gradient is approximate.
 
 
 def normal(*shapes: tuple[int, ...]) -> Callable[[], list[Tensor]]:
@@ -112,6 +115,22 @@ def _loop(name: str) -> Workload:
     )
 
 
+def _saved(codec: str) -> Workload:
+    def inputs() -> list[Tensor]:
+        pixels = torch.randint(256, (32, 3, 224, 224), dtype=torch.uint8)
+        return [pixels, torch.randint(resnet.CLASSES, (len(pixels),))]
+
+    def forms(device: torch.device) -> Forms:
+        model = resnet.resnet18().to(device)
+        others: dict[str, Form] = {
+            "plain": Training(model),
+            "checkpoint": Training(model, recompute=True),
+        }
+        return Training(model, codec), others
+
+    return Workload(f"saved_{codec}", inputs, forms, compile_peers=False, is_lossy=True)
+
+
 _IMAGES = 32, 21, 60, 60
 _FEATURES = 1, 256, 24, 24
 
@@ -134,6 +153,7 @@ WORKLOADS = {
             compile_peers=False,
         ),
         Workload("layer_tiling", normal((16, 320, 15, 20)), _layer_tiling, compile_peers=False),
+        *map(_saved, BUILT_IN),
         *map(_loop, CASES),
     ]
 }

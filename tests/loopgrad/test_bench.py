@@ -11,6 +11,8 @@ import torch
 import checks
 from loopgrad import cli, doctor
 from loopgrad.bench import measure, memory, report
+from loopgrad.bench.loops import CASES
+from loopgrad.bench.steps import Stepper, draw
 from loopgrad.bench.workloads import WORKLOADS, Workload, normal
 
 
@@ -50,6 +52,38 @@ def test_the_forms_of_a_workload_agree(name):
 def test_a_wrong_form_is_not_timed(ours, what):
     with pytest.raises(measure.Disagreement, match=what):
         measure.measure(against_square(ours), checks.DEVICE, compile_s=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_eager_loop_has_a_backward(name):
+    loop, inputs = CASES[name]
+    workload = dataclasses.replace(WORKLOADS[f"loop_{name}"], inputs=lambda: inputs(1))
+    first, *batches = draw(workload, checks.DEVICE)
+    assert any(what.startswith("gradient") for what in Stepper(loop, batches).run(first))
+
+
+def test_a_lossy_row_has_stored_bytes_and_cosines(capsys):
+    workload = WORKLOADS["saved_int8"]
+    pixels, labels = workload.inputs()
+    small = dataclasses.replace(workload, inputs=lambda: [pixels[:4, :, :64, :64], labels[:4]])
+    row = measure.measure(small, checks.DEVICE, compile_s=0)
+    ours, plain, checkpoint = row.forms.values()
+    assert max(ours.stored_bytes, checkpoint.stored_bytes) < plain.stored_bytes / 3
+    assert 0.999 < ours.gradient_cosine < checkpoint.gradient_cosine == pytest.approx(1)
+    report.show(report.collect([row], checks.DEVICE))
+    assert f"{ours.gradient_cosine:.5f}" in capsys.readouterr().out
+
+
+def test_a_workload_that_fails_loses_no_other(monkeypatch, tmp_path, capsys):
+    def measure_or_fail(name, device, compile_s):
+        if name == "kde":
+            raise MemoryError("the card is full")
+        return measure.measure(against_square(torch.square), device, 0)
+
+    monkeypatch.setattr(cli, "measure_in_new_process", measure_or_fail)
+    assert cli.main(["bench", "tiling", "kde", "--json", str(tmp_path / "rows.json")]) == 1
+    assert len(json.loads((tmp_path / "rows.json").read_text())["workloads"]) == 1
+    assert "kde was not timed. MemoryError: the card is full" in capsys.readouterr().err
 
 
 def test_torch_forms_also_run_compiled():
@@ -103,7 +137,13 @@ def test_the_command_prints_and_saves(tmp_path, capsys):
     saved = json.loads(file.read_text())
     assert saved.keys() == {"format_version", "device", "hardware", "versions", "workloads"}
     (row,) = saved["workloads"]
-    assert row["forms"]["loopgrad"].keys() == {"first_call_s", "rounds_s", "peak_bytes"}
+    assert row["forms"]["loopgrad"].keys() == {
+        "first_call_s",
+        "rounds_s",
+        "peak_bytes",
+        "stored_bytes",
+        "gradient_cosine",
+    }
     printed = capsys.readouterr().out
     assert f"{row['ratio']:.2f}x" in printed
     assert saved["hardware"] in printed
