@@ -89,9 +89,8 @@ class _Call:
         inputs, devices = list(map(_to_tensorflow, tensors)), [x.device for x in tensors]
         watched = {i: x for i, x in enumerate(inputs) if is_taped and x.dtype.is_floating}
         given = iter(inputs)
-        args, kwargs = jax.tree.unflatten(self._tree, 
-            next(given) if x is None else x for x in self._constants
-        )
+        leaves = [next(given) if x is None else x for x in self._constants]
+        args, kwargs = jax.tree.unflatten(self._tree, leaves)
         # The tape of this very pass is kept, so backward sees its dropout masks and its weights.
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(watched)
