@@ -52,8 +52,8 @@ class Quantised:
         return _Packed(tuple(parts), len(tensor), tensor.dtype)
 
     def decode(self, packed: _Packed) -> Tensor:
-        codes, bounds, *marks = packed.parts
-        rows = call(kernels.dequantise, (codes, bounds, _jax_dtype(packed.dtype)), {})
+        codes, scale, *marks = packed.parts
+        rows = call(kernels.dequantise, (codes, scale, _jax_dtype(packed.dtype)), {})
         if marks:
             rows = call(kernels.restore_non_finite, (rows, *marks), {})
         return rows.view(-1)[: packed.size]
