@@ -105,6 +105,11 @@ BUILT_IN: dict[str, Codec] = {
 }
 
 
+def is_built_in(codec: Codec | None) -> bool:
+    """Whether this is one of ours, which take and give flat tensors."""
+    return isinstance(codec, Quantised | BFloat16 | Lossless)
+
+
 def _rows(flat: Tensor) -> Tensor:
     """The values in groups, filled up with the last one, which widens no group's bounds."""
     count = -(-len(flat) // GROUP)

@@ -1,7 +1,7 @@
 """`saved_activations`: keep what autograd saves for backward in another format."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -9,16 +9,9 @@ from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge import is_concrete
-from loopgrad.interop.codecs import BUILT_IN, Codec, Lossless
+from loopgrad.interop.codecs import BUILT_IN, Codec, is_built_in
 from loopgrad.interop.footprint import bytes_of, is_parameter, span
-
-# A smaller tensor does not repay a built-in codec's call.
-_FEWEST_VALUES = 1024
-# Means, deviations and the like are this much smaller than the activation that they describe.
-_STATISTIC_RATIO = 8
-
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_LOSSLESS = Lossless()
+from loopgrad.interop.tolerance import codec_for_node, codec_for_tensor, is_statistic
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,7 @@ class _Stored:
         return tensor.to_dense()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Saved:
     """What one node holds in place of a tensor."""
 
@@ -65,6 +58,26 @@ class _Saved:
         return tensor if self.view is None else tensor.as_strided(*self.view)
 
 
+@dataclass
+class _Node:
+    """The autograd node that is saving tensors now."""
+
+    number: int
+    codec: Codec | None
+    largest: int = 0
+    saved: list[tuple[weakref.ref[Tensor], weakref.ref[_Saved]]] = field(default_factory=list)
+
+
+@dataclass
+class _Storage:
+    """The parts of one storage that have been saved, with each one's last codec, and copies."""
+
+    parts: dict[Any, Codec | None] = field(default_factory=dict)
+    copies: weakref.WeakValueDictionary[Any, _Stored] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+
 class Store:
     """A context for forward passes. Its counts cover the latest `with` block.
 
@@ -75,14 +88,14 @@ class Store:
 
     def __init__(self, codec: Codec) -> None:
         self.original_bytes = self.stored_bytes = 0
-        self._codec, self._is_built_in = codec, any(codec is own for own in BUILT_IN.values())
+        self._codec = codec
         self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack)
-        self._by_storage: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._last_size = 0
+        self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
+        self._node, self._next_number = _Node(-1, codec), -1
 
     def __enter__(self) -> Self:
-        self.original_bytes = self.stored_bytes = self._last_size = 0
-        self._by_storage.clear()
+        self.original_bytes = self.stored_bytes = 0
+        self._storages.clear()
         self._hooks.__enter__()
         return self
 
@@ -93,38 +106,58 @@ class Store:
         return f"<{self.original_bytes:,} bytes of activations stored in {self.stored_bytes:,}>"
 
     def _pack(self, tensor: Tensor) -> _Saved:
-        values, version = tensor.detach(), internals.version(tensor)
+        node, version = self._saving_node(tensor), internals.version(tensor)
         if is_parameter(tensor) or not _is_plain(tensor):
-            return _Saved(values, None, values, version)
-        codec = self._codec_for(tensor)
-        view = None
-        if codec is not self._codec or self._is_built_in:
+            saved = _Saved(tensor.detach(), None, tensor.detach(), version)
+        else:
+            codec = None if is_statistic(tensor, node.largest) else node.codec
+            saved = _Saved(*self._stored(tensor, codec), internals.version_witness(tensor), version)
+            if codec is not None:
+                node.saved.append((weakref.ref(tensor), weakref.ref(saved)))
+            node.largest = max(node.largest, tensor.numel())
+        self._next_number = internals.next_node_number()  # A codec may have used numbers up.
+        return saved
+
+    def _saving_node(self, tensor: Tensor) -> _Node:
+        """The node that saves `tensor`. If that is its result, its inputs may be stored anew."""
+        if (number := internals.next_node_number()) != self._next_number:
+            self._node = _Node(number - 1, self._codec)
+        node, maker = self._node, tensor.grad_fn
+        if maker is not None and internals.node_number(maker) == node.number:
+            node.codec = codec_for_node(maker, self._codec)
+            while node.saved and node.codec is not self._codec:
+                earlier, saved = (reference() for reference in node.saved.pop())
+                if isinstance(earlier, Tensor) and isinstance(saved, _Saved):
+                    self._replace(saved, earlier, node.codec)
+        return node
+
+    def _replace(self, saved: _Saved, tensor: Tensor, codec: Codec | None) -> None:
+        assert isinstance(saved.stored, _Stored)
+        old, size = weakref.ref(saved.stored), bytes_of(saved.stored.packed)
+        saved.stored, saved.view = self._stored(tensor, codec)
+        if old() is None:  # No other node shares it.
+            self.stored_bytes -= size
+
+    def _stored(self, tensor: Tensor, chosen: Codec | None) -> tuple[_Stored, Any]:
+        is_run = span(tensor) <= tensor.numel()  # Then it covers its span, in whatever order.
+        where = span(tensor) if is_run else (tensor.shape, tensor.stride())
+        part = tensor.storage_offset(), where, tensor.dtype, internals.version(tensor)
+        storage = self._storages.setdefault(tensor.untyped_storage(), _Storage())
+        if part not in storage.parts:
+            self.original_bytes += min(span(tensor), tensor.numel()) * tensor.itemsize
+        elif chosen is self._codec:  # Any other is finer, so its copy serves.
+            chosen = storage.parts[part]
+        storage.parts[part] = chosen
+        values, view, codec = tensor.detach(), None, codec_for_tensor(tensor, chosen)
+        if codec is None or is_built_in(codec):
             values, view = _flat(values, may_copy=codec is not None)
-        where = tensor.storage_offset(), values.shape, tensor.dtype, version, id(codec)
-        key = *where, None if view and span(tensor) == len(values) else tensor.stride()
-        known = self._by_storage.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
-        stored = known.get(key)
+        key = part, id(codec), values.shape, values.stride()
+        stored = storage.copies.get(key)
         if stored is None:
             packed = values if codec is None else codec.encode(values)
-            stored = known[key] = _Stored(codec, packed, _outline(values))
-            self.original_bytes += bytes_of(values)
+            stored = storage.copies[key] = _Stored(codec, packed, _outline(values))
             self.stored_bytes += bytes_of(packed)
-        return _Saved(stored, view, internals.version_witness(tensor), version)
-
-    def _codec_for(self, tensor: Tensor) -> Codec | None:
-        size = tensor.numel()
-        if tensor.dtype not in _FLOATS:
-            return _LOSSLESS if tensor.dtype in Lossless.DTYPES and size >= _FEWEST_VALUES else None
-        # Backward divides by such statistics or takes their exponential, so errors would grow.
-        if not tensor.requires_grad and size * _STATISTIC_RATIO <= self._last_size:
-            return None
-        self._last_size = size
-        if not self._is_built_in:
-            return self._codec
-        if size < _FEWEST_VALUES:
-            return None
-        is_logarithm = tensor.grad_fn is not None and "LogSoftmax" in tensor.grad_fn.name()
-        return BUILT_IN["bfloat16"] if is_logarithm else self._codec
+        return stored, view
 
 
 def saved_activations(codec: str | Codec) -> Store:

@@ -36,6 +36,9 @@ capsule_to_tensor = torch._C._from_dlpack
 # `is_grads_batched` and `jacobian(vectorize=True)` use an older vmap that ignores vmap rules.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
+# Each autograd node takes the next number on its thread, before it saves anything.
+next_node_number = torch.autograd._get_sequence_nr
+
 # Whether the running backward pass was given `retain_graph`.
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -112,6 +115,15 @@ def version_witness(tensor: Tensor) -> Tensor:
     witness = tensor.detach()
     witness.data = tensor.new_empty(0)
     return witness
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def saves_tensors(node: Any) -> bool:
+    """Whether a node is built in, and keeps a tensor for backward."""
+    return any(name.startswith("_raw_saved_") for name in vars(type(node)))
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -41,9 +41,9 @@ def quantise(x: Array, seed: Array, bits: int) -> tuple[Array, Array, Array]:
 def dequantise(codes: Array, scale: Array, dtype: np.dtype) -> Array:
     """The values that `quantise` rounded to."""
     bits = 8 * codes.shape[1] // GROUP
-    level, scale = _slices(codes, bits).astype(jnp.int32), scale[:, None]
+    level = unpack(codes, bits).astype(jnp.int32)
     values = _pick(level, scale) if bits == 2 else _evenly_spaced(level, scale, bits)
-    return values.astype(dtype).reshape(-1, GROUP)
+    return values.astype(dtype)
 
 
 def mark_non_finite(x: Array) -> Array:
@@ -75,12 +75,7 @@ def pack(codes: Array, bits: int) -> Array:
 
 
 def unpack(packed: Array, bits: int) -> Array:
-    return _slices(packed, bits).reshape(-1, GROUP)
-
-
-def _slices(packed: Array, bits: int) -> Array:
-    shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[None, :, None]
-    return (packed[:, None, :] >> shifts) & (2**bits - 1)
+    return jnp.concatenate([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], 1)
 
 
 def _bounds(x: Array) -> tuple[Array, Array]:

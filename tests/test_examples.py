@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_the_demo_learns_under_torchrun(tmp_path):
+def test_the_demo_learns_under_torchrun_from_compressed_activations(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     picture = tmp_path / "picture.png"
@@ -21,6 +21,7 @@ def test_the_demo_learns_under_torchrun(tmp_path):
         *("-m", "torch.distributed.run", "--nproc-per-node", 2),
         *("--master-addr", "127.0.0.1", "--master-port", port),
         *(EXAMPLES / "spherical_mnist.py", "--epochs", 1, "--device", "cpu", "--picture", picture),
+        *("--saved", "int4"),
         GLOO_SOCKET_IFNAME="lo",
     )
     (accuracy,) = re.findall(r"accuracy: ([\d.]+)%", printed)
@@ -39,7 +40,7 @@ def test_the_demos_loop_is_the_same_layer():
     assert_same(loop, layer, x)
 
 
-@pytest.mark.parametrize("name", ["tiling_layer", "per_position_kernels"])
+@pytest.mark.parametrize("name", ["tiling_layer", "per_position_kernels", "keras_discriminator"])
 def test_an_example_learns(name, capsys):
     runpy.run_path(EXAMPLES / f"{name}.py")["main"]()
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))

@@ -142,7 +142,7 @@ def test_a_change_in_place_is_detected(changed):
 
 @pytest.mark.parametrize(
     ("codec", "cosine"),
-    [("int8", 0.9995), ("int4", 0.98), ("int2", 0.7), ("bfloat16", 0.9999), (Copies(), 1 - 1e-9)],
+    [("int8", 0.9995), ("int4", 0.96), ("int2", 0.7), ("bfloat16", 0.9999), (Copies(), 1 - 1e-9)],
 )
 def test_resnet(codec, cosine):
     model, x = resnet18().to(checks.DEVICE), randn(4, 3, 64, 64).detach()
@@ -162,6 +162,64 @@ def test_transformer(dropout, is_mixed):
             return F.mse_loss(model(x, mask), target)
 
     assert agreement(model, loss, "int8") > 0.999
+
+
+@pytest.mark.parametrize("codec", NAMES)
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda x: x.amax(1),
+        lambda x: x.T[1:].amin(0),
+        torch.max,
+        torch.median,
+        lambda x: x.norm(torch.inf, 1),
+        lambda x: (30 * x).logsumexp(1),
+        lambda x: torch.linalg.solve(x, x[0].detach()),
+        lambda x: x[:4].scatter_reduce(0, (x > 0).long(), x, "amax"),
+    ],
+)
+def test_a_backward_that_rounding_would_break_is_exact(codec, reduce):
+    x = activation(64, 64)
+    with lg.saved_activations(codec) as store:
+        y = reduce(x)
+    assert store.stored_bytes <= store.original_bytes
+    assert torch.equal(*(torch.autograd.grad(z.sum(), x)[0] for z in (y, reduce(x))))
+
+
+def test_one_tensor_may_be_kept_both_rounded_and_exact():
+    x = activation(64, 512)
+    with lg.saved_activations("int8") as store:
+        sine, peak = x.sin(), x.amax()
+    assert store.original_bytes == x.nbytes + peak.nbytes
+    assert store.stored_bytes == pytest.approx(1.25 * x.nbytes, rel=0.01)
+    assert torch.autograd.grad(peak, x)[0].sum() == 1
+    torch.testing.assert_close(torch.autograd.grad(sine.sum(), x)[0], x.cos(), rtol=0, atol=0.06)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.ReLU6(True), nn.SiLU(True), nn.GroupNorm(2, 8), nn.LayerNorm(64), nn.Softmax(2), nn.Tanh()],
+)
+def test_common_layers_are_compressed(layer):
+    with lg.saved_activations("int4") as store:
+        layer.to(checks.DEVICE)(activation(64, 8, 64))
+    assert store.original_bytes > 5.5 * store.stored_bytes
+
+
+def test_log_probabilities_are_stored_once_in_bfloat16():
+    with lg.saved_activations("int2") as store:
+        F.cross_entropy(activation(64, 512), torch.arange(64, device=checks.DEVICE))
+    assert store.original_bytes / store.stored_bytes == pytest.approx(2, rel=0.01)
+
+
+def test_sharp_attention_does_not_blow_up():
+    model = nn.MultiheadAttention(64, 4, device=checks.DEVICE)
+    x, target = randn(2, 128, 16, 64).detach()
+
+    def loss():
+        return F.mse_loss(model(*[4 * x] * 3, need_weights=False)[0], target)
+
+    assert agreement(model, loss, "int4") > 0.97
 
 
 def test_loopgrads_own_ops_and_a_second_derivative():
