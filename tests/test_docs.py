@@ -16,6 +16,7 @@ import loopgrad
 from checks import run_source
 
 ROOT = Path(__file__).parents[1]
+PAGES = "compile", "foreign", "interop", "ops", "saved_activations"
 
 
 def test_docstrings():
@@ -32,7 +33,7 @@ def test_docstrings():
     assert sum(result.attempted for result in results) > 15
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/compile.md", "docs/ops.md", "docs/interop.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_pages(page):
     examples = list(Sybil([PythonCodeBlockParser()]).parse(ROOT / page))
     assert examples
