@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import math
 import multiprocessing
+import signal
 import sys
 import threading
 import time
@@ -147,6 +148,9 @@ def _losses(
 def _time_limit(seconds: float) -> Iterator[None]:
     """Stop the block as Ctrl-C would, which `torch.compile` does not swallow."""
     timer, start = threading.Timer(seconds, _thread.interrupt_main), time.perf_counter()
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A background job ignores it.
     try:
         if math.isfinite(seconds):
             timer.start()
@@ -157,6 +161,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
         raise TimeoutError(f"it was not ready in {seconds:g} s") from None
     finally:
         timer.cancel()
+        signal.signal(signal.SIGINT, before)
 
 
 def _rounds(steps: dict[str, Stepper]) -> dict[str, list[float]]:

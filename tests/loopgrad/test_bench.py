@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import json
 import math
+import signal
 import sys
 import time
 
@@ -91,11 +92,14 @@ def test_torch_forms_also_run_compiled():
     assert list(row.forms) == ["loopgrad", "square", "square, compiled"]
 
 
-def test_a_compile_that_takes_too_long_is_left_out(monkeypatch, capsys):
+def test_a_compile_that_takes_too_long_is_left_out(monkeypatch, capsys, request):
     def never_ready(x):
-        while True:
+        for _ in range(3000):
             time.sleep(0.01)
+        pytest.fail("the time limit did not stop it")
 
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a background job
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(torch, "compile", lambda form: never_ready)
     row = measure.measure(against_square(lambda x: x * x), checks.DEVICE, compile_s=0.1)
     assert list(row.forms) == ["loopgrad", "square"]
