@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopgrad.interop import differences
+from loopgrad.interop.differences import Arrays
 from loopgrad.interop.naming import leaf_names, name_of
-
-Arrays = Sequence[np.ndarray]
 
 
 def is_float(x: Any) -> bool:

@@ -5,12 +5,11 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from loopgrad.interop.bridge import call
-from loopgrad.interop.specs import Spec
+from loopgrad.interop.specs import JAX_DTYPES
 from loopgrad.ops import codecs as kernels
 from loopgrad.ops.codecs import GROUP
 
@@ -53,7 +52,7 @@ class Quantised:
 
     def decode(self, packed: _Packed) -> Tensor:
         codes, scale, *marks = packed.parts
-        rows = call(kernels.dequantise, (codes, scale, _jax_dtype(packed.dtype)), {})
+        rows = call(kernels.dequantise, (codes, scale, JAX_DTYPES[packed.dtype]), {})
         if marks:
             rows = call(kernels.restore_non_finite, (rows, *marks), {})
         return rows.view(-1)[: packed.size]
@@ -69,7 +68,7 @@ class BFloat16:
     def decode(self, packed: _Packed) -> Tensor:
         (rows,) = packed.parts
         if packed.dtype == torch.float32:
-            rows = call(kernels.cast, (rows, _jax_dtype(packed.dtype)), {})
+            rows = call(kernels.cast, (rows, JAX_DTYPES[packed.dtype]), {})
         return rows.view(-1)[: packed.size].to(packed.dtype)
 
 
@@ -121,7 +120,3 @@ def _rows(flat: Tensor) -> Tensor:
     if missing := count * GROUP - len(flat):
         flat = torch.cat([flat, flat[-1:].expand(missing)])
     return flat.view(count, GROUP)
-
-
-def _jax_dtype(dtype: torch.dtype) -> np.dtype:
-    return Spec((), dtype).aval().dtype

@@ -51,6 +51,7 @@ def gradients(
     weights = _joined(cotangents)
     is_float = _joined([np.full(y.shape, y.dtype.kind == "f") for y in outputs]) > 0
     used = np.flatnonzero(is_float & (weights != 0))
+    weights = weights[used]
     point = _widest_point(name, fn, inputs, _joined(outputs)[used], used)
 
     def evaluate() -> np.ndarray:
@@ -63,7 +64,7 @@ def gradients(
     doubts = 0
     with np.errstate(all="ignore"):  # A step may leave the function's domain.
         for x, needs in zip(point, wanted, strict=True):
-            pairs = [_slope(evaluate, x, i, weights[used]) for i in range(x.size * needs)]
+            pairs = [_slope(evaluate, x, i, weights) for i in range(x.size * needs)]
             found.append(np.reshape([slope for slope, _ in pairs], x.shape) if needs else None)
             doubts += sum(not doubt <= _DOUBTFUL for _, doubt in pairs)
     if doubts:

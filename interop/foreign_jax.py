@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from loopgrad.interop.black_box import Arrays, BlackBox, is_float
+from loopgrad.interop.black_box import BlackBox, is_float
+from loopgrad.interop.differences import Arrays
 
 
 def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:
@@ -45,8 +46,8 @@ def _differentiable(box: BlackBox) -> Callable[..., list[Array]]:
     def backward(residuals: Any, cotangents: Any) -> tuple[Array | None, ...]:
         inputs, outputs, flags = residuals
         wanted = [flag is not None for flag in flags]
-        like, n, m = list(compress(inputs, wanted)), len(inputs), len(outputs)
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like]
+        n, m = len(inputs), len(outputs)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in compress(inputs, wanted)]
         given = [
             jnp.zeros_like(y) if isinstance(g, SymbolicZero) or not is_float(y) else g
             for g, y in zip(cotangents, outputs, strict=True)

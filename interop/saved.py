@@ -139,12 +139,13 @@ class Store:
             self.stored_bytes -= size
 
     def _stored(self, tensor: Tensor, chosen: Codec | None) -> tuple[_Stored, Any]:
-        is_run = span(tensor) <= tensor.numel()  # Then it covers its span, in whatever order.
-        where = span(tensor) if is_run else (tensor.shape, tensor.stride())
+        length, count = span(tensor), tensor.numel()
+        # A tensor without gaps covers its span, in whatever order.
+        where = length if length <= count else (tensor.shape, tensor.stride())
         part = tensor.storage_offset(), where, tensor.dtype, internals.version(tensor)
         storage = self._storages.setdefault(tensor.untyped_storage(), _Storage())
         if part not in storage.parts:
-            self.original_bytes += min(span(tensor), tensor.numel()) * tensor.itemsize
+            self.original_bytes += min(length, count) * tensor.itemsize
         elif chosen is self._codec:  # Any other is finer, so its copy serves.
             chosen = storage.parts[part]
         storage.parts[part] = chosen

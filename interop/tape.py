@@ -62,7 +62,7 @@ class _TensorFlowOp:
         first_order.check_inputs(call.name, call.tensors)
         inputs = list(call.tensors.values())
         is_taped = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        names, call.tensors = list(call.tensors), {}
+        names, call.tensors = list(call.tensors), {}  # Or the graph would keep them alive.
         run = functools.partial(call.run, names, is_taped or is_transformed())
         outputs = first_order.apply(call.name, run, inputs)
         return _tensorflow().nest.pack_sequence_as(call.results, outputs)

@@ -148,9 +148,8 @@ def _losses(
 def _time_limit(seconds: float) -> Iterator[None]:
     """Stop the block as Ctrl-C would, which `torch.compile` does not swallow."""
     timer, start = threading.Timer(seconds, _thread.interrupt_main), time.perf_counter()
-    before = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A background job ignores it.
+    # A background job ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         if math.isfinite(seconds):
             timer.start()
