@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -73,9 +74,16 @@ def exportable(tensor: Tensor, alignment: int) -> Tensor:
     ):
         fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return fresh.copy_(tensor.detach())
-    if 1 in tensor.shape:  # Such an axis may have any stride, which JAX reads as another layout.
-        return tensor.detach().view(-1).view(tensor.shape)
+    shape = tensor.shape
+    # An axis of size 1 may have any stride, which JAX reads as another layout.
+    if 1 in shape and tensor.stride() != _row_major(shape):
+        return tensor.detach().as_strided(shape, _row_major(shape))
     return tensor
+
+
+@functools.lru_cache(1024)
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runner:

@@ -67,9 +67,19 @@ def test_any_strided_view(order, cuts):
     )
 
 
-def test_a_contiguous_tensor_is_not_copied():
+def test_a_contiguous_tensor_is_passed_as_it_is():
     for x in (randn(4, 8), randn(1, 8, 1)):
-        assert handoff.exportable(x, 64).data_ptr() == x.data_ptr()
+        assert handoff.exportable(x, 64) is x
+
+
+@given(st.lists(st.integers(0, 40), min_size=3, max_size=3))
+def test_any_stride_on_axes_of_size_one(odd):
+    def view(x):
+        return x[16:].as_strided((1, 3, 1, 4, 1), (odd[0], 4, odd[1], 1, odd[2]))
+
+    x, w = randn(32), randn()
+    assert handoff.exportable(view(x), 64).data_ptr() == view(x).data_ptr()
+    assert_same(lambda x, w: wave(view(x), w), lambda x, w: torch_wave(view(x), w), x, w)
 
 
 @pytest.mark.parametrize("dtype", JAX_DTYPES, ids=str)
