@@ -95,8 +95,10 @@ def sum_side_by_side(term: Callable[..., Array], *arrays: Array) -> Array:
     chains, rest = divmod(arrays[0].shape[0], CHAIN)
     if chains < 2:
         return sum_unrolled(term, *arrays)
-    links = [x[rest:].reshape(CHAIN, chains, *x.shape[1:]) for x in arrays]
-    total = sum_unrolled(lambda part: part, fence(sum_unrolled(jax.vmap(term), *links)))
+    # A chain takes neighbours: entries that lie far apart would share a set of the cache.
+    links = [x[rest:].reshape(chains, CHAIN, *x.shape[1:]) for x in arrays]
+    parts = jax.vmap(functools.partial(sum_unrolled, term))(*links)
+    total = sum_unrolled(lambda part: part, fence(parts))
     return total + sum_unrolled(term, *(x[:rest] for x in arrays)) if rest else total
 
 

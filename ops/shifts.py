@@ -25,6 +25,13 @@ from loopgrad.ops.window import Ints, Window
 # Up to this many taps are added in one pass; more would be slow to compile.
 _MOST_UNROLLED = 81
 
+# Planes that lie a multiple of this many elements apart share a few sets of a CPU's first cache.
+# A pass that reads many such planes at once runs at half its speed.
+_CLASHING_STRIDE = 128
+
+# From this many channels and taps on, that costs more than a copy that moves the planes apart.
+_MANY = 16
+
 
 def filter_windows(window: Window, x: Array, kernels: Array) -> Array:
     """From (batch, groups, channels, *sizes) and (batch, groups, taps, *positions)."""
@@ -67,6 +74,8 @@ class _Shifts:
         kernel = (self._image_gradient, kernel_gradient, self._forward)[slot]
 
         def one(a: Array, b: Array) -> Array:
+            if blocked and slot != 0 and min(a.shape[0], self.window.taps) >= _MANY:
+                b = _staggered(b)  # Slot 0 pads both of its operands anyway.
             return kernel(widen(a), widen(b)).astype(a.dtype)
 
         return jax.vmap(jax.vmap(one))(*others)
@@ -90,7 +99,7 @@ class _Shifts:
 
         def term(tap: Array, start: Array) -> Array:
             shifted = _box(padded, start, (1, *self.window.positions))[:, 0]
-            return shifted * lax.dynamic_slice_in_dim(kernels, tap, 1)
+            return shifted * _corner(lax.dynamic_slice_in_dim(kernels, tap, 1), shifted.shape[1:])
 
         return _sum_taps(term, np.arange(len(starts), dtype=np.int32), starts)
 
@@ -116,7 +125,7 @@ class _Shifts:
 
         def term(planes: Array, results: Array) -> Array:
             shifted = lax.gather(planes, starts, numbers, (1, *positions), mode="promise_in_bounds")
-            return shifted * reshape(results, 1, *positions)
+            return shifted * reshape(_corner(results, positions), 1, *positions)
 
         return add_up(term, padded, y)
 
@@ -124,10 +133,31 @@ class _Shifts:
 def _pad_for(x: Array, shifts: np.ndarray, sizes: Ints) -> tuple[Array, np.ndarray]:
     """Pad the last axes so that a box of `sizes` fits at every shift, and say where each starts."""
     before = -shifts.min(0)
-    after = shifts.max(0) + sizes - x.shape[-len(sizes) :]
+    after = _unclashing(before + shifts.max(0) + sizes) - before - x.shape[-len(sizes) :]
     widths = [(int(a), int(b), 0) for a, b in zip(before, after, strict=True)]
     padded = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - len(sizes)) + widths)
     return fence(padded), shifts + before
+
+
+def _staggered(planes: Array) -> Array:
+    """The planes, padded at their ends if they would clash in the cache."""
+    sizes = planes.shape[1:]
+    if math.prod(sizes) % _CLASHING_STRIDE:
+        return planes
+    return _pad_for(planes, np.zeros((1, len(sizes)), int), sizes)[0]
+
+
+def _unclashing(sizes: np.ndarray) -> np.ndarray:
+    """A plane's sizes, with as few of the first made odd as keep it from clashing."""
+    grown = sizes.copy()
+    for axis in range(len(grown)):
+        if grown.prod() % _CLASHING_STRIDE == 0:
+            grown[axis] |= 1
+    return grown
+
+
+def _corner(x: Array, sizes: Ints) -> Array:
+    return x[..., *map(slice, sizes)]
 
 
 def _beside(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
