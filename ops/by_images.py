@@ -17,6 +17,11 @@ from loopgrad.ops.blocking import entries_per_step, map_in_steps
 from loopgrad.ops.fusion import fence
 
 Function = Callable[[Array, Array], Array]
+Shape = tuple[int, ...]
+
+# A bilinear op has few intermediates, so steps pay only once those of the whole batch near the
+# 32 MiB above which the allocator takes fresh pages from the system on each call.
+_MOST_AT_ONCE = 1 << 21
 
 
 def by_images(fn: Function, x: Array, parameter: Array, *, work: int) -> Array:
@@ -27,21 +32,45 @@ def by_images(fn: Function, x: Array, parameter: Array, *, work: int) -> Array:
     return multilinear.apply(_Derivative(fn, x.shape[1:], work), x, parameter)
 
 
+def bilinear_by_images(fn: Function, a: Array, b: Array, *, work: int) -> Array:
+    """`by_images` for a function that is linear in each array, whose gradient needs the other."""
+    if isinstance(a.shape[0], int) and a.shape[0] * work <= _MOST_AT_ONCE:
+        return fn(a, b)
+    return multilinear.apply(_Bilinear(fn, (a.shape[1:], b.shape[1:]), work), a, b)
+
+
+@dataclass(frozen=True)
+class _Bilinear:
+    """The slots are the two arrays and the result."""
+
+    fn: Function
+    shapes: tuple[Shape, Shape]  # of one image
+    work: int
+    slots = 3
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        some = self.fn if slot == 2 else functools.partial(self._gradient, slot)
+        return _in_steps(some, others, self.work) if blocked else some(*others)
+
+    def _gradient(self, slot: int, known: Array, y: Array) -> Array:
+        def linear(v: Array) -> Array:
+            return self.fn(known, v) if slot else self.fn(v, known)
+
+        return _transposed(linear, self.shapes[slot], y)
+
+
 @dataclass(frozen=True)
 class _Derivative:
     """The slots are `x`, a tangent of the parameter for each order, and the result."""
 
     fn: Function
-    shape: tuple[int, ...]  # of one image
+    shape: Shape  # of one image
     work: int
     slots: int = 2
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         some = self._result if slot == self.slots - 1 else functools.partial(self._gradient, slot)
-        if not blocked:
-            return some(*others)
-        step = entries_per_step(self.work)
-        return map_in_steps(lambda *pieces: some(*map(fence, pieces)), *others, step=step)
+        return _in_steps(some, others, self.work) if blocked else some(*others)
 
     def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
         """The derivative is symmetric in its tangents, so the new one may come first."""
@@ -57,6 +86,17 @@ class _Derivative:
     def _gradient(self, slot: int, *others: Array) -> Array:
         *known, y, parameter = others
         shape = self.shape if slot == 0 else parameter.shape[1:]
-        zeros = jax.vmap(lambda image: jnp.zeros_like(image, shape=shape))(y)
-        _, pull = jax.vjp(lambda v: self._result(*known[:slot], v, *known[slot:], parameter), zeros)
-        return pull(y)[0]
+        return _transposed(
+            lambda v: self._result(*known[:slot], v, *known[slot:], parameter), shape, y
+        )
+
+
+def _in_steps(some: Callable[..., Array], arrays: Sequence[Array], work: int) -> Array:
+    step = entries_per_step(work)
+    return map_in_steps(lambda *pieces: some(*map(fence, pieces)), *arrays, step=step)
+
+
+def _transposed(linear: Callable[[Array], Array], shape: Shape, y: Array) -> Array:
+    """Apply to `y` the transpose of a function of images that have this shape."""
+    zeros = jax.vmap(lambda image: jnp.zeros_like(image, shape=shape))(y)
+    return jax.vjp(linear, zeros)[1](y)[0]

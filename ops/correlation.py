@@ -1,11 +1,14 @@
 """The cost volume of FlowNet and PWC-Net."""
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 from jax import Array
 
+from loopgrad.ops.by_images import bilinear_by_images
 from loopgrad.ops.checks import check_entries, check_shape, check_spatial, per_axis
 from loopgrad.ops.dtypes import promote, widen
 from loopgrad.ops.shifts import match_windows
@@ -36,5 +39,14 @@ def correlation(
 @functools.partial(jax.jit, static_argnums=2)
 def _correlate(a: Array, b: Array, window: Window) -> Array:
     a, b = promote(a=a, b=b)
-    sums = match_windows(window, widen(b)[:, None], widen(a)[:, None])[:, 0]
-    return (sums * (1 / a.shape[1])).astype(a.dtype)
+    work = (2 * a.shape[1] + window.taps) * math.prod(window.sizes)
+    return bilinear_by_images(_Match(window), a, b, work=work)
+
+
+@dataclass(frozen=True)
+class _Match:
+    window: Window
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        sums = match_windows(self.window, widen(b)[:, None], widen(a)[:, None])[:, 0]
+        return (sums * (1 / a.shape[1])).astype(a.dtype)

@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 from jax import Array
 
+from loopgrad.ops.by_images import bilinear_by_images
 from loopgrad.ops.checks import check_divides, check_shape, check_spatial, per_axis, whole_number
 from loopgrad.ops.dtypes import promote
 from loopgrad.ops.fusion import fence
@@ -54,8 +56,18 @@ def local_conv(
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _convolve(x: Array, kernels: Array, window: Window, groups: int) -> Array:
     x, kernels = promote(x=x, kernels=kernels)
-    channels, positions = x.shape[1], window.positions
-    by_position = reshape_images(kernels, groups, *positions, window.taps)
-    by_tap = fence(jax.numpy.moveaxis(by_position, -1, 2))
-    y = filter_windows(window, reshape_images(x, groups, channels // groups, *window.sizes), by_tap)
-    return reshape_images(y, channels, *positions)
+    work = math.prod(x.shape[1:]) + math.prod(kernels.shape[1:])
+    return bilinear_by_images(_Filter(window, groups), x, kernels, work=work)
+
+
+@dataclass(frozen=True)
+class _Filter:
+    window: Window
+    groups: int
+
+    def __call__(self, x: Array, kernels: Array) -> Array:
+        window, groups, channels = self.window, self.groups, x.shape[1]
+        by_position = reshape_images(kernels, groups, *window.positions, window.taps)
+        by_tap = fence(jax.numpy.moveaxis(by_position, -1, 2))
+        grouped = reshape_images(x, groups, channels // groups, *window.sizes)
+        return reshape_images(filter_windows(window, grouped, by_tap), channels, *window.positions)
