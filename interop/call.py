@@ -15,6 +15,7 @@ from loopgrad.interop.steps import Flat, Specs
 
 _WIDE_FLOATS = (torch.float64, torch.complex128)
 _WIDE_INTS = (torch.int64, torch.uint64)
+_UNAMBIGUOUS = frozenset({int, bool, str})
 _NARROWED = {np.dtype("float64"): np.float32, np.dtype("complex128"): np.complex64}
 
 
@@ -28,6 +29,8 @@ class Static(NamedTuple):
 
 def static(value: Any) -> Static:
     """Tell 1 from 1.0 and 0.0 from -0.0, and let NaN equal itself."""
+    if type(value) in _UNAMBIGUOUS:
+        return Static(value, type(value), None)
     if isinstance(value, torch.SymInt | torch.SymFloat):  # This guards the graph on the value.
         value = int(value) if isinstance(value, torch.SymInt) else float(value)
     elif isinstance(value, torch.Size):
