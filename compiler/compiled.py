@@ -1,6 +1,7 @@
 """`compile`: a function with a cache of plans, guarded by the state that each was traced in."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import math
@@ -20,7 +21,7 @@ from loopgrad.compiler.errors import Site, refusal
 from loopgrad.compiler.execute import execute
 from loopgrad.compiler.plan import Plan, make_plan
 from loopgrad.compiler.schedule import Sizes
-from loopgrad.compiler.state import State, capture
+from loopgrad.compiler.state import NewName, State, capture
 from loopgrad.compiler.trace import Trace, trace
 from loopgrad.compiler.tracer import Choices, is_tracing
 from loopgrad.compiler.trees import leaves
@@ -71,6 +72,12 @@ class _Variant:
 class Compiled:
     """What `compile` returns. It binds as a method does."""
 
+    # The guards walk `__dict__`, which is left to the user's attributes.
+    __slots__ = (
+        "__dict__", "__weakref__", "_changes", "_is_known_slow", "_names", "_parameters",
+        "_reported", "_variants", "py_func", "through_numpy",
+    )  # fmt: skip
+
     def __init__(self, fn: Callable[..., Any], through_numpy: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.py_func, self.through_numpy = fn, through_numpy
@@ -102,6 +109,11 @@ class Compiled:
 
     def plan(self, args: Any, kwargs: Any) -> tuple[Plan, State]:
         """The plan for these arguments, made now if no cached one fits."""
+        while True:
+            with contextlib.suppress(NewName):
+                return self._find_plan(args, kwargs)
+
+    def _find_plan(self, args: Any, kwargs: Any) -> tuple[Plan, State]:
         extra = (f"*args[{i}]" for i in range(len(args) - len(self._parameters)))
         named = dict(zip((*self._parameters, *extra), args, strict=False)) | kwargs
         with _lock:

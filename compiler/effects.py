@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from loopgrad.compiler.state import Globals, Table, cell_value, is_library, slots_of
+from loopgrad.compiler.names import is_library, slots_of
+from loopgrad.compiler.state import Globals, Table, cell_value
 
 Change = tuple[int, Any]  # an object's position in the state, and its new contents
 

@@ -18,9 +18,10 @@ from loopgrad.compiler.carry import Appended
 from loopgrad.compiler.frames import Diverged, Unmasked
 from loopgrad.compiler.lanes import Lanes, apply, singles
 from loopgrad.compiler.loops import Running as Running
+from loopgrad.compiler.names import is_library, is_shared
 from loopgrad.compiler.proxy import Proxy
 from loopgrad.compiler.series import BUILDERS
-from loopgrad.compiler.state import has_hooks, is_library
+from loopgrad.compiler.state import NewName, has_hooks
 from loopgrad.compiler.substitutes import substitute_for
 from loopgrad.compiler.torch_calls import lift
 from loopgrad.compiler.tracer import current
@@ -76,6 +77,8 @@ def callee(fn: Any) -> Any:
         return functools.partial(callee(fn.func), *fn.args, **fn.keywords)
     if not is_library(kind.__module__) and not isinstance(fn, type) and callable(fn):
         return callee(fn.__call__)
+    if fn is getattr or fn is hasattr:
+        return functools.partial(_by_name, _checked(fn, bound))
     return substitute_for(fn) or _checked(fn, bound)
 
 
@@ -104,6 +107,15 @@ def _forward_of(layer: torch.nn.Module) -> Callable[..., Any]:
     if type(layer).forward is torch.nn.Sequential.forward:
         return lambda x: functools.reduce(lambda y, part: callee(part)(y), layer.children(), x)
     return callee(layer.forward)
+
+
+def _by_name(fn: Callable[..., Any], holder: Any, name: Any, *default: Any) -> Any:
+    """`getattr` or `hasattr`. Of a class or a module, the guards follow only what is named."""
+    names = current().state.names
+    if isinstance(name, str) and name not in names and is_shared(holder, name):
+        names.add(name)
+        raise NewName
+    return fn(holder, name, *default)
 
 
 def _checked(fn: Any, bound: Any) -> Any:

@@ -10,7 +10,6 @@ import enum
 import functools
 import operator
 import pickle
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -22,26 +21,33 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.errors import Site, refusal
+from loopgrad.compiler.names import (
+    REFLECTION,
+    built_in_repr,
+    inherited_names,
+    is_library,
+    names_in,
+    slots_of,
+)
 from loopgrad.interop.bridge import is_concrete, is_transformed
 from loopgrad.interop.specs import TORCH_DTYPES
 from loopgrad.interop.torch_internals import outside_transforms
 
-_LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {"torch", "numpy", "scipy", "numba"}
-_LIBRARIES |= {"jax", "jaxlib", "loopgrad"}
 _ATOMS = frozenset({int, str, bytes, type(None), range, type(...), torch.dtype, torch.device})
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
-_REFLECTION = frozenset({"getattr", "hasattr", "setattr", "vars", "__dict__"})
+_LISTINGS = frozenset((
+    "parameters", "children", "buffers", "modules", "named_parameters", "named_children",
+    "named_buffers", "named_modules", "state_dict", "get_submodule", "apply", *_MODULE_PARTS,
+))  # fmt: skip
+_CONTAINERS = (np.ndarray, list, collections.deque, dict, set, frozenset, functools.partial)
+_BARE = frozenset({tuple, *_CONTAINERS}) - {functools.partial}  # These can have no attributes.
 _layout = operator.attrgetter("shape", "dtype", "strides")
 
 
-@functools.cache
-def is_library(module: str | None) -> bool:
-    """Whether a module's code is taken as given, and not read."""
-    if module is None or module.startswith("loopgrad.bench."):  # It holds loops to compile.
-        return False
-    return module.partition(".")[0] in _LIBRARIES
+class NewName(BaseException):
+    """The trace has read an attribute by a computed name, so the walk must be made again."""
 
 
 class Described(NamedTuple):
@@ -113,7 +119,8 @@ def _walk(state: State, value: Any, path: str) -> None:
     if kind in (float, bool, complex, slice) or isinstance(value, np.generic | np.dtype):
         return _part(state, (kind, repr(value)), path)
     if isinstance(value, tuple):
-        return _walk_items(state, value, path)
+        _walk_items(state, value, path)
+        return _walk_extras(state, value, path)
     if isinstance(value, MethodType):
         return _walk_items(state, (value.__func__, value.__self__), path)
     if id(value) in state.seen:
@@ -122,6 +129,8 @@ def _walk(state: State, value: Any, path: str) -> None:
     state.objects.append(value)
     walker = next((walker for kinds, walker in _WALKERS if isinstance(value, kinds)), _walk_object)
     walker(state, value, path)
+    if isinstance(value, _CONTAINERS):
+        _walk_extras(state, value, path)
 
 
 def _walk_array(state: State, array: Any, path: str) -> None:
@@ -209,9 +218,34 @@ def _walk_named(state: State, namespace: Any, names: Any, prefix: str) -> None:
         _walk(state, namespace[name], prefix + name)
 
 
-def _named(state: State, namespace: Any) -> list[str]:
-    everything = not _REFLECTION.isdisjoint(state.names)
-    return [name for name in namespace if everything or name in state.names]
+def _named(state: State, namespace: Any, inherited: frozenset[str] = frozenset()) -> list[str]:
+    names, everything = state.names, not REFLECTION.isdisjoint(state.names)
+    return [
+        n for n in namespace if n in names or ((everything or n in inherited) and n[:2] != "__")
+    ]
+
+
+def _walk_attributes(state: State, value: Any, path: str) -> None:
+    kind: type = type(value)
+    _walk(state, kind, path)
+    slots = {name: getattr(value, name, ...) for name in slots_of(kind)}
+    for attributes in (getattr(value, "__dict__", {}), slots):
+        _walk_named(state, attributes, _named(state, attributes, inherited_names(kind)), f"{path}.")
+
+
+def _walk_extras(state: State, container: Any, path: str) -> None:
+    """What a subclass adds to a built-in container."""
+    if type(container) in _BARE:
+        return
+    if hasattr(container, "__dict__"):
+        state.objects.append(vars(container))
+    _walk_attributes(state, container, path)
+
+
+def _walk_function_attributes(state: State, fn: Any, path: str) -> None:
+    attributes = vars(fn)
+    state.objects.append(attributes)  # so that a change to one is undone, and repeated
+    _walk_named(state, attributes, _named(state, attributes), f"{path}.")
 
 
 def _walk_function(state: State, fn: FunctionType, path: str) -> None:
@@ -219,11 +253,12 @@ def _walk_function(state: State, fn: FunctionType, path: str) -> None:
     _part(state, fn.__code__, path)
     if ours:
         state.codes.append(fn.__code__)
-        attributes, globals_ = _names_in(fn.__code__)
+        attributes, globals_ = names_in(fn.__code__)
         state.names |= attributes
         state.objects.append(Globals(fn.__globals__, globals_))
         _walk_named(state, fn.__globals__, [n for n in globals_ if n in fn.__globals__], "")
         _walk(state, (fn.__defaults__, *(fn.__kwdefaults__ or {}).values()), f"{path}'s defaults")
+        _walk_function_attributes(state, fn, path)
     # A library's wrapper, such as `torch.no_grad()`, may hold a function of the user's.
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         if ours or isinstance(cell_value(cell), FunctionType):
@@ -243,22 +278,6 @@ def cell_value(cell: CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return ...
-
-
-@functools.lru_cache(1024)
-def _names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
-    """Every name in the code, and the globals among them."""
-    names = set(code.co_names)
-    found = [
-        i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_NAME"))
-    ]
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            more, globals_ = _names_in(inner)
-            names |= more
-            found += globals_
-    # Tools that rewrite code, as pytest does to `assert`, use names that no source could.
-    return frozenset(names), tuple(name for name in dict.fromkeys(found) if name.isidentifier())
 
 
 def _walk_module(state: State, module: ModuleType, path: str) -> None:
@@ -288,19 +307,21 @@ def _walk_wrapper(state: State, wrapper: Any, path: str) -> None:
 
 
 def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
+    kind: Any = type(layer)
     attributes = vars(layer)
-    _walk(state, type(layer), path)
+    _walk(state, kind, path)
     # Torch's own layers read settings that the user's code never names.
-    given = is_library(type(layer).forward.__module__)
+    given = is_library(kind.forward.__module__)
     settings = [n for n in attributes if n not in _MODULE_MACHINERY]
-    _walk_named(state, attributes, settings if given else _named(state, settings), f"{path}.")
-    lists_all = given or not state.names.isdisjoint(
-        ("parameters", "children", "buffers", "modules")
-    )
+    inherited = inherited_names(kind)
+    read = settings if given else _named(state, settings, inherited)
+    _walk_named(state, attributes, read, f"{path}.")
+    lists_all = given or not (_LISTINGS.isdisjoint(state.names) and _LISTINGS.isdisjoint(inherited))
     for part in _MODULE_PARTS:
         members = attributes[part]
         state.objects.append(members)
-        _walk_named(state, members, members if lists_all else _named(state, members), f"{path}.")
+        read = members if lists_all else _named(state, members, inherited)
+        _walk_named(state, members, read, f"{path}.")
     _part(state, any(attributes[hooks] for hooks in _MODULE_HOOKS), f"{path}'s hooks")
 
 
@@ -309,7 +330,7 @@ def has_hooks(layer: torch.nn.Module) -> bool:
 
 
 def _walk_object(state: State, value: Any, path: str) -> None:
-    kind = type(value)
+    kind: type = type(value)
     original = (
         getattr(value, "py_func", None)
         if kind.__module__.startswith(("numba", "loopgrad"))
@@ -317,30 +338,23 @@ def _walk_object(state: State, value: Any, path: str) -> None:
     )
     if original is not None:
         _walk(state, original, path)
+        if kind.__module__.startswith("loopgrad"):
+            _walk_function_attributes(state, value, path)
     elif isinstance(value, Iterator):
         raise _unguardable(state, path, "is an iterator, which a call uses up", "Pass a list.")
     elif kind is SimpleNamespace or not is_library(kind.__module__):
-        _walk(state, kind, path)
-        attributes = getattr(value, "__dict__", {})
-        _walk_named(state, attributes, _named(state, attributes), f"{path}.")
-        slots = {n: getattr(value, n, ...) for n in _named(state, slots_of(kind))}
-        _walk_named(state, slots, slots, f"{path}.")
+        if show := built_in_repr(kind):
+            _part(state, show(value), path)
+        _walk_attributes(state, value, path)
     elif isinstance(value, enum.Enum) or (callable(value) and type(value).__hash__ is not None):
         _part(state, value, path)
+        if kind in (operator.attrgetter, operator.methodcaller):
+            state.names.add(kind.__name__)
         behind = getattr(value, "__wrapped__", None), getattr(value, "__self__", None)
         if kind.__module__ in ("builtins", "functools") and not isinstance(behind[1], ModuleType):
             _walk(state, behind, path)  # as for `table.get`, or a cached function
     else:
         _part(state, _pickled(state, value, path), path)
-
-
-def slots_of(kind: type) -> list[str]:
-    return [
-        name
-        for base in kind.__mro__
-        for name in vars(base).get("__slots__", ())
-        if name[:2] != "__"
-    ]
 
 
 def _pickled(state: State, value: Any, path: str) -> bytes:
@@ -364,11 +378,18 @@ _WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [
     (FunctionType, _walk_function),
     (ModuleType, _walk_module),
     (np.ndarray, _walk_numpy),
-    ((list, collections.deque), _walk_items),
+    (list, _walk_items),
+    (
+        collections.deque,
+        lambda state, items, path: _walk_items(state, (items.maxlen, *items), path),
+    ),
     (dict, _walk_dict),
     (CellType, lambda state, cell, path: _walk(state, cell_value(cell), path)),
     (torch.nn.Module, _walk_layer),
     (type, _walk_class),
     ((set, frozenset), lambda state, items, path: _walk_items(state, (type(items), *items), path)),
-    ((functools.partial, property, staticmethod, classmethod), _walk_wrapper),
+    (
+        (functools.partial, functools.cached_property, property, staticmethod, classmethod),
+        _walk_wrapper,
+    ),
 ]

@@ -14,8 +14,9 @@ import torch
 from loopgrad.compiler import effects, hooks
 from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.frames import Diverged, Restart, Unmasked
+from loopgrad.compiler.names import is_library
 from loopgrad.compiler.proxy import Proxy, TracedTensor
-from loopgrad.compiler.state import State, is_library
+from loopgrad.compiler.state import State
 from loopgrad.compiler.template import Template, make_template
 from loopgrad.compiler.torch_calls import Intercept
 from loopgrad.compiler.tracer import Choices, Tracer

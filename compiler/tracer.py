@@ -19,8 +19,9 @@ from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
 from loopgrad.compiler.host import Host
 from loopgrad.compiler.log import MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
 from loopgrad.compiler.memory import Access, Detach, Grad, Storage, View
+from loopgrad.compiler.names import is_library
 from loopgrad.compiler.resolve import Traffic, Use
-from loopgrad.compiler.state import State, is_library
+from loopgrad.compiler.state import State
 
 MOST_STEPS = 3_000_000
 _SLICE = "Use a slice for an axis that the loop passes through whole, such as the channels."

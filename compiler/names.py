@@ -1,0 +1,72 @@
+"""Which globals and attributes a piece of code, or a class, can read."""
+
+import dis
+import functools
+import sys
+from types import CodeType, MemberDescriptorType, ModuleType, SimpleNamespace, WrapperDescriptorType
+from typing import Any
+
+import torch
+
+_LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {"torch", "numpy", "scipy", "numba"}
+_LIBRARIES |= {"jax", "jaxlib", "loopgrad"}
+
+# Code that has one of these names can read attributes that it does not name.
+REFLECTION = frozenset((
+    "getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter",
+    "methodcaller", "asdict", "astuple",
+))  # fmt: skip
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    """Whether a module's code is taken as given, and not read."""
+    if module is None or module.startswith("loopgrad.bench."):  # It holds loops to compile.
+        return False
+    return module.partition(".")[0] in _LIBRARIES
+
+
+@functools.lru_cache(1024)
+def names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
+    """Every name in the code, and the globals among them."""
+    names, instructions = set(code.co_names), list(dis.get_instructions(code))
+    found = [i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "_NAME"))]
+    if any(i.opname == "MATCH_CLASS" for i in instructions):
+        names.add("getattr")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            more, globals_ = names_in(inner)
+            names |= more
+            found += globals_
+    # Tools that rewrite code, as pytest does to `assert`, use names that no source could.
+    return frozenset(names), tuple(name for name in dict.fromkeys(found) if name.isidentifier())
+
+
+@functools.lru_cache(1024)
+def inherited_names(kind: type) -> frozenset[str]:
+    """The names in the methods that a class has from libraries, as an enum's `_value_`."""
+    bases = (b for b in kind.__mro__ if is_library(b.__module__) and b is not torch.nn.Module)
+    members = (getattr(m, "fget", m) for base in bases for m in vars(base).values())
+    codes = (getattr(member, "__code__", None) for member in members)
+    return frozenset().union(*(names_in(code)[0] for code in codes if isinstance(code, CodeType)))
+
+
+@functools.lru_cache(1024)
+def built_in_repr(kind: type) -> Any:
+    """What shows the value that an instance has from a base such as `int`, if it has one."""
+    bases = (base for base in kind.__mro__ if base not in (object, SimpleNamespace))
+    shows = (vars(base).get("__repr__") for base in bases)
+    return next((show for show in shows if isinstance(show, WrapperDescriptorType)), None)
+
+
+def slots_of(kind: type) -> tuple[str, ...]:
+    bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(n for base in bases for n, m in base.items() if type(m) is MemberDescriptorType)
+
+
+def is_shared(holder: Any, name: str) -> bool:
+    """Whether an attribute comes from a module or a class of the user's, and not an instance."""
+    if isinstance(holder, ModuleType):
+        return not is_library(holder.__name__)
+    bases = (holder if isinstance(holder, type) else type(holder)).__mro__
+    return any(name in vars(base) and not is_library(base.__module__) for base in bases)
