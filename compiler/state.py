@@ -10,9 +10,19 @@ import enum
 import functools
 import operator
 import pickle
+import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import jax
@@ -162,6 +172,8 @@ def _walk_array(state: State, array: Any, path: str) -> None:
     state.described.append(about)
     state.paths.append(path)
     _part(state, about, path)
+    if type(array) in (Tensor, torch.nn.Parameter) and vars(array):
+        _walk_added(state, array, path)
 
 
 def _overlaps(tensor: Tensor) -> bool:
@@ -208,8 +220,8 @@ def _walk_dict(state: State, mapping: dict[Any, Any], path: str) -> None:
     else:
         _walk_items(state, (type(mapping), *keys), path)
     _walk_items(state, list(mapping.values()), path, keys)
-    if type(mapping) is not dict:
-        _walk(state, getattr(mapping, "default_factory", None), path)
+    if isinstance(mapping, collections.defaultdict):
+        _walk(state, mapping.default_factory, path)
 
 
 def _walk_named(state: State, namespace: Any, names: Any, prefix: str) -> None:
@@ -242,8 +254,9 @@ def _walk_extras(state: State, container: Any, path: str) -> None:
     _walk_attributes(state, container, path)
 
 
-def _walk_function_attributes(state: State, fn: Any, path: str) -> None:
-    attributes = vars(fn)
+def _walk_added(state: State, holder: Any, path: str) -> None:
+    """The attributes that someone has set on a function or a tensor."""
+    attributes = vars(holder)
     state.objects.append(attributes)  # so that a change to one is undone, and repeated
     _walk_named(state, attributes, _named(state, attributes), f"{path}.")
 
@@ -258,7 +271,7 @@ def _walk_function(state: State, fn: FunctionType, path: str) -> None:
         state.objects.append(Globals(fn.__globals__, globals_))
         _walk_named(state, fn.__globals__, [n for n in globals_ if n in fn.__globals__], "")
         _walk(state, (fn.__defaults__, *(fn.__kwdefaults__ or {}).values()), f"{path}'s defaults")
-        _walk_function_attributes(state, fn, path)
+        _walk_added(state, fn, path)
     # A library's wrapper, such as `torch.no_grad()`, may hold a function of the user's.
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         if ours or isinstance(cell_value(cell), FunctionType):
@@ -339,7 +352,7 @@ def _walk_object(state: State, value: Any, path: str) -> None:
     if original is not None:
         _walk(state, original, path)
         if kind.__module__.startswith("loopgrad"):
-            _walk_function_attributes(state, value, path)
+            _walk_added(state, value, path)
     elif isinstance(value, Iterator):
         raise _unguardable(state, path, "is an iterator, which a call uses up", "Pass a list.")
     elif kind is SimpleNamespace or not is_library(kind.__module__):
@@ -355,6 +368,13 @@ def _walk_object(state: State, value: Any, path: str) -> None:
             _walk(state, behind, path)  # as for `table.get`, or a cached function
     else:
         _part(state, _pickled(state, value, path), path)
+
+
+def _current(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ...
 
 
 def _pickled(state: State, value: Any, path: str) -> bytes:
@@ -383,10 +403,12 @@ _WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [
         collections.deque,
         lambda state, items, path: _walk_items(state, (items.maxlen, *items), path),
     ),
-    (dict, _walk_dict),
+    ((dict, MappingProxyType), _walk_dict),
     (CellType, lambda state, cell, path: _walk(state, cell_value(cell), path)),
     (torch.nn.Module, _walk_layer),
     (type, _walk_class),
+    (threading.local, _walk_attributes),
+    (ContextVar, lambda state, variable, path: _walk(state, _current(variable), path)),
     ((set, frozenset), lambda state, items, path: _walk_items(state, (type(items), *items), path)),
     (
         (functools.partial, functools.cached_property, property, staticmethod, classmethod),

@@ -6,6 +6,7 @@ import enum
 import fractions
 import functools
 import operator
+import threading
 import types
 from typing import NamedTuple
 
@@ -78,6 +79,11 @@ class Options:
         self.gain = gain
 
 
+class Branching(dict):
+    def __getattr__(self, name):
+        return self.get(name, Branching())
+
+
 class Cached(Options):
     @functools.cached_property
     def twice(self):
@@ -129,6 +135,8 @@ HOLDERS = {
     "str subclass": (lambda n: Str("a" * n), lambda x, h: x * len(h)),
     "fraction subclass": (Fraction, lambda x, h: x * float(h)),
     "named tuple": (collections.namedtuple("Named", "gain"), lambda x, h: x * h.gain),
+    "read-only dict": (lambda n: types.MappingProxyType({"gain": n}), lambda x, h: x * h["gain"]),
+    "dict that makes up attributes": (lambda n: Branching(gain=n), lambda x, h: x * h.gain),
     "UserDict": (lambda n: UserDict(gain=n), lambda x, h: x * h["gain"]),
     "UserList": (lambda n: UserList([n]), lambda x, h: x * h[0]),
     "attrgetter": (Options, lambda x, h: x * GET_GAIN(h)),
@@ -153,8 +161,10 @@ HOLDERS = {
             "one slot": OneSlot,
             "array": lambda: np.zeros(1).view(Array),
             "function": helper,
+            "tensor": lambda: torch.zeros(()),
             "compiled function": lambda: lg.compile(helper()),
             "partial": lambda: functools.partial(abs),
+            "thread local": threading.local,
             "namespace": types.SimpleNamespace,
             "ordered dict": collections.OrderedDict,
         }.items()
