@@ -11,11 +11,12 @@ import torch
 from loopgrad.compiler.frames import Restart
 from loopgrad.compiler.lanes import Lanes, apply
 from loopgrad.compiler.log import CUT, Kind, Rule, spread
-from loopgrad.compiler.memory import Grad, dense_strides
+from loopgrad.compiler.memory import Grad
 from loopgrad.compiler.proxy import Proxy, TracedTensor
 from loopgrad.compiler.rules import clamp_rules
 from loopgrad.compiler.standins import Like, like, like_proxy
 from loopgrad.compiler.tracer import current
+from loopgrad.interop.specs import dense_strides
 
 _MOST_SHAPES = 3
 

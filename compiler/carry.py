@@ -11,9 +11,10 @@ import numpy as np
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.frames import Diverged, Frame
 from loopgrad.compiler.lanes import Lanes
-from loopgrad.compiler.memory import Access, Storage, dense_strides
+from loopgrad.compiler.memory import Access, Storage
 from loopgrad.compiler.proxy import Proxy
 from loopgrad.compiler.tracer import current
+from loopgrad.interop.specs import dense_strides
 
 
 class Carry(Protocol):

@@ -14,8 +14,9 @@ from jax import Array
 from loopgrad.compiler import scan
 from loopgrad.compiler.dots import find_dots
 from loopgrad.compiler.errors import Site
+from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.log import PAD, Kind
-from loopgrad.compiler.reads import Reader, on_host
+from loopgrad.compiler.reads import Reader
 from loopgrad.compiler.rules import identity
 from loopgrad.compiler.schedule import Node, Program, Sizes, Stage
 from loopgrad.compiler.steps import TABLES, Argument, Call, Compute, Fixed, Routine, Segments, Step
@@ -119,7 +120,7 @@ class _Lowering:
             self.constants[node.op.dtype] = node.values
             return Argument(node.op.dtype)
         if node.values is not None:
-            return Fixed(on_host(node.values))
+            return Fixed(as_numpy(node.values))
         step, how = self._segments(node) or self._products(node) or self._rule(node)
         self.notes.append((node.op.site, how))
         return step

@@ -14,7 +14,7 @@ from loopgrad.compiler import effects
 from loopgrad.compiler.errors import refusal
 from loopgrad.compiler.memory import extent
 from loopgrad.compiler.plan import Alias, Fresh, Plan, Write
-from loopgrad.compiler.proxy import TracedFloat, TracedScalar, TracedTensor
+from loopgrad.compiler.proxy import TracedTensor
 from loopgrad.compiler.state import State
 from loopgrad.interop.bridge import is_concrete, is_transformed
 from loopgrad.interop.entry import call_with_tensors
@@ -154,11 +154,4 @@ def _fresh(result: Fresh, value: Any) -> Any:
         if result.has_gradient and not value.requires_grad and not is_transformed():
             value = value.requires_grad_()
         return (value if result.has_gradient else value.detach()).to(result.device)
-    array = value.numpy(force=True)
-    return (
-        array.item()
-        if result.cls is TracedFloat
-        else array[()]
-        if result.cls is TracedScalar
-        else array
-    )
+    return result.cls.from_array(value.numpy(force=True))

@@ -1,6 +1,6 @@
 """`explain`: what a compiled function's loops became."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -69,7 +69,7 @@ def _report(plan: Plan, state: State) -> str:
         by_line[site.code.co_filename, site.line, site.text].append(note)
     lines = []
     for (file, line, source), notes in sorted(by_line.items()):
-        distinct = list(Counter(notes))
+        distinct = list(dict.fromkeys(notes))
         lines += [
             f"{file}:{line}: {source}",
             *(f"    {n}" for n in distinct[:_MOST_NOTES_PER_LINE]),

@@ -117,7 +117,7 @@ class Host:
         values = self._compute(event, shape[0], ids)
         if values.numel() < event.span.stop - event.first and ids:
             values = values.expand(shape)
-        array = (values.float() if values.dtype is torch.bfloat16 else values).numpy().ravel()
+        array = as_numpy(values).ravel()
         self._values[where] = array
         if array.dtype == np.int64 and np.abs(self._values[where]).max() >= _LARGEST_EXACT:
             self._large.update(zip(np.r_[where].tolist(), array.tolist(), strict=True))
@@ -153,6 +153,11 @@ class Host:
             exact = [self._large.get(i, rounded) for i, rounded in pairs]
             wholes = torch.tensor(exact, dtype=torch.int64).view(ids.shape)
         return wholes.to(dtype)
+
+
+def as_numpy(values: Tensor) -> np.ndarray:
+    """A tensor's memory or, since NumPy has no bfloat16, a float32 copy."""
+    return (values.float() if values.dtype is torch.bfloat16 else values).detach().numpy()
 
 
 def _plain(ids: np.ndarray) -> np.ndarray:

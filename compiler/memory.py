@@ -1,7 +1,5 @@
 """Storages of ids, and the strided views through which the traced code reads and writes them."""
 
-import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -14,6 +12,7 @@ from loopgrad.compiler.errors import Site
 from loopgrad.compiler.frames import Frame, Mask
 from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.log import CUT, spread
+from loopgrad.interop.specs import dense_strides
 
 
 class Grad(IntEnum):
@@ -82,11 +81,6 @@ class View(NamedTuple):
         if self.access is Access.KEEP or not own:
             return own
         return Grad.CUT if self.access is Access.CUT else Grad.LIVE
-
-
-@functools.lru_cache(1024)
-def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:

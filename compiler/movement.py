@@ -24,13 +24,9 @@ def known(tree: Any) -> Any:
 
 
 def _known(leaf: Any) -> Any:
-    return (
-        leaf.value()
-        if isinstance(leaf, Proxy)
-        else leaf.single(typed=False)
-        if isinstance(leaf, Lanes)
-        else leaf
-    )
+    if isinstance(leaf, Proxy):
+        return leaf.value()
+    return leaf.single(typed=False) if isinstance(leaf, Lanes) else leaf
 
 
 def view_of(x: Proxy, view: View) -> Proxy:

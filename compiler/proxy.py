@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from loopgrad.compiler import lanes
-from loopgrad.compiler.memory import Grad, View, dense_strides
+from loopgrad.compiler.memory import Grad, View
 from loopgrad.compiler.tracer import current
-from loopgrad.interop.specs import JAX_DTYPES
+from loopgrad.interop.specs import JAX_DTYPES, dense_strides
 from loopgrad.interop.torch_internals import without_torch_function
 
 CPU = torch.device("cpu")
@@ -47,14 +47,14 @@ class Proxy:
                 tracer.nest.split(values.reshape(len(values), -1).view(torch.uint8).numpy())
             if isinstance(self, TracedTensor):
                 return values[0].clone()
-            array = values[0].numpy()
-            return (
-                array.item()
-                if isinstance(self, TracedFloat)
-                else array[()]
-                if isinstance(self, TracedScalar)
-                else array
-            )
+            return self.from_array(values[0].numpy())
+
+    @classmethod
+    def from_array(cls, array: np.ndarray) -> Any:
+        """The array, NumPy scalar or float that a proxy of this class stands for."""
+        if issubclass(cls, TracedFloat):
+            return array.item()
+        return array[()] if issubclass(cls, TracedScalar) else array
 
     def number(self) -> Any:
         """The one element's value in each lane: a NumPy scalar's as such, any other as Python's."""

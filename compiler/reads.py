@@ -3,14 +3,11 @@
 import numpy as np
 import torch
 
+from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.log import CUT, FIRST, PAD, ZERO, without_broadcasts
 from loopgrad.compiler.schedule import Node, Sizes
 from loopgrad.compiler.steps import Fetch, Fixed, Given, Step
 from loopgrad.compiler.tables import EMPTY, plan_read
-
-
-def on_host(values: torch.Tensor) -> np.ndarray:
-    return (values.float() if values.dtype is torch.bfloat16 else values).numpy()
 
 
 class Reader:
@@ -50,7 +47,7 @@ class Reader:
             ends = torch.tensor(numbers, dtype=dtype), torch.zeros(1, dtype=dtype)
             if local.size and (local == local.flat[0]).all():
                 local = local.flat[:1].reshape((1,) * local.ndim)
-            return Fixed(on_host(torch.cat([ends[0], *known, ends[1]]))[local], dtype), "constants"
+            return Fixed(as_numpy(torch.cat([ends[0], *known, ends[1]]))[local], dtype), "constants"
         self.needed.update(node for node, _ in sources)
         pick = self.table(local) if self.sizes.padded else plan_read(local)
         how = "a gather whose table comes with the call" if self.sizes.padded else str(pick)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.log import MOST_VALUES
 from loopgrad.compiler.memory import View, extent
@@ -162,9 +163,7 @@ def _signature(tree: Any) -> Any:
     if kind is slice:
         return kind, _signature((tree.start, tree.stop, tree.step))
     if isinstance(tree, Tensor):
-        return tree.dtype, _signature(
-            tree.numpy() if tree.dtype is not torch.bfloat16 else tree.float()
-        )
+        return tree.dtype, _signature(as_numpy(tree))
     if isinstance(tree, np.ndarray):  # Only whole numbers can say where or how much.
         return kind, tree.shape, tree.dtype, tree.dtype.kind == "f" or tree.tobytes()
     return kind, repr(tree)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler import arithmetic, indexing, movement, rules
+from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.lanes import Lanes, is_whole, singles
 from loopgrad.compiler.memory import Access, Grad
 from loopgrad.compiler.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
@@ -152,7 +153,7 @@ def _arrays_in(tree: Any) -> list[np.ndarray]:
 
     def note(leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor):
-            found.append((leaf.float() if leaf.dtype is torch.bfloat16 else leaf.detach()).numpy())
+            found.append(as_numpy(leaf))
         elif isinstance(leaf, np.ndarray):
             found.append(leaf)
 

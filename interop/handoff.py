@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from loopgrad.interop import disk_cache, recycling, streams
+from loopgrad.interop.specs import dense_strides
 from loopgrad.interop.steps import Flat, Specs
 from loopgrad.interop.torch_internals import capsule_to_tensor
 from loopgrad.ops.jax_internals import array_to_capsule, capsule_to_array
@@ -76,14 +76,9 @@ def exportable(tensor: Tensor, alignment: int) -> Tensor:
         return fresh.copy_(tensor.detach())
     shape = tensor.shape
     # An axis of size 1 may have any stride, which JAX reads as another layout.
-    if 1 in shape and tensor.stride() != _row_major(shape):
-        return tensor.detach().as_strided(shape, _row_major(shape))
+    if 1 in shape and tensor.stride() != dense_strides(shape):
+        return tensor.detach().as_strided(shape, dense_strides(shape))
     return tensor
-
-
-@functools.lru_cache(1024)
-def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runner:

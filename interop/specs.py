@@ -1,5 +1,7 @@
 """The shape and dtype of a tensor, in both frameworks' terms."""
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +30,12 @@ class Spec(NamedTuple):
     def aval(self) -> jax.core.ShapedArray:
         # Unlike a ShapeDtypeStruct, this is not narrowed to 32 bits outside x64 mode.
         return jax.core.ShapedArray(tuple(self.shape), JAX_DTYPES[self.dtype])
+
+
+@functools.lru_cache(1024)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a new tensor of this shape."""
+    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
 def spec_of_result(aval: Any) -> Spec:
