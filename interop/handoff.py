@@ -101,7 +101,7 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runn
     lowered = jitted.lower(*abstract)
     with disk_cache.in_use():
         compiled = lowered.compile(_CPU_OPTIONS if device.type == "cpu" else None)
-        supplies = [recycling.supply(aval, here) for aval in spares]
+    supplies = [recycling.supply(aval, here) for aval in spares]
     if device.type == "cuda":
         return functools.partial(_run_on_cuda, compiled, device)
     return functools.partial(_run_on_cpu, compiled, jax_device(device), recycled, supplies)

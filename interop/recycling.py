@@ -1,17 +1,22 @@
-"""Write large CPU outputs into the memory of earlier ones that torch has dropped.
+"""Spare large CPU outputs the cost of faulting in fresh pages.
 
-The allocator hands a large block back to the system at once, and faulting fresh pages in again
-costs several times as much as a copying kernel itself. So a dropped output is kept, and donated
-to the next kernel that has an output of its shape. XLA declines a donation that anything else
-still refers to, so a live tensor is never overwritten.
+The allocator hands a large block back to the system at once, and faulting it in again costs
+several times as much as a copying kernel itself. So each large output is written into a donated
+array. That is an earlier output of its shape that torch has dropped, or else new memory in huge
+pages. XLA declines a donation that anything else still refers to, so a live tensor is never
+overwritten.
 """
 
+import ctypes
 import math
+import mmap
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
 
 from loopgrad.interop.specs import Spec
@@ -25,26 +30,31 @@ _dropped: dict[int, jax.Array] = {}
 
 
 def is_worthwhile(spec: Spec) -> bool:
-    """Whether outputs of this size are recycled."""
-    return _SMALLEST_BYTES <= math.prod(spec.shape) * spec.dtype.itemsize <= _MOST_BYTES_KEPT
+    """Whether outputs of this size are written into a donated array."""
+    return math.prod(spec.shape) * spec.dtype.itemsize >= _SMALLEST_BYTES
 
 
 def watch(array: jax.Array, tensor: Tensor) -> None:
     """Keep `array` once the last view of `tensor`, which shares its memory, is gone."""
-    weakref.finalize(tensor.untyped_storage(), _keep, array).atexit = False
+    if array.nbytes <= _MOST_BYTES_KEPT:
+        weakref.finalize(tensor.untyped_storage(), _keep, array).atexit = False
 
 
 def supply(aval: Any, sharding: Any) -> Callable[[], jax.Array]:
     """Gives arrays to donate: the latest dropped one of this shape and dtype, or a new one."""
-    new = jax.jit(lambda: jax.numpy.zeros(aval.shape, aval.dtype), out_shardings=sharding)
-    compiled = new.lower().compile()
+    # A callback that writes nothing leaves its output's pages untouched. `lax.empty` fills them.
+    unwritten = buffer_callback(lambda _context, _output: None, aval)
+    allocate = jax.jit(unwritten, out_shardings=sharding).lower().compile()
 
     def spare() -> jax.Array:
         for key, array in reversed(_dropped.copy().items()):
             fits = array.shape == aval.shape and array.dtype == aval.dtype
             if fits and _dropped.pop(key, None) is not None:
                 return array
-        return compiled()
+        with jax.debug_nans(False), jax.debug_infs(False):  # It may hold any bits.
+            array = allocate().block_until_ready()
+        _ask_for_huge_pages(array)
+        return array
 
     return spare
 
@@ -52,6 +62,15 @@ def supply(aval: Any, sharding: Any) -> Callable[[], jax.Array]:
 def clear() -> None:
     """Free the dropped outputs."""
     _dropped.clear()
+
+
+def _ask_for_huge_pages(array: jax.Array) -> None:
+    """NumPy gives the same advice for its large arrays, and the system is free to ignore it."""
+    if sys.platform == "linux":
+        start = array.unsafe_buffer_pointer()
+        skipped = -start % mmap.PAGESIZE
+        length = ctypes.c_size_t((array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start + skipped), length, mmap.MADV_HUGEPAGE)
 
 
 def _keep(array: jax.Array) -> None:

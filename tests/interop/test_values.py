@@ -209,6 +209,34 @@ def test_kept_outputs_are_bounded():
     recycling.clear()
 
 
+def test_an_output_too_large_to_keep_is_freed():
+    recycling.clear()
+    y = lg.from_jax(lambda x: jnp.broadcast_to(x, 65 << 20))(torch.ones(()))
+    assert y.min() == y.max() == 1
+    del y
+    assert not recycling._dropped
+
+
+def test_stale_bits_in_new_memory_are_no_error():
+    op, x = lg.from_jax(lambda x: x + 1), torch.zeros(1 << 20)
+    for _ in range(4):
+        op(x).fill_(torch.nan)
+        recycling.clear()
+        with jax.debug_nans(True):
+            assert (op(x) == 1).all()
+
+
+def test_a_large_output_inside_a_jax_callback():
+    op = lg.from_jax(lambda x: jnp.broadcast_to(x, 1 << 20))
+
+    def total(x):
+        recycling.clear()
+        return op(torch.tensor(float(x))).sum().numpy()
+
+    outer = jax.jit(lambda x: jax.pure_callback(total, jax.typeof(x), x))
+    assert outer(jnp.float32(2)) == 2 << 20
+
+
 def test_inference_mode_and_meta_tensors():
     with torch.inference_mode():
         assert wave(torch.zeros(3), torch.ones(3)).tolist() == [0, 0, 0]
