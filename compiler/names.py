@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import re
 import sys
 from types import CodeType, MemberDescriptorType, ModuleType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
@@ -38,6 +39,8 @@ def names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
             more, globals_ = names_in(inner)
             names |= more
             found += globals_
+        elif isinstance(inner, str) and "{" in inner:  # as in "{0.mode}".format(options)
+            names.update(re.findall(r"\.(\w+)", " ".join(re.findall(r"{[^{}]*", inner))))
     # Tools that rewrite code, as pytest does to `assert`, use names that no source could.
     return frozenset(names), tuple(name for name in dict.fromkeys(found) if name.isidentifier())
 

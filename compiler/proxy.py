@@ -223,6 +223,9 @@ class TracedArray(_Shaped):
     def size(self) -> int:
         return math.prod(self.region.shape)
 
+    def __pos__(self) -> Any:
+        return self.copy(order="K")
+
 
 class _Immutable(Proxy):
     """A number: `+=` makes a new one, and it hashes and rounds by value."""

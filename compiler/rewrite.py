@@ -3,6 +3,8 @@
 The new code shares the function's globals and cells, and keeps its file and line numbers.
 """
 
+import __future__
+
 import ast
 import dis
 import functools
@@ -14,7 +16,8 @@ from typing import Any
 from loopgrad.compiler.instrument import instrument
 from loopgrad.compiler.outline import HOOKS
 
-_OPERATORS = {dis.opmap[name] for name in ("BINARY_OP", "COMPARE_OP")}
+_NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+_OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "LOAD_SMALL_INT")
 
 
 def with_hooks(fn: FunctionType, hooks: Any) -> FunctionType | None:
@@ -51,12 +54,34 @@ def _hooked_code(code: CodeType, file: str) -> CodeType | None:
 
 
 def _fingerprint(code: CodeType) -> Any:
-    """What tells two versions of a function apart, whatever scope they were compiled in."""
-    constants = [_fingerprint(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
-    operators = [
-        code.co_code[i + 1] for i in range(0, len(code.co_code), 2) if code.co_code[i] in _OPERATORS
-    ]
-    return code.co_names, code.co_varnames, constants[1:], operators
+    """A function's names, constants and operators, each with its place in the source.
+
+    The other instructions depend on the scope that it was compiled in.
+    """
+    found = set()
+    for instruction in dis.get_instructions(code):
+        place = instruction.positions or dis.Positions()
+        if instruction.opcode in dis.hasconst:
+            value = code.co_consts[instruction.arg or 0]
+            what = _constant(value)
+            if isinstance(value, tuple):  # The place of a call's keywords depends on the scope too.
+                place = dis.Positions()
+        elif instruction.opcode in _NAMED:
+            what = instruction.argval
+        elif instruction.opname.startswith(_OPERATORS):
+            what = instruction.opname, instruction.arg
+        else:
+            continue
+        found.add((place.end_lineno, place.end_col_offset, what))
+    return code.co_varnames, frozenset(found)
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, CodeType):
+        return _fingerprint(value)
+    if isinstance(value, str):  # An inner class holds its own name, with those of its scopes.
+        return repr(value.rpartition("<locals>.")[2])
+    return frozenset(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
 def _definitions(node: ast.AST, owner: str | None) -> Iterator[tuple[Any, str | None]]:
@@ -77,7 +102,8 @@ def _compile(node: Any, owner: str | None, like: CodeType) -> CodeType:
     scope.body = [ast.Expr(node) if isinstance(node, ast.Lambda) else node]
     if like.co_name not in like.co_freevars and not isinstance(node, ast.Lambda):
         scope.body.insert(0, ast.Global([like.co_name]))  # or a recursive call would need a cell
-    code = compile(ast.fix_missing_locations(module), like.co_filename, "exec", dont_inherit=True)
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    code = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, True)
     for name in (*([owner] if owner else []), "_", like.co_name):
         *_, code = (c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
     return code

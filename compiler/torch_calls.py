@@ -57,6 +57,7 @@ class Intercept(TorchFunctionMode):
                 return getattr(lift(args[0]), fn.__self__.__name__)
             if name.startswith("__"):
                 x, *rest = replace(args, lift)
+                name = "__rtruediv__" if name == "__rdiv__" else name  # torch keeps Python 2's name
                 return getattr(x, name)(*rest, **kwargs)
             return _call(name, fn, args, kwargs)
 
@@ -368,6 +369,7 @@ HANDLERS: Handlers = {
         data, dtype or x.dtype, device or x.device
     ),
     "new": lambda call, x, *args: legacy_tensor(x.dtype, x.device, *args),
+    "positive": lambda call, x: x,
     "detach": _detach,
     "data": _detach,
     "numpy": _numpy,

@@ -210,6 +210,13 @@ class Dispatcher:
         return getattr(self, f"by_{suffix}")(x) + getattr(self, "off" + "set".lower())
 
 
+def test_an_attribute_that_a_format_string_names():
+    options, x = Options(2), randn(3)
+    op = lg.compile(lambda x: x * int("{0.gain}".format(options)))  # noqa: UP030, UP032
+    for options.gain in (2, 3):
+        torch.testing.assert_close(op(x), options.gain * x)
+
+
 def test_a_member_that_is_picked_by_a_computed_name(monkeypatch):
     holder, x = Dispatcher(), randn(3)
     op = lg.compile(lambda x: holder(x, "gain"))

@@ -1,6 +1,7 @@
 """What cannot be compiled names its line, and changes nothing."""
 
 import random
+import runpy
 import time
 
 import numpy as np
@@ -147,6 +148,28 @@ def test_a_written_argument_that_overlaps_another():
 def test_a_function_without_source():
     with pytest.raises(lg.CompileError, match="source"):
         lg.compile(eval("lambda x: x"))(randn(2))
+
+
+SOURCE = """
+def total(x):
+    s = 0
+    for i in range(2):
+        s = s + x[i, 1 - i] * [k * 3 for k in range(2)][i]
+        s = s * s
+    return s
+"""
+
+
+@pytest.mark.parametrize(
+    "edit", [("i, 1 - i", "1 - i, i"), ("k * 3", "k * 4"), ("        s = s * s", "    s = s * s")]
+)
+def test_a_source_that_was_edited_after_its_import(edit, tmp_path):
+    file = tmp_path / "layer.py"
+    file.write_text(SOURCE)
+    total = runpy.run_path(str(file))["total"]
+    file.write_text(SOURCE.replace(*edit))
+    with pytest.raises(lg.CompileError, match="has changed"):
+        lg.compile(total)(randn(2, 2))
 
 
 @pytest.mark.parametrize("fn", [3, torch.nn.ReLU(), int])

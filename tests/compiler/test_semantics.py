@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+import runpy
 
 import numpy as np
 import pytest
@@ -487,3 +489,34 @@ def test_dtypes_promote_as_in_torch(dtype):
 
     x, y = data().detach().abs().to(dtype), torch.tensor([1, 2], device=checks.DEVICE)
     torch.testing.assert_close(lg.compile(mixed)(x, y), mixed(x, y))
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    for fn in (lambda x: x - 2, lambda x: 2 - x, lambda x: x[0, 1], lambda x: x[1, 0]):
+        assert_like_loop(fn, randn(2, 2))
+
+
+def test_postponed_annotations_on_an_inner_function(tmp_path):
+    file = tmp_path / "layer.py"
+    file.write_text(
+        "from __future__ import annotations\n"
+        "def outer(x):\n"
+        "    def inner(y: Unknown) -> Unknown: return 2 * y\n"
+        "    return inner(x)\n"
+    )
+    assert_like_loop(runpy.run_path(str(file))["outer"], randn(2))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "lt"])
+def test_a_number_to_the_left_of_an_argument(name):
+    op = getattr(operator, name)
+    assert_like_loop(lambda x: op(2.5, x) + (+x), randn(3))
+
+
+def test_a_numpy_plus_copies():
+    def fn(x):
+        copy = +x
+        copy[0] = 0
+        return x + copy
+
+    np.testing.assert_array_equal(lg.compile(fn)(np.ones(2, np.float32)), [1, 2])
