@@ -39,6 +39,13 @@ def with_hooks(fn: FunctionType, hooks: Any) -> FunctionType | None:
 
 @functools.lru_cache(512)
 def _hooked_code(code: CodeType, file: str) -> CodeType | None:
+    if (hooked := _from_lines(code, file)) is not None:
+        return hooked
+    linecache.checkcache(file)  # The lines in memory may be from before a reload.
+    return _from_lines(code, file)
+
+
+def _from_lines(code: CodeType, file: str) -> CodeType | None:
     try:
         module = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:

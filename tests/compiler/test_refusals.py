@@ -172,6 +172,14 @@ def test_a_source_that_was_edited_after_its_import(edit, tmp_path):
         lg.compile(total)(randn(2, 2))
 
 
+def test_a_source_that_was_edited_and_reloaded(tmp_path):
+    file, x = tmp_path / "layer.py", randn(2, 2)
+    for source in (SOURCE, SOURCE.replace("i, 1 - i", "1 - i, i") + "\n"):
+        file.write_text(source)
+        total = runpy.run_path(str(file))["total"]
+        torch.testing.assert_close(lg.compile(total)(x), total(x))
+
+
 @pytest.mark.parametrize("fn", [3, torch.nn.ReLU(), int])
 def test_compile_takes_a_function(fn):
     with pytest.raises(TypeError, match="`fn` is a"):
