@@ -65,21 +65,19 @@ def _fingerprint(code: CodeType) -> Any:
 
     The other instructions depend on the scope that it was compiled in.
     """
-    found = set()
+    found: set[Any] = set()
     for instruction in dis.get_instructions(code):
-        place = instruction.positions or dis.Positions()
+        _, line, _, column = instruction.positions or dis.Positions()
+        if line is not None and column is None:  # `PYTHONNODEBUGRANGES` leaves only their order.
+            column = len(found)
         if instruction.opcode in dis.hasconst:
             value = code.co_consts[instruction.arg or 0]
-            what = _constant(value)
-            if isinstance(value, tuple):  # The place of a call's keywords depends on the scope too.
-                place = dis.Positions()
+            # The place of a call's keywords depends on the scope too.
+            found.add((None if isinstance(value, tuple) else (line, column), _constant(value)))
         elif instruction.opcode in _NAMED:
-            what = instruction.argval
+            found.add((line, column, instruction.argval))
         elif instruction.opname.startswith(_OPERATORS):
-            what = instruction.opname, instruction.arg
-        else:
-            continue
-        found.add((place.end_lineno, place.end_col_offset, what))
+            found.add((line, column, instruction.opname, instruction.arg))
     return code.co_varnames, frozenset(found)
 
 
