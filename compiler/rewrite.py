@@ -18,6 +18,7 @@ from loopgrad.compiler.outline import HOOKS
 
 _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "LOAD_SMALL_INT")
+_EXITS = ("POP_TOP", "JUMP_BACKWARD")  # All that shows of a `break` and a `continue`.
 
 
 def with_hooks(fn: FunctionType, hooks: Any) -> FunctionType | None:
@@ -61,7 +62,7 @@ def _from_lines(code: CodeType, file: str) -> CodeType | None:
 
 
 def _fingerprint(code: CodeType) -> Any:
-    """A function's names, constants and operators, each with its place in the source.
+    """A function's names, constants, operators and exits, each with its place in the source.
 
     The other instructions depend on the scope that it was compiled in.
     """
@@ -73,11 +74,14 @@ def _fingerprint(code: CodeType) -> Any:
         if instruction.opcode in dis.hasconst:
             value = code.co_consts[instruction.arg or 0]
             # The place of a call's keywords depends on the scope too.
-            found.add((None if isinstance(value, tuple) else (line, column), _constant(value)))
+            is_keywords = isinstance(value, tuple) and all(isinstance(k, str) for k in value)
+            found.add((None if is_keywords else (line, column), _constant(value)))
         elif instruction.opcode in _NAMED:
             found.add((line, column, instruction.argval))
         elif instruction.opname.startswith(_OPERATORS):
             found.add((line, column, instruction.opname, instruction.arg))
+        elif instruction.opname in _EXITS:
+            found.add((line, column, instruction.opname))
     return code.co_varnames, frozenset(found)
 
 

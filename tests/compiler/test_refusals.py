@@ -180,6 +180,23 @@ def test_a_source_that_was_edited_and_reloaded(tmp_path):
         torch.testing.assert_close(lg.compile(total)(x), total(x))
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("continue", "break"),
+        ("pass", "break"),
+        ("s += x[0, 1] - x[1, 0]", "s += x[1, 0] - x[0, 1]"),
+    ],
+)
+def test_a_reloaded_edit_that_moves_no_name(lines, tmp_path):
+    file, x = tmp_path / "layer.py", randn(2, 2)
+    for i, line in enumerate(lines):
+        body = f" s = 0\n for i in range(3):\n  if i == 1:\n   {line}\n  s += x[0, 0]\n return s\n"
+        file.write_text("def total(x):\n" + body + "\n" * i)
+        total = runpy.run_path(str(file))["total"]
+        torch.testing.assert_close(lg.compile(total)(x), total(x))
+
+
 @pytest.mark.parametrize("fn", [3, torch.nn.ReLU(), int])
 def test_compile_takes_a_function(fn):
     with pytest.raises(TypeError, match="`fn` is a"):
