@@ -36,6 +36,16 @@ class Host:
         values = self._fetch(lean, dtype)
         return values if lean.shape == ids.shape else values.expand(ids.shape).contiguous()
 
+    def revise(self, aliases: list[Event], first: int) -> None:
+        """Give aliases the values of their operands, and forget all other ids from `first` on."""
+        for alias in aliases:
+            self._learn(operand := _plain(alias.operands[0]))
+            self._store(alias, alias.span, alias.shape, [operand])
+        kept = [self._state[alias.span].copy() for alias in aliases]
+        self._state[first : self._log.size] = _UNKNOWN
+        for alias, state in zip(aliases, kept, strict=True):
+            self._state[alias.span] = state
+
     def from_floats(self, ids: np.ndarray) -> bool:
         """Whether these values, once evaluated, came from a floating-point input."""
         return bool(self._state[_plain(ids)].max(initial=0) == _FROM_FLOATS)
@@ -119,7 +129,9 @@ class Host:
             values = values.expand(shape)
         array = as_numpy(values).ravel()
         self._values[where] = array
-        if array.dtype == np.int64 and np.abs(self._values[where]).max() >= _LARGEST_EXACT:
+        if array.dtype == np.int64 and (
+            self._large or np.abs(self._values[where]).max() >= _LARGEST_EXACT
+        ):
             self._large.update(zip(np.r_[where].tolist(), array.tolist(), strict=True))
         inherited = [self._state.take(x).max(initial=_KNOWN) for x in ids]
         self._state[where] = _FROM_FLOATS if _is_data(event) else max(inherited, default=_KNOWN)
@@ -161,7 +173,8 @@ def as_numpy(values: Tensor) -> np.ndarray:
 
 
 def _plain(ids: np.ndarray) -> np.ndarray:
-    return without_broadcasts(ids) & ~CUT
+    """As NumPy wants an index, so that each `take` does not convert it again."""
+    return np.bitwise_and(without_broadcasts(ids), ~CUT, dtype=np.intp)
 
 
 def _is_data(event: Event) -> bool:

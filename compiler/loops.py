@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.compiler import lanes
+from loopgrad.compiler import guesses, lanes
 from loopgrad.compiler.branches import Flag
 from loopgrad.compiler.carry import Appended, Carry, carry
 from loopgrad.compiler.errors import Site
@@ -61,11 +61,16 @@ class Running:
         """A condition that ends the iteration if it is `when`. Such lanes need no further pass."""
         if not self.as_lanes or self._carries or self._tracer.nest.mask is not self._mask:
             return condition
-        condition = lift(condition)
-        truth = condition.truth() if isinstance(condition, Proxy) else apply(bool, condition)
-        if not isinstance(truth, Lanes):
-            return truth
-        self._tracer.nest.narrow(np.flatnonzero(truth.now() != when))
+        condition, nest = lift(condition), self._tracer.nest
+        is_traced, top = isinstance(condition, Proxy), nest.top
+        truth = condition.truth() if is_traced else apply(bool, condition)
+        if truth is when:
+            return when
+        going = np.flatnonzero(self._counts(truth) != when)
+        if is_traced and (guessing := [loop for loop in nest.loops if loop.has_guessed]):
+            guessing[0].answers[-1].gate = nest.gate(going)
+        elif len(going) < top.size:
+            nest.narrow(going)
         return not when
 
     def is_over(self, is_going: Any) -> bool:
@@ -129,6 +134,7 @@ class Running:
         self._note_lanes()
         self.as_lanes, count = True, series.count - start
         loop = nest.enter(site, self._counts(count))
+        loop.is_sealed = bool(self._lists or self._carries)
         for _ in range(_MOST_ROUNDS):
             first_event = len(tracer.log.events)
             loop.waiting = [np.arange(len(loop.parents))] if len(loop.parents) else []
@@ -147,7 +153,7 @@ class Running:
                     break
             tracer.log.discard_from(first_event)
         else:
-            raise Diverged(site, "its branches depend on what earlier iterations wrote")
+            raise Diverged(site, guesses.REASON)
         nest.leave()
         tracer.iterations[site] += len(loop.parents)
         self._note_lanes()

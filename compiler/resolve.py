@@ -4,6 +4,7 @@ Writes wait until the loop ends, and a read gets an alias: a new id whose meanin
 Sorting by address and time then gives each read its last write.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,6 +39,44 @@ class _Timed(NamedTuple):
     times: list[Any]
 
 
+class _History:
+    """Reads and writes, sorted once by address and time."""
+
+    def __init__(self, before: np.ndarray, reads: list[_Timed], writes: list[_Timed]) -> None:
+        self.reads, self._writes = reads, writes
+        entries = [_entries(use, rows) for use, rows, _ in (*writes, *reads)]
+        where = np.concatenate([addresses for addresses, _ in entries])
+        self._ends = np.cumsum([0, *(len(addresses) for addresses, _ in entries)])
+        self._before = before.take(where)
+        self._written = [ids for _, ids in entries[: len(writes)]]
+        if writes:
+            self._order = stable_order(_keys([*writes, *reads]))
+            ordered = where.take(self._order)
+            self._is_first = np.diff(ordered, prepend=-1) != 0
+
+    def last_writes(self) -> list[np.ndarray]:
+        """The ids that each read gets, if recalled lanes write nothing."""
+        found, ends = self._before, self._ends
+        if self._writes:
+            found, is_write = found.copy(), np.zeros(len(found), bool)
+            for (use, rows, _), ids, start in zip(self._writes, self._written, ends, strict=False):
+                counts = np.zeros(use.addresses.shape, bool)
+                counts[use.frame.unrecalled()] = True
+                own = slice(start, start + len(ids))
+                is_write[own] = counts[rows].ravel()
+                np.copyto(found[own], ids, where=is_write[own])
+            # A read gets what the entry before it got, unless it is the first at its address.
+            order = self._order
+            is_source = is_write.take(order) | self._is_first
+            sources = np.maximum.accumulate(np.arange(len(order)) * is_source)
+            found[order] = found.take(order.take(sources))
+        spans = itertools.pairwise(ends[len(self._writes) :])
+        return [
+            memory.seen_through(use.access, found[start:end].reshape(-1, *use.addresses.shape[1:]))
+            for (use, _, _), (start, end) in zip(self.reads, spans, strict=True)
+        ]
+
+
 @dataclass
 class Traffic:
     """What the lanes of one loop do to one storage from outside it."""
@@ -48,65 +87,59 @@ class Traffic:
     weakest: Grad = Grad.LIVE  # the least that a read has been told about the gradient
     guessed: list[Use] = field(default_factory=list)
     _earlier: list[_Timed] = field(default_factory=list)  # the writes of the last round
+    _history: _History | None = None
 
     def guess(self, read: Use) -> np.ndarray:
         """The ids that a read would get if the loop wrote what it did in the last round."""
         self.guessed.append(read)
-        (ids,) = self._last_writes([self._timed(read, slice(None))], self._earlier)
+        reads = [self._timed(read, slice(None))]
+        (ids,) = _History(self.storage.ids, reads, self._earlier).last_writes()
         return ids
 
     def resolve(self) -> None:
         """Give each alias its operand. The storage stays as it was."""
-        reads = [self._timed(use) for use in self.uses if use.alias is not None]
-        if reads:
-            self._earlier = [self._timed(use) for use in self.uses if use.alias is None]
-            for (use, rows, _), ids in zip(
-                reads, self._last_writes(reads, self._earlier), strict=True
-            ):
-                assert use.alias is not None
-                use.alias.detail = None
-                use.alias.operands = [np.zeros(use.addresses.shape, np.int32)]
-                use.alias.operands[0][rows] = ids
+        if self._history is None:
+            if all(use.alias is None for use in self.uses):
+                return
+            timed = [self._timed(use, use.frame.finished(self._depth)) for use in self.uses]
+            reads = [x for x in timed if x.use.alias is not None]
+            self._earlier = [x for x in timed if x.use.alias is None]
+            self._history = _History(self.storage.ids, reads, self._earlier)
+        for (use, rows, _), ids in zip(
+            self._history.reads, self._history.last_writes(), strict=True
+        ):
+            assert use.alias is not None
+            use.alias.detail = None
+            use.alias.operands = [np.zeros(use.addresses.shape, np.int32)]
+            use.alias.operands[0][rows] = ids
 
-    def commit(self) -> None:
-        """Leave the last write to each cell in the storage."""
+    def start_over(self) -> None:
+        """Make ready for another round."""
+        self.uses, self.guessed, self._history = [], [], None
+
+    def commit(self) -> bool:
+        """Leave the last write to each cell in the storage, and say whether there were any."""
         writes = [use for use in self.uses if use.alias is None]
         if not writes:
-            return
-        cells, depth = memory.own_cells(self.storage), self.storage.frame.depth
-        kept = [_entries(use, use.frame.stayed(depth)) for use in writes]
+            return False
+        cells = memory.own_cells(self.storage)
+        stayed = [(use, use.frame.stayed(self._depth)) for use in writes]
+        kept = [_entries(*pair) for pair in stayed]
         for where, ids in kept:
             cells[where] = ids
         if not all(np.array_equal(cells.take(where), ids) for where, ids in kept):
             where, ids = (np.concatenate(column) for column in zip(*kept, strict=True))
-            order = stable_order(_keys([self._timed(use) for use in writes]))
+            order = stable_order(_keys([self._timed(*pair) for pair in stayed]))
             cells[where[order]] = ids[order]
+        return True
 
-    def _timed(self, use: Use, rows: Any = None) -> _Timed:
-        depth = self.storage.frame.depth
-        rows = use.frame.stayed(depth) if rows is None else rows
-        times = use.frame.times(use.moment, depth)
+    @property
+    def _depth(self) -> int:
+        return self.storage.frame.depth
+
+    def _timed(self, use: Use, rows: Any) -> _Timed:
+        times = use.frame.times(use.moment, self._depth)
         return _Timed(use, rows, [x[rows] if np.ndim(x) else x for x in times])
-
-    def _last_writes(self, reads: list[_Timed], writes: list[_Timed]) -> list[np.ndarray]:
-        entries = [_entries(use, rows) for use, rows, _ in (*writes, *reads)]
-        where = np.concatenate([addresses for addresses, _ in entries])
-        count = sum(len(addresses) for addresses, _ in entries[: len(writes)])
-        found = self.storage.ids.take(where)
-        if count:
-            found[:count] = np.concatenate([ids for _, ids in entries[: len(writes)]])
-            order = stable_order(_keys([*writes, *reads]))
-            # A read gets what the entry before it got, unless it is the first at its address.
-            ordered, is_source = where.take(order), order < count
-            is_source[1:] |= ordered[1:] != ordered[:-1]
-            sources = np.maximum.accumulate(np.arange(len(order)) * is_source)
-            found[order] = found.take(order.take(sources))
-        found = found[count:]
-        ends = np.cumsum([len(addresses) for addresses, _ in entries[len(writes) :]])
-        return [
-            memory.seen_through(use.access, ids.reshape(-1, *use.addresses.shape[1:]))
-            for (use, _, _), ids in zip(reads, np.split(found, ends[:-1]), strict=True)
-        ]
 
 
 def _entries(use: Use, rows: Any) -> tuple[np.ndarray, Any]:

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler import memory
+from loopgrad.compiler import guesses, memory
 from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
 from loopgrad.compiler.host import Host
-from loopgrad.compiler.log import MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
+from loopgrad.compiler.log import CUT, MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
 from loopgrad.compiler.memory import Access, Detach, Grad, Storage, View
 from loopgrad.compiler.names import is_library
 from loopgrad.compiler.resolve import Traffic, Use
@@ -25,7 +25,6 @@ from loopgrad.compiler.state import State
 
 MOST_STEPS = 3_000_000
 _SLICE = "Use a slice for an axis that the loop passes through whole, such as the channels."
-_MOST_GUESSES = 64
 # Past this many values, running only the side that is taken is worth a trace on each call.
 _MOST_MASKED = 1 << 23
 
@@ -203,15 +202,17 @@ class Tracer:
                 raise Restart
             if reads and (storage.bypassed or (self.through_numpy and storage.grad is Grad.CUT)):
                 raise Diverged(loop.site, "its iterations pass each other detached values")
-            traffic.resolve()
-        if all(self._was_right(use) for t in loop.shared.values() for use in t.guessed):
+        was_right = guesses.settle(loop, self.host)
+        for outer in self.nest.loops[:-1]:
+            outer.has_inner_guess |= loop.has_guessed
+        loop.answers, loop.has_guessed = [], False
+        if was_right:
             for traffic in loop.shared.values():
-                traffic.commit()
+                loop.is_sealed |= traffic.commit()
             loop.shared.clear()
-            return True
         for traffic in loop.shared.values():
-            traffic.uses, traffic.guessed = [], []
-        return False
+            traffic.start_over()
+        return was_right
 
     def new(self, ids: np.ndarray, dtype: torch.dtype, grad: Grad, strides: Any = None) -> View:
         """A new tensor that holds `ids`, (lanes, *shape)."""
@@ -277,6 +278,10 @@ class Tracer:
         self.nest.unmask()
         ids = self._read(view, None, self.nest.top)
         values = self.host.evaluate(ids, view.storage.dtype)
+        if guessing := [loop for loop in self.nest.loops if loop.has_guessed]:
+            answer = guesses.Answer(self.nest.top, ids & ~CUT, values.clone())
+            for loop in guessing:
+                loop.answers.append(answer)
         if is_data and self.host.from_floats(ids):
             self.refuse(
                 "traced values are handed to code that cannot be traced, which would lose their "
@@ -329,7 +334,7 @@ class Tracer:
         if ids.size:
             alias = self.log.events[-1]
             traffic.uses.append(Use(top, self.nest.tick(), addresses, None, alias, view.access))
-            alias.detail = functools.partial(_guess, loop, traffic, traffic.uses[-1])
+            alias.detail = functools.partial(guesses.guess, loop, traffic, traffic.uses[-1])
         return memory.seen_through(view.access, ids)
 
     def _select(self, name: str, ids: np.ndarray, others: Any, dtype: torch.dtype) -> np.ndarray:
@@ -344,15 +349,6 @@ class Tracer:
         if storage not in loop.shared:
             loop.shared[storage] = Traffic(storage)
         return loop, loop.shared[storage]
-
-    def _was_right(self, read: Use) -> bool:
-        assert read.alias is not None
-        rows, dtype = read.frame.stayed(), read.alias.dtype
-        guess, truth = (
-            self.host.evaluate(ids[rows], dtype).flatten().view(torch.uint8)
-            for ids in (read.alias.ids, read.alias.operands[0])
-        )
-        return torch.equal(guess, truth)
 
     def _add_source(self, kind: Kind, detail: Any, shape: Any, dtype: torch.dtype) -> np.ndarray:
         self.check_size(self.log.size + math.prod(shape))
@@ -377,10 +373,3 @@ class Tracer:
                 "Use torch.where in place of the branch, or pass the indices as a NumPy array.",
             )
         return value
-
-
-def _guess(loop: Loop, traffic: Traffic, read: Use) -> np.ndarray:
-    """What an index or a branch takes for an alias whose loop has not ended."""
-    if len(traffic.guessed) > _MOST_GUESSES:
-        raise Diverged(loop.site, "its branches depend on what earlier iterations wrote")
-    return traffic.guess(read)
