@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from loopgrad.compiler.frames import Diverged, Frame, Loop
-from loopgrad.compiler.host import Host
+from loopgrad.compiler.host import Host, as_numpy
 from loopgrad.compiler.log import Event
 from loopgrad.compiler.resolve import Traffic, Use
 
@@ -27,7 +26,8 @@ class Answer:
 
     frame: Frame
     ids: np.ndarray
-    values: Tensor
+    dtype: torch.dtype
+    values: np.ndarray
     gate: Frame | None = None  # the lanes that went on, if the others ended their iteration
 
 
@@ -59,21 +59,19 @@ def settle(loop: Loop, host: Host) -> bool:
 
 
 def _was_right(frame: Frame, alias: Event, host: Host) -> bool:
-    rows = frame.stayed()
-    return _same(*(host.evaluate(ids[rows], alias.dtype) for ids in (alias.ids, alias.operands[0])))
+    ids = np.stack([alias.ids, alias.operands[0]])[:, frame.stayed()]
+    guessed, truth = as_numpy(host.evaluate(ids, alias.dtype))
+    return guessed.tobytes() == truth.tobytes()
 
 
 def _stands(answer: Answer, loop: Loop, host: Host) -> bool:
     """Whether Python would do no more than it did, given the new values. Recalls the rest."""
-    values, rows, gate = host.evaluate(answer.ids, answer.values.dtype), answer.frame.stayed(), answer.gate
+    values = as_numpy(host.evaluate(answer.ids, answer.dtype))
+    rows, gate = answer.frame.stayed(), answer.gate
     if gate is None or any(own.is_sealed for own, _, _ in gate.loops_below(loop.entry.depth)):
-        return _same(values[rows], answer.values[rows])
-    has_flipped = (values.bool() != answer.values.bool()).numpy().ravel()
+        return values[rows].tobytes() == answer.values[rows].tobytes()
+    has_flipped = (values.astype(bool) != answer.values.astype(bool)).ravel()
     went_on = gate.rows_in(answer.frame)
     gate.kept = ~has_flipped[went_on]
     has_flipped[went_on] = False
     return not has_flipped[rows].any()
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))

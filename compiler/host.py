@@ -173,8 +173,7 @@ def as_numpy(values: Tensor) -> np.ndarray:
 
 
 def _plain(ids: np.ndarray) -> np.ndarray:
-    """As NumPy wants an index, so that each `take` does not convert it again."""
-    return np.bitwise_and(without_broadcasts(ids), ~CUT, dtype=np.intp)
+    return without_broadcasts(ids) & ~CUT
 
 
 def _is_data(event: Event) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler import lanes
+from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.memory import Grad, View
 from loopgrad.compiler.tracer import current
 from loopgrad.interop.specs import JAX_DTYPES, dense_strides
@@ -62,16 +63,20 @@ class Proxy:
             return self._number(lambda value: value.item())  # which raises
         tracer, dtype = current(), self.region.storage.dtype
         with without_torch_function():
-            values = tracer.evaluate(self.region).flatten()
+            values = as_numpy(tracer.evaluate(self.region)).ravel()
             if isinstance(self, TracedScalar):
-                return lanes.of(values.numpy(), tracer.nest.top, JAX_DTYPES[dtype].type)
+                return lanes.of(values, tracer.nest.top, JAX_DTYPES[dtype].type)
             kind: Any = float if dtype.is_floating_point else bool if dtype is torch.bool else int
-            return lanes.of(values.to(kind).numpy(), tracer.nest.top, kind)
+            return lanes.of(values.astype(kind, copy=False), tracer.nest.top, kind)
 
     def truth(self) -> Any:
         """A bool in each lane."""
-        is_single = math.prod(self.region.shape) == 1
-        return lanes.apply(bool, self.number()) if is_single else self._number(bool)
+        if math.prod(self.region.shape) != 1:
+            return self._number(bool)  # which raises
+        tracer = current()
+        with without_torch_function():
+            values = as_numpy(tracer.evaluate(self.region)).ravel()
+        return lanes.of(values != 0, tracer.nest.top, bool)
 
     def _number(self, convert: Callable[[Any], Any], is_data: bool = False) -> Any:
         value = self.value(is_data=is_data)

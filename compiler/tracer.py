@@ -16,7 +16,7 @@ from torch import Tensor
 from loopgrad.compiler import guesses, memory
 from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
-from loopgrad.compiler.host import Host
+from loopgrad.compiler.host import Host, as_numpy
 from loopgrad.compiler.log import CUT, MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
 from loopgrad.compiler.memory import Access, Detach, Grad, Storage, View
 from loopgrad.compiler.names import is_library
@@ -279,7 +279,9 @@ class Tracer:
         ids = self._read(view, None, self.nest.top)
         values = self.host.evaluate(ids, view.storage.dtype)
         if guessing := [loop for loop in self.nest.loops if loop.has_guessed]:
-            answer = guesses.Answer(self.nest.top, ids & ~CUT, values.clone())
+            answer = guesses.Answer(
+                self.nest.top, ids & ~CUT, view.storage.dtype, as_numpy(values).copy()
+            )
             for loop in guessing:
                 loop.answers.append(answer)
         if is_data and self.host.from_floats(ids):

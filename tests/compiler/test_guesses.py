@@ -1,0 +1,162 @@
+"""Loops whose iterations compete for cells, so that a branch reads what earlier ones wrote."""
+
+import textwrap
+
+import pytest
+import torch
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+import checks
+import loopgrad as lg
+from loopgrad.bench.loops import CASES
+from loopgrad.compiler import frames
+
+CELLS = 4
+
+BUFFERS = """\
+best = {}
+count = torch.zeros(4, dtype=torch.int64, device=x.device)
+out = x.new_zeros(4, 3)
+"""
+STARTS = ["x.new_full((4,), 9.0)", "x.new_full((4,), 0.25)", "x[0, :4] * 1"]
+CONDITIONS = [
+    "z < best[c]",
+    "z > best[c] - 0.5",
+    "z > -1 and z < best[c]",
+    "z < best[c] or z > best[c - 1] + 1",
+    "z < best[c] < z + 8.5",
+    "(z < best[c : c + 2]).all()",
+    "z.item() < best[c].item()",
+    "count[c] < 3",
+    "count[c] % 2",
+    "out[c].sum() < z",
+]
+EFFECTS = [
+    *["best[c] = z"] * 4,
+    "best[c] = 0.5 * (best[c].clamp(max=2) + z)",
+    "best[c - 1] = z + 0.125",
+    "count[c] += 1",
+    "out[c] = z * x[:, i].sum()",
+    "out[c, 0] += z.sin()",
+    "out[c, count[c] % 3] = z",
+    "out[int(z * 7) % 4, 1] = z * z",
+    "out[c, 2] += 1 / (count[c] + 1)",
+    "for m in range(3):\n    out[c - m, m] += z * m",
+    "own[0] += z",
+    "kept.append(own)",
+]
+NESTS = [
+    "{buffers}for i in range(x.shape[1]):\n    own, b = x.new_zeros(2), 0\n{body4}\n{result}",
+    "{buffers}for b in range(len(x)):\n    own = x.new_zeros(2)\n"
+    "    for i in range(x.shape[1]):\n{body8}\n    out[b, 2] += own[0]\n{result}",
+    "{buffers}for b in range(len(x)):\n    for i in range(x.shape[1]):\n"
+    "        own = x.new_zeros(2)\n{body8}\n{result}",
+    "for b in range(len(x)):\n{buffers4}    for i in range(x.shape[1]):\n"
+    "        own = x.new_zeros(2)\n{body8}\n    {result}",
+]
+RESULT = "results.append(torch.cat([best, count, out.flatten()]))"
+
+
+def indented(text, spaces=4):
+    return textwrap.indent(text, " " * spaces)
+
+
+def blocks(depth):
+    effects = st.lists(st.sampled_from(EFFECTS), min_size=1, max_size=3).map("\n".join)
+    if not depth:
+        return effects
+    condition, rest = st.sampled_from(CONDITIONS), blocks(depth - 1)
+    return st.one_of(
+        st.builds("if {}:\n{}".format, condition, rest.map(indented)),
+        st.builds("if not ({}):\n    continue\n{}".format, condition, rest),
+        st.builds("{}\nif {}:\n{}".format, effects, condition, rest.map(indented)),
+        st.builds("if {}:\n{}\n{}".format, condition, rest.map(indented), effects),
+    )
+
+
+@st.composite
+def contests(draw):
+    body = "z, c = x[b, i], cells[b, i]\n" + draw(blocks(1) | blocks(2))
+    buffers = BUFFERS.format(draw(st.sampled_from(STARTS)))
+    nest = draw(st.sampled_from(NESTS)).format(
+        buffers=buffers,
+        buffers4=indented(buffers),
+        body4=indented(body),
+        body8=indented(body, 8),
+        result=RESULT,
+    )
+    function = f"results, kept = [], []\n{nest}\nreturn torch.cat(results + kept)"
+    return f"def program(x, cells):\n{indented(function)}\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*has been compiled", "ignore:Each new", "ignore:The gradient")
+@settings(max_examples=2 * settings().max_examples)
+@given(contests(), st.integers(0, 9))
+def test_values_and_gradients_are_the_eager_loops(source, seed):
+    note(source)
+    program = checks.run_source(source, {"torch": torch})["program"]
+    op = lg.compile(program)
+    torch.manual_seed(seed)
+    for _ in range(2):
+        cells = torch.randint(CELLS, (CELLS, 10), device=checks.DEVICE)
+        checks.assert_like_loop(program, *checks.doubles(cells.shape), cells, op=op)
+
+
+def rasterise(depths, corners):
+    nearest = depths.new_full((8, 8), torch.inf)
+    for k in range(len(depths)):
+        for dy in range(3):
+            for dx in range(3):
+                y, x, z = corners[k, 0] + dy, corners[k, 1] + dx, depths[k] + 0.1 * dx
+                if z < nearest[y, x]:
+                    nearest[y, x] = z
+    return nearest.clamp(max=9)
+
+
+def rasterise_inputs(_):
+    return torch.randn(40), torch.randint(6, (40, 2))
+
+
+@pytest.mark.parametrize(
+    ("loop", "inputs"),
+    [
+        (CASES["zbuffer_render"].loop, CASES["zbuffer_render"].inputs),
+        (rasterise, rasterise_inputs),
+    ],
+)
+def test_a_depth_test_is_traced_in_one_round(loop, inputs, monkeypatch):
+    def placed(x):
+        return x.to(checks.DEVICE).requires_grad_(x.is_floating_point())
+
+    op = lg.compile(loop)
+    first, second = ([placed(x) if torch.is_tensor(x) else x for x in inputs(1)] for _ in range(2))
+    op(*first)
+    passes, start = [], frames.Nest.start_pass
+
+    def counted(nest, lanes):
+        start(nest, lanes)
+        passes.append(nest.loops[-1].passes)
+
+    monkeypatch.setattr(frames.Nest, "start_pass", counted)
+    checks.assert_like_loop(loop, *second, op=op)
+    assert set(passes) == {1}
+
+
+def test_a_recalled_iteration_raises_nothing():
+    def shares(x, cells, divisors):
+        best, out = x.new_full((2,), 9.0), torch.zeros_like(divisors)
+        for i in range(len(x)):
+            if x[i] < best[cells[i]]:
+                best[cells[i]] = x[i]
+                out[i] = 12 // divisors[i]
+        return best, out
+
+    x, cells, divisors = (
+        torch.tensor(values, device=checks.DEVICE)
+        for values in ([3.0, 1, 2, 4, 5, 0], [0, 0, 0, 1, 1, 1], [1, 2, 0, 3, 0, 4])
+    )
+    op = lg.compile(shares)
+    checks.assert_like_loop(shares, x.requires_grad_(), cells, divisors, op=op)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        op(x.flip(0), cells, divisors)
