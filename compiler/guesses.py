@@ -12,7 +12,7 @@ import torch
 
 from loopgrad.compiler.frames import Diverged, Frame, Loop
 from loopgrad.compiler.host import Host, as_numpy
-from loopgrad.compiler.log import Event
+from loopgrad.compiler.log import Event, Kind
 from loopgrad.compiler.resolve import Traffic, Use
 
 REASON = "its branches depend on what earlier iterations wrote"
@@ -39,8 +39,8 @@ def guess(loop: Loop, traffic: Traffic, read: Use) -> np.ndarray:
     return traffic.guess(read)
 
 
-def settle(loop: Loop, host: Host) -> bool:
-    """Resolve the loop's aliases. False if its lanes must run again."""
+def settle(loop: Loop, host: Host, events: list[Event]) -> bool:
+    """Resolve the aliases of the round that logged `events`. False if its lanes must run again."""
     shared = loop.shared.values()
     while True:
         for traffic in shared:
@@ -51,7 +51,8 @@ def settle(loop: Loop, host: Host) -> bool:
         if loop.has_inner_guess or loop.revisions == _MOST_REVISIONS:
             return False
         loop.revisions += 1
-        first = min(use.alias.first for traffic in shared for use in traffic.uses if use.alias)
+        # An inner loop's alias may stand for a later id, and so for a guess.
+        first = next(event.first for event in events if event.kind is Kind.ALIAS)
         host.revise([alias for _, alias in guessed], first)
         later = (answer for answer in loop.answers if answer.ids.max(initial=0) >= first)
         if not all(_stands(answer, loop, host) for answer in later):

@@ -149,7 +149,7 @@ class Running:
                 ):
                     own.accept(value, self._done + 1)
             with without_torch_function():
-                if tracer.settle(loop):
+                if tracer.settle(loop, first_event):
                     break
             tracer.log.discard_from(first_event)
         else:

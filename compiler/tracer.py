@@ -193,7 +193,7 @@ class Tracer:
             raise Restart
         traffic.uses.append(Use(top, self.nest.tick(), memory.addresses(view, top, cells), ids))
 
-    def settle(self, loop: Loop) -> bool:
+    def settle(self, loop: Loop, first_event: int) -> bool:
         """End a round of lanes. False if a branch guessed wrongly what they pass each other."""
         for storage, traffic in loop.shared.items():
             reads = [use.alias for use in traffic.uses if use.alias is not None]
@@ -202,7 +202,7 @@ class Tracer:
                 raise Restart
             if reads and (storage.bypassed or (self.through_numpy and storage.grad is Grad.CUT)):
                 raise Diverged(loop.site, "its iterations pass each other detached values")
-        was_right = guesses.settle(loop, self.host)
+        was_right = guesses.settle(loop, self.host, self.log.events[first_event:])
         for outer in self.nest.loops[:-1]:
             outer.has_inner_guess |= loop.has_guessed
         loop.answers, loop.has_guessed = [], False

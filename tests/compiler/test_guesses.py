@@ -31,6 +31,7 @@ CONDITIONS = [
     "count[c] < 3",
     "count[c] % 2",
     "out[c].sum() < z",
+    "z < own[1] + 0.5",
 ]
 EFFECTS = [
     *["best[c] = z"] * 4,
@@ -44,6 +45,7 @@ EFFECTS = [
     "out[c, 2] += 1 / (count[c] + 1)",
     "for m in range(3):\n    out[c - m, m] += z * m",
     "own[0] += z",
+    "for m in range(4):\n    own[1] = own[0] * 0.5\n    own[0] = best[c - m]",
     "kept.append(own)",
 ]
 NESTS = [
@@ -141,6 +143,21 @@ def test_a_depth_test_is_traced_in_one_round(loop, inputs, monkeypatch):
     monkeypatch.setattr(frames.Nest, "start_pass", counted)
     checks.assert_like_loop(loop, *second, op=op)
     assert set(passes) == {1}
+
+
+def test_a_guess_that_reaches_an_index_through_an_inner_loop():
+    def pick(x):
+        last, out = x.new_zeros(1), x.new_zeros(len(x))
+        for b in range(len(x)):
+            own, twice = x.new_zeros(5), x.new_zeros(5)
+            for i in range(1, 5):
+                twice[i] = own[i - 1] * 2
+                own[i] = last[0]
+            out[b] = x[b, int(twice[3] * 3) % 5]
+            last[0] = x[b, 0]
+        return out
+
+    checks.assert_like_loop(pick, *checks.doubles((8, 5)))
 
 
 def test_a_recalled_iteration_raises_nothing():
