@@ -134,7 +134,6 @@ class Running:
         self._note_lanes()
         self.as_lanes, count = True, series.count - start
         loop = nest.enter(site, self._counts(count))
-        loop.is_sealed = bool(self._lists or self._carries)
         for _ in range(_MOST_ROUNDS):
             first_event = len(tracer.log.events)
             loop.waiting = [np.arange(len(loop.parents))] if len(loop.parents) else []
@@ -155,6 +154,7 @@ class Running:
         else:
             raise Diverged(site, guesses.REASON)
         nest.leave()
+        loop.is_sealed |= bool(self._lists)
         tracer.iterations[site] += len(loop.parents)
         self._note_lanes()
         self._done = count

@@ -145,6 +145,45 @@ def test_a_depth_test_is_traced_in_one_round(loop, inputs, monkeypatch):
     assert set(passes) == {1}
 
 
+def list_records(x, cells):
+    best, records = x.new_full((CELLS,), 9.0), []
+    for i in range(x.shape[1]):
+        if x[0, i] < best[cells[0, i]]:
+            best[cells[0, i]] = x[0, i]
+            records.append(x[1, i] * 2)
+    return best, torch.stack(records)
+
+
+def list_records_by_row(x, cells):
+    best, sums = x.new_full((CELLS,), 9.0), x.new_zeros(len(x))
+    for b in range(len(x)):
+        records = []
+        for i in range(x.shape[1]):
+            if x[b, i] < best[cells[b, i]]:
+                best[cells[b, i]] = x[b, i]
+                records.append(x[b, i] * 2)
+        sums[b] += sum(records)
+    return best, sums
+
+
+def sum_records_by_row(x, cells):
+    best, sums = x.new_full((CELLS,), 9.0), x.new_zeros(len(x))
+    for b in range(len(x)):
+        own = x.new_zeros(1)
+        for i in range(x.shape[1]):
+            if x[b, i] < best[cells[b, i]]:
+                best[cells[b, i]] = x[b, i]
+                own[0] += x[b, i]
+        sums[b] = own[0]
+    return best, sums
+
+
+@pytest.mark.parametrize("loop", [list_records, list_records_by_row, sum_records_by_row])
+def test_a_beaten_iteration_leaves_nothing_in_a_list_or_a_sum(loop):
+    cells = torch.randint(CELLS, (CELLS, 20), device=checks.DEVICE)
+    checks.assert_like_loop(loop, *checks.doubles(cells.shape), cells)
+
+
 def test_a_guess_that_reaches_an_index_through_an_inner_loop():
     def pick(x):
         last, out = x.new_zeros(1), x.new_zeros(len(x))
