@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.frames import Diverged, Frame, Loop
-from loopgrad.compiler.host import Host, as_numpy
+from loopgrad.compiler.host import Host
 from loopgrad.compiler.log import Event, Kind
 from loopgrad.compiler.resolve import Traffic, Use
 
@@ -61,13 +61,13 @@ def settle(loop: Loop, host: Host, events: list[Event]) -> bool:
 
 def _was_right(frame: Frame, alias: Event, host: Host) -> bool:
     ids = np.stack([alias.ids, alias.operands[0]])[:, frame.stayed()]
-    guessed, truth = as_numpy(host.evaluate(ids, alias.dtype))
+    guessed, truth = host.evaluate(ids, alias.dtype)
     return guessed.tobytes() == truth.tobytes()
 
 
 def _stands(answer: Answer, loop: Loop, host: Host) -> bool:
     """Whether Python would do no more than it did, given the new values. Recalls the rest."""
-    values = as_numpy(host.evaluate(answer.ids, answer.dtype))
+    values = host.evaluate(answer.ids, answer.dtype)
     rows, gate = answer.frame.stayed(), answer.gate
     if gate is None or any(own.is_sealed for own, _, _ in gate.loops_below(loop.entry.depth)):
         return values[rows].tobytes() == answer.values[rows].tobytes()

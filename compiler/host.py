@@ -1,20 +1,23 @@
-"""Compute, with torch, the values that an index or a branch needs while the function is traced."""
+"""Compute the values that an index or a branch needs while the function is traced."""
 
 import bisect
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.log import CUT, FIRST, Event, Kind, Log, without_broadcasts
-from loopgrad.compiler.rules import on_host
+from loopgrad.compiler.log import CUT, FIRST, Event, Kind, Log, spread, without_broadcasts
+from loopgrad.compiler.rules import IN_NUMPY, on_host
 
 # What is known of a value. One from a floating-point input may not leave the trace as data.
 _UNKNOWN, _KNOWN, _FROM_FLOATS = 0, 1, 2
 _MOST_SWEEPS = 64
 _MOST_LOOKED_AT = 16
 _LARGEST_EXACT = 1 << 53
+# NumPy converts between these as torch does.
+_NUMPY_DTYPES = {getattr(torch, x): np.dtype(x) for x in ("float32", "float64", "int64", "bool")}
 
 
 class TooDeep(Exception):
@@ -29,13 +32,15 @@ class Host:
         self._state, self._values = np.full(FIRST, _KNOWN, np.int8), np.zeros(FIRST)
         self._large: dict[int, int] = {}
 
-    def evaluate(self, ids: np.ndarray, dtype: torch.dtype) -> Tensor:
-        """The values, as the eager loop would have them."""
+    @np.errstate(all="ignore")
+    def evaluate(self, ids: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+        """The values that the eager loop would have, in the dtype that `as_numpy` gives."""
         lean = _plain(ids)
         self._learn(lean)
         values = self._fetch(lean, dtype)
-        return values if lean.shape == ids.shape else values.expand(ids.shape).contiguous()
+        return values if lean.shape == ids.shape else spread(values, ids.shape).copy()
 
+    @np.errstate(all="ignore")
     def revise(self, aliases: list[Event], first: int) -> None:
         """Give aliases the values of their operands, and forget all other ids from `first` on."""
         for alias in aliases:
@@ -93,7 +98,8 @@ class Host:
         if ids.size == 1:
             return [] if self._state[ids.item()] else self._owners(ids)
         state = self._state.take(ids)
-        return [] if state.all() else self._owners(ids[state == _UNKNOWN] if state.any() else ids)
+        known = np.count_nonzero(state)
+        return [] if known == ids.size else self._owners(ids[state == _UNKNOWN] if known else ids)
 
     def _owners(self, ids: np.ndarray) -> list[Event]:
         log = self._log
@@ -125,9 +131,9 @@ class Host:
         self, event: Event, where: slice | np.ndarray, shape: tuple[int, ...], ids: list[np.ndarray]
     ) -> None:
         values = self._compute(event, shape[0], ids)
-        if values.numel() < event.span.stop - event.first and ids:
-            values = values.expand(shape)
-        array = as_numpy(values).ravel()
+        array = (
+            spread(values, shape) if ids and values.size < math.prod(shape) else values
+        ).ravel()
         self._values[where] = array
         if array.dtype == np.int64 and (
             self._large or np.abs(self._values[where]).max() >= _LARGEST_EXACT
@@ -136,35 +142,39 @@ class Host:
         inherited = [self._state.take(x).max(initial=_KNOWN) for x in ids]
         self._state[where] = _FROM_FLOATS if _is_data(event) else max(inherited, default=_KNOWN)
 
-    def _compute(self, event: Event, lanes: int, ids: list[np.ndarray]) -> Tensor:
+    def _compute(self, event: Event, lanes: int, ids: list[np.ndarray]) -> np.ndarray:
         if event.kind is Kind.INPUT:
-            return self._read_input(event.detail)
+            return as_numpy(self._read_input(event.detail))
         if event.kind is Kind.CONSTANT:
-            return event.detail
+            return as_numpy(event.detail)
         if event.kind is Kind.ALIAS:
             return self._fetch(ids[0], event.dtype)
         rule = event.detail
+        arrays = [self._fetch(x, rule.compute) for x in ids]
+        if rule.name in IN_NUMPY and {rule.compute, event.dtype} <= _NUMPY_DTYPES.keys():
+            return np.asarray(IN_NUMPY[rule.name](*arrays), _NUMPY_DTYPES[event.dtype])
 
         def compute(*values: Tensor) -> Tensor:
             return on_host(rule.name)(*values, *rule.static)
 
-        values = [self._fetch(x, rule.compute) for x in ids]
+        values = [torch.from_numpy(x).to(rule.compute) for x in arrays]
         if event.kind is not Kind.POINTWISE:
             pairs = zip(values, event.operands, strict=True)
             values = [x.expand(lanes, *whole.shape[1:]) for x, whole in pairs]
         batched = torch.vmap(compute) if event.kind is Kind.BLOCK else compute
-        return batched(*values).to(event.dtype)
+        return as_numpy(batched(*values).to(event.dtype))
 
-    def _fetch(self, ids: np.ndarray, dtype: torch.dtype) -> Tensor:
-        values = torch.from_numpy(np.asarray(self._values.take(ids)))
-        if dtype.is_floating_point or dtype is torch.bool:
-            return values.to(dtype)
-        wholes = values.long()
-        if self._large:
-            pairs = zip(ids.ravel().tolist(), wholes.ravel().tolist(), strict=True)
-            exact = [self._large.get(i, rounded) for i, rounded in pairs]
-            wholes = torch.tensor(exact, dtype=torch.int64).view(ids.shape)
-        return wholes.to(dtype)
+    def _fetch(self, ids: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+        values: np.ndarray = np.asarray(self._values.take(ids))
+        if not dtype.is_floating_point and dtype is not torch.bool:
+            values = values.astype(np.int64)
+            if self._large:
+                pairs = zip(ids.ravel().tolist(), values.ravel().tolist(), strict=True)
+                exact = [self._large.get(i, rounded) for i, rounded in pairs]
+                values = np.array(exact, np.int64).reshape(ids.shape)
+        if dtype in _NUMPY_DTYPES:
+            return values.astype(_NUMPY_DTYPES[dtype], copy=False)
+        return as_numpy(torch.from_numpy(values).to(dtype))
 
 
 def as_numpy(values: Tensor) -> np.ndarray:

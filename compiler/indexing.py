@@ -191,7 +191,7 @@ def _take(x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
     tracer, axis, parts, counts = current(), axes[0], [], None
     may_pad = may_pad and len(tensors) == 1 and isinstance(x, TracedTensor)
     for i in tensors:
-        top, values = tracer.nest.top, tracer.evaluate(i.region).numpy()
+        top, values = tracer.nest.top, tracer.evaluate(i.region)
         own = slice(axis, axis + ranks[id(i)])
         if values.dtype != bool:
             parts.append((_in_range(values, view.shape[axis], axis) * view.strides[axis], top))

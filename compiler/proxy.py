@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from loopgrad.compiler import lanes
-from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.memory import Grad, View
 from loopgrad.compiler.tracer import current
 from loopgrad.interop.specs import JAX_DTYPES, dense_strides
@@ -44,11 +43,11 @@ class Proxy:
         tracer = current()
         with without_torch_function():
             values = tracer.evaluate(self.region, is_data=is_data)
-            if len(values) > 1 and values.numel():
-                tracer.nest.split(values.reshape(len(values), -1).view(torch.uint8).numpy())
+            if len(values) > 1 and values.size:
+                tracer.nest.split(np.ascontiguousarray(values).reshape(len(values), -1).view("u1"))
             if isinstance(self, TracedTensor):
-                return values[0].clone()
-            return self.from_array(values[0].numpy())
+                return torch.from_numpy(values[0, ...].copy()).to(self.region.storage.dtype)
+            return self.from_array(values[0, ...])
 
     @classmethod
     def from_array(cls, array: np.ndarray) -> Any:
@@ -63,7 +62,7 @@ class Proxy:
             return self._number(lambda value: value.item())  # which raises
         tracer, dtype = current(), self.region.storage.dtype
         with without_torch_function():
-            values = as_numpy(tracer.evaluate(self.region)).ravel()
+            values = tracer.evaluate(self.region).ravel()
             if isinstance(self, TracedScalar):
                 return lanes.of(values, tracer.nest.top, JAX_DTYPES[dtype].type)
             kind: Any = float if dtype.is_floating_point else bool if dtype is torch.bool else int
@@ -75,7 +74,7 @@ class Proxy:
             return self._number(bool)  # which raises
         tracer = current()
         with without_torch_function():
-            values = as_numpy(tracer.evaluate(self.region)).ravel()
+            values = tracer.evaluate(self.region).ravel()
         return lanes.of(values != 0, tracer.nest.top, bool)
 
     def _number(self, convert: Callable[[Any], Any], is_data: bool = False) -> Any:

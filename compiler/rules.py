@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 
@@ -145,6 +146,15 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
     "arg_cummax": lambda x, axis: x.cummax(axis).indices,
     "arg_cummin": lambda x, axis: x.cummin(axis).indices,
     "convolve": _convolve_on_host,
+}
+
+
+# These have one right answer, so NumPy's is torch's, and a call takes a third of the time.
+IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("add", "multiply", "true_divide", "negative")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "round", *PREDICATES)},
+    "cast": np.asarray,
+    "eq": np.equal,
 }
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from loopgrad.compiler import guesses, memory
 from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
-from loopgrad.compiler.host import Host, as_numpy
+from loopgrad.compiler.host import Host
 from loopgrad.compiler.log import CUT, MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
 from loopgrad.compiler.memory import Access, Detach, Grad, Storage, View
 from loopgrad.compiler.names import is_library
@@ -250,8 +250,11 @@ class Tracer:
         key = repr(value), dtype
         if key not in self._constants:
             zero = value == 0 and not key[0].startswith("-")
-            ids = ZERO if zero else self.constant(torch.tensor([value], dtype=dtype))[0]
-            self._constants[key] = np.array([ids], np.int32)
+            self._constants[key] = (
+                np.array([ZERO], np.int32)
+                if zero
+                else self._add_source(Kind.CONSTANT, _one_number(value, *key), (1,), dtype)
+            )
         return spread(self._constants[key], (self.lanes,))
 
     def input(self, position: int) -> View:
@@ -270,7 +273,7 @@ class Tracer:
             )
         return self.inputs[position]
 
-    def evaluate(self, view: View, *, is_data: bool = False) -> Tensor:
+    def evaluate(self, view: View, *, is_data: bool = False) -> np.ndarray:
         """A tensor's values, (lanes, *shape). The plan is then valid for them alone.
 
         With `is_data` they are about to leave the trace, so they must not come from a float input.
@@ -279,9 +282,7 @@ class Tracer:
         ids = self._read(view, None, self.nest.top)
         values = self.host.evaluate(ids, view.storage.dtype)
         if guessing := [loop for loop in self.nest.loops if loop.has_guessed]:
-            answer = guesses.Answer(
-                self.nest.top, ids & ~CUT, view.storage.dtype, as_numpy(values).copy()
-            )
+            answer = guesses.Answer(self.nest.top, ids & ~CUT, view.storage.dtype, values.copy())
             for loop in guessing:
                 loop.answers.append(answer)
         if is_data and self.host.from_floats(ids):
@@ -375,3 +376,9 @@ class Tracer:
                 "Use torch.where in place of the branch, or pass the indices as a NumPy array.",
             )
         return value
+
+
+@functools.lru_cache(1024)
+def _one_number(value: Any, _text: str, dtype: torch.dtype) -> Tensor:
+    """The text tells apart numbers that compare as equal."""
+    return torch.tensor([value], dtype=dtype, device="cpu")
