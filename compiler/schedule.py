@@ -89,7 +89,9 @@ def schedule(graph: Graph, sizes: Sizes) -> Program:
     for laid_out, is_recurrence in _stages(graph, sizes):
         for node, ids in laid_out:
             node.first, first, count = first, first + node.size, count + 1
-            places[ids.ravel()] = np.arange(node.first, node.first + ids.size)
+            is_run = node.op.kind is Kind.INPUT  # Its ids are in a row, and often the most.
+            own = slice(ids.flat[0], ids.flat[-1] + 1) if is_run else ids.ravel()
+            places[own] = np.arange(node.first, node.first + ids.size, dtype=np.int32)
             _check_limits(node.op, count, first)
         stages.append(Stage([node for node, _ in laid_out], is_recurrence))
     places[PAD] = PAD
