@@ -75,7 +75,7 @@ def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target:
             target.shapes[i], trimmed[i] = None, shape
             padding = target.sizes.fit(("output", i), table.size) - table.size
             table = np.pad(table.ravel(), (0, padding), constant_values=PAD)
-        step, how = reader.read(table, dtype)
+        step, how = reader.read(table, dtype, is_result=True)
         results.append((step, table.shape))
         lowering.notes.append((site, f"a result of shape {shape}: {how}"))
     stages = [

@@ -38,7 +38,9 @@ class Reader:
             return None
         return self.nodes[self._owners[low] - FIRST]
 
-    def read(self, table: np.ndarray, dtype: torch.dtype, fill: float = 0) -> tuple[Step, str]:
+    def read(
+        self, table: np.ndarray, dtype: torch.dtype, fill: float = 0, is_result: bool = False
+    ) -> tuple[Step, str]:
         """The step that reads a table in some dtype, with `fill` as its padding, and how."""
         self.dtypes.add(dtype)
         numbers, sources, local = self._sources(without_broadcasts(table), fill)
@@ -49,7 +51,7 @@ class Reader:
                 local = local.flat[:1].reshape((1,) * local.ndim)
             return Fixed(as_numpy(torch.cat([ends[0], *known, ends[1]]))[local], dtype), "constants"
         self.needed.update(node for node, _ in sources)
-        pick = self.table(local) if self.sizes.padded else plan_read(local)
+        pick = self.table(local) if self.sizes.padded else plan_read(local, is_result)
         how = "a gather whose table comes with the call" if self.sizes.padded else str(pick)
         return Fetch(numbers, tuple((node.first, cut) for node, cut in sources), pick, dtype), how
 

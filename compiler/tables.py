@@ -15,10 +15,12 @@ from jax import Array, lax
 
 from loopgrad.ops import multilinear
 from loopgrad.ops.gather import Gather, RowGather
+from loopgrad.ops.permute import permute
 
 EMPTY = -1  # a table entry that stands for zero
 
 _SHORTEST_ROW = 16
+_SMALLEST_TILING = 1 << 18  # Fewer elements do not repay `permute`.
 
 Axis = tuple[int, int]  # size and stride
 
@@ -33,6 +35,7 @@ class Read:
     gather: Gather | None
     sizes: tuple[int, ...]  # of the affine axes, then of the gathered ones
     order: tuple[int, ...]  # which of those comes where in the table
+    is_result: bool
 
     def _takes_rows(self) -> bool:
         """Whether the table's last axes are affine and long, so that an index can move a vector."""
@@ -40,7 +43,7 @@ class Read:
         return math.prod(self.sizes[i] for i in last) >= _SHORTEST_ROW
 
     def __call__(self, flat: Array) -> Array:
-        x = _strided(flat, self.offset, self.axes)
+        x = _strided(flat, self.offset, self.axes, self.is_result and self.gather is None)
         if self.gather is not None and self._takes_rows():
             rows = lax.optimization_barrier(jnp.moveaxis(x, -1, 0).reshape(x.shape[-1], -1))
             rows = multilinear.apply(RowGather(self.gather), rows)
@@ -57,8 +60,12 @@ class Read:
         return f"a gather of {entries} (the indices are not affine)"
 
 
-def plan_read(table: np.ndarray) -> Read:
-    """Factor a non-empty table that has at least one entry that is not `EMPTY`."""
+def plan_read(table: np.ndarray, is_result: bool = False) -> Read:
+    """Factor a non-empty table that has at least one entry that is not `EMPTY`.
+
+    A program's result is written to memory in any case, so it may take a pass of its own. An
+    operand is quicker where XLA fuses it with its reader.
+    """
     factors, rest = factor(table)
     affine = {i: (size, stride) for i, (size, stride) in enumerate(factors) if stride is not None}
     listed = [i for i in range(len(factors)) if i not in affine]
@@ -83,6 +90,7 @@ def plan_read(table: np.ndarray) -> Read:
         gather=gather,
         sizes=tuple(factors[i][0] for i in arranged),
         order=tuple(np.argsort(arranged).tolist()),
+        is_result=is_result,
     )
 
 
@@ -163,7 +171,7 @@ def _overlapping(affine: dict[int, Axis], gathered: Axis) -> int | None:
     return None
 
 
-def _strided(flat: Array, offset: int, axes: tuple[Axis, ...]) -> Array:
+def _strided(flat: Array, offset: int, axes: tuple[Axis, ...], is_stored: bool) -> Array:
     """`as_strided`, for axes that nest."""
     offset += sum((size - 1) * stride for size, stride in axes if stride < 0)
     moving = [i for i, (size, stride) in enumerate(axes) if size > 1 and stride]
@@ -177,7 +185,14 @@ def _strided(flat: Array, offset: int, axes: tuple[Axis, ...]) -> Array:
         if missing := size * stride - x.shape[-1]:
             x = jnp.pad(x, [(0, 0)] * count + [(0, missing)])
         x, offset = x.reshape(*x.shape[:-1], size, stride), inner
-    x = x[..., offset].transpose(np.argsort(moving).tolist())
+    x, order = x[..., offset], np.argsort(moving).tolist()
+    is_own_pass = is_stored and x.size == flat.size >= _SMALLEST_TILING and _is_tiling(order)
+    x = permute(x, order) if is_own_pass else x.transpose(order)
     x = x.reshape([size if i in moving else 1 for i, (size, _) in enumerate(axes)])
     x = jnp.flip(x, [i for i, (_, stride) in enumerate(axes) if stride < 0])
     return jnp.broadcast_to(x, [size for size, _ in axes])
+
+
+def _is_tiling(order: list[int]) -> bool:
+    """Whether an order of axes does more than transpose matrices, which XLA does well itself."""
+    return sum(axis != before + 1 for before, axis in itertools.pairwise([-1, *order])) > 2

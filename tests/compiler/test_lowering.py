@@ -1,9 +1,12 @@
 """Tables of places as strides, gathers, windows and dot products."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -42,6 +45,32 @@ def test_an_affine_table_needs_no_gather_and_planes_share_one():
     cube = np.arange(120, dtype=np.int32).reshape(4, 5, 6)
     assert plan_read(cube.transpose(2, 0, 1)[::-2, 1:].ravel()).gather is None
     assert plan_read(cube[:, :, [4, 0, 1, 1]].ravel()).gather.index.size == 4
+
+
+@given(
+    st.permutations(range(5)), st.sets(st.integers(0, 4)), st.sampled_from(["f4", "f2", "i4", "?"])
+)
+def test_a_result_that_permutes_its_source_is_the_table(order, flipped, dtype):
+    table = np.flip(np.arange(144, dtype=np.int32).reshape(2, 3, 2, 4, 3), tuple(flipped))
+    table = table.transpose(order)
+    flats = np.random.default_rng(0).integers(100, size=(2, 144)).astype(dtype)
+    with mock.patch("loopgrad.compiler.tables._SMALLEST_TILING", 0):
+        read = jax.jit(plan_read(table, is_result=True))
+        np.testing.assert_array_equal(read(flats[0]), flats[0, table], strict=True)
+        np.testing.assert_array_equal(jax.vmap(read)(flats), flats[:, table], strict=True)
+
+
+@pytest.mark.parametrize("activation", [torch.clone, torch.tanh])
+def test_a_large_tiling_is_its_loop(activation):
+    def tiles(x):
+        out = x.new_zeros(len(x), 24, 32)
+        for r in range(3):
+            for c in range(4):
+                tile = activation(x[:, :, r, c]).reshape(-1, 8, 8)
+                out[:, 8 * r : 8 * r + 8, 8 * c : 8 * c + 8] = tile
+        return out
+
+    assert_like_loop(tiles, randn(400, 64, 3, 4))
 
 
 @pytest.mark.parametrize("piece", [40, 1 << 20])
