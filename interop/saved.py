@@ -60,12 +60,16 @@ class _Saved:
 
 @dataclass
 class _Node:
-    """The autograd node that is saving tensors now."""
+    """The autograd node that is saving tensors now, and those that are yet to be encoded.
+
+    A node saves its inputs before its op runs. Only afterwards is it known whether they may be
+    rounded, and only then has RReLU, for one, drawn the noise that it saved.
+    """
 
     number: int
     codec: Codec | None
     largest: int = 0
-    saved: list[tuple[weakref.ref[Tensor], weakref.ref[_Saved]]] = field(default_factory=list)
+    waiting: list[tuple[_Saved, bool]] = field(default_factory=list)  # and if exact
 
 
 @dataclass
@@ -73,83 +77,90 @@ class _Storage:
     """The parts of one storage that have been saved, with each one's last codec, and copies."""
 
     parts: dict[Any, Codec | None] = field(default_factory=dict)
+    counted: set[Any] = field(default_factory=set)  # the keys that `copies` has ever had
     copies: weakref.WeakValueDictionary[Any, _Stored] = field(
         default_factory=weakref.WeakValueDictionary
     )
 
 
 class Store:
-    """A context for forward passes. Its counts cover the latest `with` block.
-
-    Attributes:
-        original_bytes: What the saved tensors took, each counted once and without parameters.
-        stored_bytes: What is kept in their place.
-    """
+    """A context for forward passes. Its counts cover the latest `with` block."""
 
     def __init__(self, codec: Codec) -> None:
-        self.original_bytes = self.stored_bytes = 0
+        self._original_bytes = self._stored_bytes = 0
         self._codec = codec
-        self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack)
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
         self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
         self._node, self._next_number = _Node(-1, codec), -1
 
+    @property
+    def original_bytes(self) -> int:
+        """What the saved tensors took, each counted once and without parameters."""
+        self._encode_waiting()
+        return self._original_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        """What is kept in their place."""
+        self._encode_waiting()
+        return self._stored_bytes
+
     def __enter__(self) -> Self:
-        self.original_bytes = self.stored_bytes = 0
+        self._original_bytes = self._stored_bytes = 0
         self._storages.clear()
         self._hooks.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._hooks.__exit__(*exception)
+        self._encode_waiting()
 
     def __repr__(self) -> str:
         return f"<{self.original_bytes:,} bytes of activations stored in {self.stored_bytes:,}>"
 
     def _pack(self, tensor: Tensor) -> _Saved:
-        node, version = self._saving_node(tensor), internals.version(tensor)
-        if is_parameter(tensor) or not _is_plain(tensor):
-            saved = _Saved(tensor.detach(), None, tensor.detach(), version)
-        else:
-            codec = None if is_statistic(tensor, node.largest) else node.codec
-            saved = _Saved(*self._stored(tensor, codec), internals.version_witness(tensor), version)
-            if codec is not None:
-                node.saved.append((weakref.ref(tensor), weakref.ref(saved)))
+        node = self._saving_node(tensor)
+        saved = _Saved(tensor.detach(), None, tensor.detach(), internals.version(tensor))
+        if not is_parameter(tensor) and _is_plain(tensor):
+            saved.witness = internals.version_witness(tensor)
+            node.waiting.append((saved, is_statistic(tensor, node.largest)))
             node.largest = max(node.largest, tensor.numel())
         self._next_number = internals.next_node_number()  # A codec may have used numbers up.
         return saved
 
+    def _unpack(self, saved: _Saved) -> Tensor:
+        self._encode_waiting()
+        return saved.unpack()
+
     def _saving_node(self, tensor: Tensor) -> _Node:
-        """The node that saves `tensor`. If that is its result, its inputs may be stored anew."""
         if (number := internals.next_node_number()) != self._next_number:
+            self._encode_waiting()
             self._node = _Node(number - 1, self._codec)
         node, maker = self._node, tensor.grad_fn
         if maker is not None and internals.node_number(maker) == node.number:
             node.codec = codec_for_node(maker, self._codec)
-            while node.saved and node.codec is not self._codec:
-                earlier, saved = (reference() for reference in node.saved.pop())
-                if isinstance(earlier, Tensor) and isinstance(saved, _Saved):
-                    self._replace(saved, earlier, node.codec)
         return node
 
-    def _replace(self, saved: _Saved, tensor: Tensor, codec: Codec | None) -> None:
-        assert isinstance(saved.stored, _Stored)
-        old, size = weakref.ref(saved.stored), bytes_of(saved.stored.packed)
-        saved.stored, saved.view = self._stored(tensor, codec)
-        if old() is None:  # No other node shares it.
-            self.stored_bytes -= size
+    def _encode_waiting(self) -> None:
+        node = self._node
+        waiting, node.waiting = node.waiting, []
+        for saved, is_exact in waiting:
+            assert isinstance(saved.stored, Tensor)
+            codec = None if is_exact else node.codec
+            saved.stored, saved.view = self._stored(saved.stored, saved.version, codec)
 
-    def _stored(self, tensor: Tensor, chosen: Codec | None) -> tuple[_Stored, Any]:
+    def _stored(self, tensor: Tensor, version: int, chosen: Codec | None) -> tuple[_Stored, Any]:
         length, count = span(tensor), tensor.numel()
         # A tensor without gaps covers its span, in whatever order.
         where = length if length <= count else (tensor.shape, tensor.stride())
-        part = tensor.storage_offset(), where, tensor.dtype, internals.version(tensor)
+        part = tensor.storage_offset(), where, tensor.dtype, version
         storage = self._storages.setdefault(tensor.untyped_storage(), _Storage())
         if part not in storage.parts:
-            self.original_bytes += min(length, count) * tensor.itemsize
+            self._original_bytes += min(length, count) * tensor.itemsize
         elif chosen is self._codec:  # Any other is finer, so its copy serves.
             chosen = storage.parts[part]
         storage.parts[part] = chosen
-        values, view, codec = tensor.detach(), None, codec_for_tensor(tensor, chosen)
+        values, view, codec = tensor, None, codec_for_tensor(tensor, chosen)
         if codec is None or is_built_in(codec):
             values, view = _flat(values, may_copy=codec is not None)
         key = part, id(codec), values.shape, values.stride()
@@ -157,7 +168,9 @@ class Store:
         if stored is None:
             packed = values if codec is None else codec.encode(values)
             stored = storage.copies[key] = _Stored(codec, packed, _outline(values))
-            self.stored_bytes += bytes_of(packed)
+            if key not in storage.counted:
+                storage.counted.add(key)
+                self._stored_bytes += bytes_of(packed)
         return stored, view
 
 

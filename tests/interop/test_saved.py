@@ -186,6 +186,17 @@ def test_a_backward_that_rounding_would_break_is_exact(codec, reduce):
     assert torch.equal(*(torch.autograd.grad(z.sum(), x)[0] for z in (y, reduce(x))))
 
 
+@pytest.mark.parametrize("codec", ["int8", "bfloat16", Copies()])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_noise_that_is_saved_before_it_is_drawn(codec, inplace):
+    x = randn(4096)
+    with lg.saved_activations(codec):
+        y = F.rrelu(x + 0, 0.1, 0.9, training=True, inplace=inplace)
+        (inside,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    for slopes in (inside, *torch.autograd.grad(y.sum(), x)):
+        torch.testing.assert_close(slopes, y / x, rtol=0, atol=0.01)
+
+
 def test_one_tensor_may_be_kept_both_rounded_and_exact():
     x = activation(64, 512)
     with lg.saved_activations("int8") as store:
