@@ -91,8 +91,12 @@ def _convolve(
     shifts = reshape_images(widen(offset), moved, taps, 2, points)
     corners = np.indices(window.positions).reshape(2, points).T * window.stride
     places = (window.offsets()[:, None] + corners).astype(shifts.dtype)
-    # The points that fill the last step lie outside, and so read zeros.
-    coordinates = [in_steps(shifts[:, :, :, i] + places[None, None, ..., i], -3) for i in range(2)]
+    # Just outside reads the same zeros as far outside, where infinity would have no fraction.
+    # The points that fill the last step lie there too.
+    coordinates = [
+        in_steps(jnp.clip(shifts[:, :, :, i] + places[None, None, ..., i], -3, size + 2), -3)
+        for i, size in enumerate(x.shape[2:])
+    ]
     scales = None if mask is None else in_steps(reshape_images(widen(mask), moved, taps, points), 0)
     results = lax.map(step, (coordinates, scales))  # (steps, groups, batch, length, out)
     by_point = reshape_images(results.transpose(2, 0, 3, 1, 4), taps * length, len(weight))

@@ -39,9 +39,20 @@ def test_without_offsets_it_is_a_convolution():
 
 def test_a_tap_that_is_far_outside_reads_zero_whatever_the_image_holds():
     x = torch.full((1, 1, 3, 3), torch.inf)
-    for far in (-1e20, -4.0, 7.0, 1e20):
+    for far in (-torch.inf, -1e20, -4.0, 7.0, 1e20, torch.inf):
         y = lg.deform_conv2d(x, torch.full((1, 8, 2, 2), far + 0.5), torch.ones(1, 1, 2, 2))
         assert torch.equal(y, torch.zeros(1, 1, 2, 2))
+
+
+@pytest.mark.parametrize("far", [torch.inf, -torch.inf])
+def test_an_infinite_offset_has_the_gradients_of_a_large_one(far):
+    x, offset, weight = randn(1, 2, 4, 5), randn(1, 8, 3, 4), randn(3, 2, 2, 2)
+    lost = torch.rand_like(offset) < 0.3
+    assert_same(
+        lambda x, offset, weight: lg.deform_conv2d(x, offset.masked_fill(lost, far), weight),
+        lambda x, offset, weight: lg.deform_conv2d(x, offset.masked_fill(lost, 99), weight),
+        *(x, offset, weight),
+    )
 
 
 @pytest.mark.parametrize(
