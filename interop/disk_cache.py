@@ -7,13 +7,23 @@ ours while we compile, and unset again afterwards.
 import contextlib
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
+from jax.stages import Compiled, Lowered
 
-from loopgrad.ops.jax_internals import cache_dir, cache_enabled, cache_max_size, cache_min_seconds
+from loopgrad.ops.jax_internals import (
+    cache_dir,
+    cache_enabled,
+    cache_max_size,
+    cache_min_seconds,
+    cache_raises,
+    decompress_entry,
+)
 
 FOLDER_VARIABLE = "LOOPGRAD_CACHE_DIR"
 
@@ -31,22 +41,33 @@ def folder() -> Path:
 
 def describe() -> str:
     """Where kernels are kept, or why they are not."""
+    if theirs := _users_setting():
+        return theirs
+    fault = _fault_of(folder())
+    return f"off, since {fault}" if fault else str(folder())
+
+
+def compile(lowered: Lowered, options: dict[str, Any] | None) -> Compiled:
+    """Load a kernel, or compile and store it."""
+    if _users_setting() or _fault_of(folder()):
+        return lowered.compile(options)
+    with _in_use():
+        try:
+            with cache_raises(True):
+                return lowered.compile(options)
+        except Exception:  # If it was not the cache that raised, the second try raises too.
+            _drop_damaged(folder())
+        return lowered.compile(options)
+
+
+def _users_setting() -> str | None:
     if not cache_enabled.value:
         return "off, by jax_enable_compilation_cache"
-    if cache_dir.value is not None:
-        return f"{cache_dir.value}, from jax_compilation_cache_dir"
-    if not _is_usable(folder()):
-        return f"off, since {folder()} cannot be written. Set {FOLDER_VARIABLE} to another folder."
-    return str(folder())
+    return cache_dir.value and f"{cache_dir.value}, from jax_compilation_cache_dir"
 
 
 @contextlib.contextmanager
-def in_use() -> Iterator[None]:
-    """Look up and store whatever is compiled in this block."""
-    theirs = cache_dir.value is not None or not cache_enabled.value
-    if theirs or not _is_usable(folder()):
-        yield
-        return
+def _in_use() -> Iterator[None]:
     with _lock, cache_dir(str(folder())), contextlib.ExitStack() as stack:
         for setting, default, ours in (
             (cache_min_seconds, _JAX_DEFAULT_SECONDS, 0.0),
@@ -59,9 +80,29 @@ def in_use() -> Iterator[None]:
         yield
 
 
-def _is_usable(path: Path) -> bool:
-    try:
-        path.mkdir(0o700, parents=True, exist_ok=True)  # Whoever can write there can run code.
-    except OSError:
-        return False
-    return os.access(path, os.W_OK)
+def _drop_damaged(path: Path) -> None:
+    """JAX never replaces an entry, and stores nothing while one lacks its time of last use."""
+    for entry in path.glob("*-cache"):
+        try:
+            entry.with_name(entry.name.removesuffix("cache") + "atime").touch()
+            decompress_entry(entry.read_bytes())
+        except Exception:
+            with contextlib.suppress(OSError):
+                entry.unlink()
+
+
+def _fault_of(path: Path) -> str | None:
+    """What keeps a folder from holding kernels, and the cure."""
+    with contextlib.suppress(OSError):
+        path.mkdir(0o700, parents=True, exist_ok=True)
+    if not (path.is_dir() and os.access(path, os.W_OK)):
+        return f"{path} cannot be written. Set {FOLDER_VARIABLE} to another folder."
+    about = path.stat()
+    if os.name == "posix" and (about.st_uid != os.geteuid() or about.st_mode & 0o022):
+        fault = (
+            f"other users can write to {path}, and a kernel is code that would run as you. "
+            f"Use `chmod go-w` on a folder that you own, or set {FOLDER_VARIABLE} to another."
+        )
+        warnings.warn(f"Kernels are not cached, since {fault}", stacklevel=1)
+        return fault
+    return None

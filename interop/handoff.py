@@ -98,9 +98,8 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runn
     jitted = jax.jit(loopgrad_kernel, out_shardings=here, donate_argnums=donated, keep_unused=True)
     avals = [*spares, *(spec.aval() for spec in inputs)]
     abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
-    lowered = jitted.lower(*abstract)
-    with disk_cache.in_use():
-        compiled = lowered.compile(_CPU_OPTIONS if device.type == "cpu" else None)
+    options = _CPU_OPTIONS if device.type == "cpu" else None
+    compiled = disk_cache.compile(jitted.lower(*abstract), options)
     supplies = [recycling.supply(aval, here) for aval in spares]
     if device.type == "cuda":
         return functools.partial(_run_on_cuda, compiled, device)

@@ -1,6 +1,6 @@
 """Every private JAX name that loopgrad uses, each with its reason."""
 
-from jax._src import config, core, xla_bridge
+from jax._src import compilation_cache, config, core, xla_bridge
 from jax._src.lib import _jax
 
 # Inside `shard_map`, a primitive's operands must vary over the same mesh axes, or the gradient
@@ -18,6 +18,10 @@ cache_enabled = config.enable_compilation_cache
 cache_dir = config.compilation_cache_dir
 cache_max_size = config.compilation_cache_max_size
 cache_min_seconds = config.persistent_cache_min_compile_time_secs
+cache_raises = config.raise_persistent_cache_errors
+
+# Fails on an entry of that cache that was cut short.
+decompress_entry = compilation_cache.decompress_executable
 
 # The public DLPack functions spend ten times the hand-off's own time on finding a device and
 # a stream. On a CPU there is one of the first and none of the second.

@@ -1,4 +1,12 @@
+import os
+
+import pytest
+import torch
+
+import loopgrad as lg
 from checks import run_python
+from loopgrad.interop import disk_cache
+from loopgrad.ops.jax_internals import cache_enabled
 
 SCRIPT = """
     import sys, jax, torch, loopgrad as lg
@@ -42,3 +50,22 @@ def test_the_users_own_settings_hold(tmp_path):
 def test_a_folder_that_cannot_be_made_is_no_error(tmp_path):
     (tmp_path / "file").touch()
     assert hits_and_misses(tmp_path / "file" / "kernels") == (0, 0)
+
+
+def test_damaged_entries_are_replaced(tmp_path):
+    _, kernels = hits_and_misses(tmp_path)
+    cut, whole = sorted(tmp_path.glob("*-cache"))[:2]
+    os.truncate(cut, 300)
+    whole.with_name(whole.name.replace("-cache", "-atime")).unlink()
+    assert hits_and_misses(tmp_path, PYTHONWARNINGS="error::UserWarning") == (kernels - 1, 1)
+    assert hits_and_misses(tmp_path) == (kernels, 0)
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o770, 0o1777])
+def test_a_folder_that_others_can_write_to_is_not_used(tmp_path, monkeypatch, mode):
+    tmp_path.chmod(mode)
+    monkeypatch.setenv("LOOPGRAD_CACHE_DIR", str(tmp_path))
+    with cache_enabled(True), pytest.warns(UserWarning, match="other users.*chmod"):
+        assert lg.from_jax(lambda x: 2 * x)(torch.ones(())) == 2
+        assert disk_cache.describe().startswith("off")
+    assert not list(tmp_path.iterdir())
