@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from loopgrad.compiler.errors import refusal
 from loopgrad.compiler.frames import Restart
 from loopgrad.compiler.lanes import Lanes, apply
-from loopgrad.compiler.log import CUT, Kind, Rule, spread
+from loopgrad.compiler.log import BRANCH, CUT, Kind, Rule, spread
 from loopgrad.compiler.memory import Grad
 from loopgrad.compiler.proxy import Proxy, TracedTensor
 from loopgrad.compiler.rules import clamp_rules
@@ -29,6 +30,12 @@ def wrap(ids: np.ndarray, grad: Grad, found: Like) -> Any:
 def zeros(found: Like) -> Any:
     current().check_size(current().lanes * math.prod(found.shape))
     return wrap(np.zeros((current().lanes, *found.shape), np.int32), Grad.NONE, found)
+
+
+def unset(found: Like) -> Any:
+    """What `empty` gives."""
+    current().check_size(current().lanes * math.prod(found.shape))
+    return wrap(_spread(current().unset_value(found.dtype), found.shape), Grad.NONE, found)
 
 
 def shaped(found: Like, shape: Sequence[int], dtype: torch.dtype | None = None) -> Like:
@@ -116,6 +123,8 @@ def subtract(found: Like, a: Any, b: Any) -> Any:
 def power(found: Like, x: Any, exponent: Any) -> Any:
     if isinstance(exponent, numbers.Real) and float(exponent) in range(-2, 5):
         return pointwise("whole_power", found, x, static=(int(float(exponent)),))
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        return pointwise("sqrt" if exponent > 0 else "rsqrt", found, x)
     return pointwise("pow", found, x, exponent)
 
 
@@ -132,13 +141,37 @@ def require(name: str, x: Any, bound: Any, error: Exception) -> None:
     if isinstance(x, Proxy):
         tracer, found = current(), shaped(like_proxy(x), x.region.shape, torch.bool)
         failed = masked(pointwise(name, found, x, bound, compute=x.region.storage.dtype), found)
+        if tracer.handlers:
+            cause = f"this line may raise {error!r} on some data, where the function could catch it"
+            error = refusal(cause, tracer.site(), "Test the value with `if` in place of `try`.")
         tracer.checks.append((tracer.nest.top, tracer.read(failed.region)[0], error))
+
+
+def require_no_overflow(result: Proxy, *operands: Any) -> None:
+    """Python raises where finite floats give an infinity."""
+    found = like_proxy(result)
+    size = pointwise("abs", found, result)
+    for x in operands:  # One that is not finite makes this NaN, which equals nothing.
+        size = pointwise("add", found, size, pointwise("multiply", found, x, 0))
+    require("eq", size, math.inf, OverflowError("math range error"))
+
+
+def check_fits(value: Any, dtype: torch.dtype, in_numpy: bool = False) -> None:
+    """Arithmetic wraps a number beyond a dtype, but storing one raises. The library says what."""
+    if isinstance(value, Lanes) and value.items is None:
+        for end in (value.now().min(), value.now().max()):
+            check_fits(value.real(end), dtype, in_numpy)
+    elif type(value) in (int, float):
+        low, high = (-65504, 65504) if dtype.is_floating_point else (0, 127)
+        if not low <= value <= high:
+            cell = torch.empty(1, dtype=dtype, device="cpu")
+            (cell.numpy() if in_numpy else cell)[0] = value
 
 
 def masked(x: Any, found: Like) -> Any:
     """`x` where the running side of an `if` is taken, and zero elsewhere."""
     mask = current().nest.mask
-    return x if mask is None else pointwise("choose", found, found.cls(mask.condition), x, 0)
+    return x if mask is None else pointwise(BRANCH, found, found.cls(mask.condition), x, 0)
 
 
 def reduce(name: str, found: Like, x: Proxy, axes: Any, compute: torch.dtype | None = None) -> Any:

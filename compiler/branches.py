@@ -1,7 +1,8 @@
 """An `if` on traced floats that runs both of its sides under masks, so that no data steers.
 
-Under a mask a write keeps the old value where the mask is off, and a read passes no gradient
-there, not even a NaN. Whatever a mask cannot hide restarts the trace with a real branch.
+Under a mask a write keeps the old value where the mask is off, and `sparing` keeps what was
+computed there out of the gradient. Whatever a mask cannot hide restarts the trace with a real
+branch.
 """
 
 import math
@@ -16,6 +17,7 @@ from loopgrad.compiler.errors import Site
 from loopgrad.compiler.exits import FLAG
 from loopgrad.compiler.frames import Mask, Unmasked
 from loopgrad.compiler.lanes import Lanes
+from loopgrad.compiler.log import BRANCH
 from loopgrad.compiler.memory import Access, Storage
 from loopgrad.compiler.proxy import Proxy, TracedFloat, TracedScalar, TracedTensor
 from loopgrad.compiler.standins import like_proxy, proxies_in
@@ -116,7 +118,7 @@ class Branch:
         side = self._sides[True]
         if name.startswith(FLAG) and {type(a), type(b)} <= {bool, Flag}:
             a, b = (TracedTensor(x.region) if isinstance(x, Flag) else x for x in (a, b))
-            return Flag(arithmetic.pointwise("choose", like_proxy(side), side, a, b).region)
+            return Flag(arithmetic.pointwise(BRANCH, like_proxy(side), side, a, b).region)
         a, b = lift(a), lift(b)
         return select(side, a, b, self._site) if can_select(a, b) else UNSET
 
@@ -137,7 +139,7 @@ def select(condition: Proxy, a: Any, b: Any, site: Site | None) -> Any:
     traced = proxies_in((a, b))
     found = like_proxy(traced[0])
     found = arithmetic.shaped(found, found.shape)
-    result = arithmetic.pointwise("choose", found, condition, a, b, compute=found.dtype)
+    result = arithmetic.pointwise(BRANCH, found, condition, a, b, compute=found.dtype)
     if isinstance(result, TracedFloat | TracedScalar):
         return result
     if all(x.region.access is Access.CUT for x in traced):

@@ -14,6 +14,7 @@ from jax import Array
 from loopgrad.compiler import scan
 from loopgrad.compiler.dots import find_dots
 from loopgrad.compiler.errors import Site
+from loopgrad.compiler.graph import Op
 from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.log import PAD, Kind
 from loopgrad.compiler.reads import Reader
@@ -49,6 +50,7 @@ class Target:
         default_factory=lambda: functools.lru_cache(_MOST_ROUTINES)(_executable)
     )
     shapes: dict[int, Any] = field(default_factory=dict)  # of each output, or None if it varies
+    spared: set[Op] = field(default_factory=set)  # the ops that need `sparing`
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class Emitted:
     trimmed: dict[int, tuple[int, ...]]  # the shapes of the outputs that come flat and padded
     notes: list[tuple[Site | None, str]]
     has_64_bits: bool
+    nodes: int
+    values: int  # that the nodes compute
+    entries: int  # of the tables in the program
 
 
 class Output(NamedTuple):
@@ -68,7 +73,7 @@ class Output(NamedTuple):
 
 def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target: Target) -> Emitted:
     reader = Reader([node for stage in program.stages for node in stage.nodes], target.sizes)
-    lowering, results, trimmed = _Lowering(reader), [], {}
+    lowering, results, trimmed = _Lowering(reader, target.spared), [], {}
     for i, (table, (dtype, site)) in enumerate(zip(program.outputs, outputs, strict=True)):
         shape = table.shape
         if target.shapes.setdefault(i, shape) != shape:
@@ -96,12 +101,15 @@ def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target:
         trimmed=trimmed,
         notes=lowering.notes[::-1],
         has_64_bits=any(dtype.itemsize == 8 for dtype in reader.dtypes),
+        nodes=len(reader.needed),
+        values=sum(node.size for node in reader.needed),
+        entries=reader.entries,
     )
 
 
 class _Lowering:
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, spared: set[Op]) -> None:
+        self.reader, self._spared = reader, spared
         self.constants: dict[Any, torch.Tensor] = {}
         self.notes: list[tuple[Site | None, str]] = []
 
@@ -113,7 +121,7 @@ class _Lowering:
                 f"a scan of {node.shape[0]:,} steps, because iterations read earlier ones' results"
             )
             self.notes += [(member.op.site, how) for member in stage.nodes]
-            return scan.lower(stage.nodes, self.reader)
+            return scan.lower(stage.nodes, self.reader, self._spared)
         if node.op.kind is Kind.INPUT:
             return Argument(node.op.detail)
         if node.values is not None and self.reader.sizes.padded:
@@ -136,7 +144,8 @@ class _Lowering:
         else:
             terms = f" of {node.operands[0].shape[-1]:,} terms" if kind is Kind.REDUCE else ""
             what = f"for {node.size:,} values{terms}"
-        compute = Compute(rule, kind is Kind.BLOCK, tuple(x.shape for x in node.operands))
+        shapes = tuple(x.shape for x in node.operands)
+        compute = Compute(rule, kind, shapes, node.op in self._spared)
         return Call(compute, reads), f"one {rule.name} {what}, from {' and '.join(hows)}"
 
     def _segments(self, node: Node) -> tuple[Step, str] | None:
@@ -161,6 +170,8 @@ class _Lowering:
         if products is None or products.op.kind is not Kind.POINTWISE:
             return None
         if products.op.detail.name != "multiply" or products.op.dtype != dtype:
+            return None
+        if products.op in self._spared:
             return None
         a, b = (table.ravel()[terms - products.first] for table in products.operands)
         if terms.shape[1] % 2 and (window := find_window(a, b) or find_window(b, a)):

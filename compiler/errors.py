@@ -1,9 +1,12 @@
 """How the compiler points at the user's code. This module imports no torch."""
 
+import inspect
 import itertools
 import linecache
+import sys
+import warnings
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Site(NamedTuple):
@@ -26,10 +29,28 @@ class Site(NamedTuple):
         return f"{where}\n    {self.text}"
 
 
+def start_of(fn: Any) -> Site:
+    """The head of a function, a method or a callable object."""
+    parts: Any = inspect.unwrap(fn), getattr(fn, "func", None), type(fn).__call__, start_of
+    return Site(next(part.__code__ for part in parts if hasattr(part, "__code__")), 0)
+
+
 class CompileError(Exception):
     """`loopgrad.compile` cannot keep the meaning of the Python function. Nothing was changed."""
+
+
+class CompileWarning(UserWarning):
+    """A function under `loopgrad.compile` runs as plain Python, for the reason that this gives."""
 
 
 def refusal(cause: str, site: Site | None, cure: str) -> CompileError:
     """The error that shows the cause, the user's line and the cure."""
     return CompileError("\n".join(str(part) for part in (cause, site, cure) if part is not None))
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's call."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("loopgrad.", "torch.")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)

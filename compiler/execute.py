@@ -7,15 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 from loopgrad.compiler import effects
-from loopgrad.compiler.errors import refusal
+from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.memory import extent
-from loopgrad.compiler.plan import Alias, Fresh, Plan, Write
+from loopgrad.compiler.plan import Alias, Fresh, Part, Plan, Write
 from loopgrad.compiler.proxy import TracedTensor
-from loopgrad.compiler.state import State
+from loopgrad.compiler.state import State, Table
 from loopgrad.interop.bridge import is_concrete, is_transformed
 from loopgrad.interop.entry import call_with_tensors
 from loopgrad.interop.torch_internals import is_view
@@ -23,31 +25,45 @@ from loopgrad.interop.torch_internals import is_view
 _LINKED = "loopgrad: the elements that this write gave a gradient"
 
 
-def execute(plan: Plan, state: State) -> Any:
-    """Do what the function would do for the arguments that `state` was captured from."""
-    on_jax = any(about.is_jax for about in state.described)
+def attempt(plan: Plan, state: State) -> tuple[Any, Exception | None]:
+    """The program's outputs, or what this call must raise. Nothing is changed yet."""
+    if (refused := overlap(plan, state)) is not None:
+        return None, refused
+    on_jax = state.has_jax_arrays
     outputs = _run_on_jax(plan, state) if on_jax else _run_on_torch(plan, state)
     for output, shape in plan.emitted.trimmed.items():
         outputs[output] = outputs[output][: math.prod(shape)].reshape(shape)
     for output, error in plan.checks:
         flags = outputs[output]
         readable = not isinstance(flags, jax.core.Tracer) if on_jax else is_concrete(flags)
-        if readable and flags.any():
-            raise copy.copy(error)
-    for write in plan.writes:
-        _write_back(write, state.arrays[write.position], outputs[write.output])
-    values = [
-        _view(result, state)
-        if isinstance(result, Alias)
-        else _fresh(result, outputs[result.output])
-        for result in plan.results
-    ]
-    result, changes = plan.template.fill(values, state)
+        # An error that the function would catch changes its result, so it cannot be passed over.
+        if flags.any() if readable else isinstance(error, CompileError):
+            return None, copy.copy(error)
+    return outputs, None
+
+
+def finish(plan: Plan, state: State, outputs: Any) -> Any:
+    """Do what the function would do for the arguments that `state` was captured from."""
+    result, changes = deliver(plan, state, outputs)
     for position, contents in changes:
         effects.apply(state.objects[position], contents)
     if plan.error is not None:
         raise plan.error
     return result
+
+
+def deliver(plan: Plan, state: State, outputs: Any) -> tuple[Any, list[effects.Change]]:
+    """Write to the tensors, and build the result and the changes to other objects."""
+    for write in plan.writes:
+        _write_back(write, state.arrays[write.position], outputs[write.output])
+    values: list[Any] = [
+        isinstance(x, Fresh) and _fresh(x, outputs[x.output]) for x in plan.results
+    ]
+    for i, result in enumerate(plan.results):
+        if not isinstance(result, Fresh):
+            is_alias = isinstance(result, Alias)
+            values[i] = _view(result, (state.arrays if is_alias else values)[result[0]])
+    return plan.template.fill(values, state)
 
 
 def as_jax(state: State, position: int) -> jax.Array:
@@ -75,8 +91,6 @@ def _run_on_jax(plan: Plan, state: State) -> Any:
 
 
 def _run_on_torch(plan: Plan, state: State) -> Any:
-    if plan.writes:
-        _check_no_overlap(plan, state)
     tensors = [state.arrays[position] for position in plan.touched]
     device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
     written = {write.position for write in plan.writes}
@@ -93,45 +107,78 @@ def _run_on_torch(plan: Plan, state: State) -> Any:
     return call_with_tensors(plan.emitted.executable.function, inputs, {})
 
 
-def _is_stale(write: Write, target: Tensor) -> bool:
+def is_stale(write: Write, target: Tensor) -> bool:
     """Whether a buffer's history is an earlier call's, and covers only what is overwritten unread.
 
     Eager torch would keep that history, and fail in its second backward.
     """
-    node = target.grad_fn
-    linked = None if node is None else node.metadata.get(_LINKED)  # type: ignore[attr-defined]
+    linked = _linked(target)
     return linked is not None and (write.kept is None or not (write.kept & linked).any())
+
+
+def has_our_history(array: Any) -> bool:
+    return isinstance(array, Tensor) and _linked(array) is not None
+
+
+def mark_history(target: Tensor, linked: np.ndarray) -> bool:
+    """Note that all of a tensor's history, if it has one, is from the call that has just run."""
+    if target.grad_fn is None or is_view(target) or is_transformed():
+        return False
+    target.grad_fn.metadata[_LINKED] = linked  # type: ignore[index]
+    return True
+
+
+def _linked(target: Tensor) -> np.ndarray | None:
+    node = target.grad_fn
+    return None if node is None else node.metadata.get(_LINKED)  # type: ignore[attr-defined]
 
 
 def _without_stale_history(plan: Plan, position: int, state: State) -> Tensor:
     (write,) = (write for write in plan.writes if write.position == position)
     target = state.arrays[position]
-    return target.detach() if _is_stale(write, target) else target
+    return target.detach() if is_stale(write, target) else target
 
 
 def _write_back(write: Write, target: Tensor, values: Tensor) -> None:
-    if _is_stale(write, target):
+    if is_stale(write, target):
         target.detach_()
-    is_ours = not target.requires_grad and not is_transformed()
+    is_ours = not target.requires_grad
     target.copy_(values if write.has_gradient else values.detach())
-    if is_ours and target.grad_fn is not None and not is_view(target):
-        target.grad_fn.metadata[_LINKED] = write.linked  # type: ignore[index]
+    if is_ours:
+        mark_history(target, write.linked)
 
 
-def _check_no_overlap(plan: Plan, state: State) -> None:
+def overlap(plan: Plan, state: State) -> CompileError | None:
+    """The refusal of a call that writes to memory which the trace knows under two names."""
+    arrays = [p for p in plan.changed if isinstance(state.objects[p], np.ndarray | Table)]
+    if not plan.writes and not arrays:
+        return None
+    tensors = [(state.paths[p], state.arrays[p], p) for p in plan.touched]
     spans = {
-        p: _bytes_spanned(state.arrays[p]) for p in plan.touched if is_concrete(state.arrays[p])
+        p: (f"`{name}`", *_bytes_spanned(x))
+        for name, x, p in tensors
+        if isinstance(x, Tensor) and is_concrete(x)
     }
-    for write, other in itertools.product(plan.writes, spans):
-        if write.position in spans and other != write.position:
-            (low, high), (other_low, other_high) = spans[write.position], spans[other]
-            if low < other_high and other_low < high:
-                raise refusal(
-                    f"`{state.paths[write.position]}` is written to, and shares memory with "
-                    f"`{state.paths[other]}`",
-                    next((site for site, _ in reversed(plan.emitted.notes) if site), None),
-                    "Pass the whole tensor once and slice it inside, or clone one of the two.",
-                )
+
+    def in_numpy(holders: Any) -> list[tuple[str, int, int]]:
+        found = (x for x in holders if isinstance(x, np.ndarray | Table))
+        return [("a NumPy array", *byte_bounds(a)) for x in found for a in effects.arrays_of(x)]
+
+    written = [spans[write.position] for write in plan.writes if write.position in spans]
+    others = [*spans.values(), *in_numpy(state.objects if written else ())]
+    pairs = itertools.chain(
+        itertools.product(written, others),
+        itertools.product(in_numpy(state.objects[p] for p in arrays), spans.values()),
+    )
+    for a, b in pairs:
+        if a is not b and a[1] < b[2] and b[1] < a[2]:
+            site = next((site for site, _ in reversed(plan.emitted.notes) if site), None)
+            return refusal(
+                f"{a[0]} is written to, and shares memory with {b[0]}",
+                site or (Site(state.codes[0], 0) if state.codes else None),
+                "Pass the whole tensor once and slice it inside, or clone one of the two.",
+            )
+    return None
 
 
 def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:
@@ -139,8 +186,7 @@ def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + cells * tensor.element_size()
 
 
-def _view(alias: Alias, state: State) -> Tensor:
-    tensor = state.arrays[alias.position]
+def _view(alias: Alias | Part, tensor: Tensor) -> Tensor:
     if alias.view is not None:
         shape, strides, offset = alias.view
         tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)

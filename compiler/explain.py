@@ -44,10 +44,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if isinstance(fn, MethodType):
         args = fn.__self__, *args
         fn = fn.__func__
-    plan, state = (fn if isinstance(fn, Compiled) else compile(fn)).plan(args, kwargs)
+    compiled = fn if isinstance(fn, Compiled) else compile(fn)
+    plan, state = compiled.plan(args, kwargs)
     if plan.error is not None:
         raise plan.error
     emitted, text = plan.emitted, _report(plan, state)
+    if objection := compiled.why_plain(args, kwargs):
+        text += f"\nThese calls run as plain Python, because {objection}"
     with jax.enable_x64(emitted.has_64_bits or jax.enable_x64.value):
         avals = [
             Spec(state.described[p].shape, state.described[p].dtype).aval() for p in emitted.inputs

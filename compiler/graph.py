@@ -56,16 +56,25 @@ class Graph:
     outputs: list[np.ndarray]
     links: np.ndarray
     op_of_unit: np.ndarray  # a position in `batches`
+    unit_of: np.ndarray  # by id
     resolve: Callable[[np.ndarray], np.ndarray]
     size: int
+
+    def edges(self) -> np.ndarray:
+        """As `links`, between positions in `batches`. One past the last stands for zero."""
+        count = len(self.batches) + 1
+        readers, read = self.op_of_unit[self.links]
+        return np.stack(np.divmod(np.flatnonzero(np.bincount(readers * count + read)), count))
+
+    def links_of(self, units: np.ndarray, table: np.ndarray) -> np.ndarray:
+        return _links(units, table, self.unit_of)
 
     def components(self, rank: Callable[[Op], int]) -> list[tuple[list[Op], bool]]:
         """Ops that depend on each other, in an order that can run, and whether they are a cycle."""
         ops = list(self.batches)
-        count = len(ops) + 1
-        readers, read = self.op_of_unit[self.links]
-        edges = np.divmod(np.flatnonzero(np.bincount(readers * count + read)), count)
-        _, labels = csgraph.connected_components(_matrix(*edges, count), connection="strong")
+        edges = self.edges()
+        reads = _matrix(edges[0], edges[1], len(ops) + 1)
+        _, labels = csgraph.connected_components(reads, connection="strong")
         members = defaultdict(list)
         for i in sorted(range(len(ops)), key=lambda i: rank(ops[i])):
             members[labels[i]].append(ops[i])
@@ -124,9 +133,7 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
         is_live[_units_in(table, unit_of)] = True
     roots = np.flatnonzero(is_live)
     joined, links = _reachable(alike, np.stack([0 * roots, roots]), unit_of, resolve)
-    reads = _matrix(links[0], links[1], count)
-    reached = csgraph.breadth_first_order(reads, 0, return_predecessors=False)
-    is_live[reached] = True
+    is_live = reached(links, np.zeros(1, int), count)
 
     batches, constants = defaultdict(list), {}
     for op, rows in joined:
@@ -141,7 +148,18 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
         for rows in parts:
             op_of_unit[rows.units] = i
     links = links[:, is_live[links[0]] & (links[0] > 0)]
-    return Graph(dict(batches), constants, outputs, links, op_of_unit, resolve, log.size)
+    return Graph(dict(batches), constants, outputs, links, op_of_unit, unit_of, resolve, log.size)
+
+
+def reached(links: np.ndarray, roots: np.ndarray, count: int) -> np.ndarray:
+    """Which of so many points the `roots` lead to, along links from the first row to the second."""
+    is_reached = np.zeros(count + 1, bool)
+    is_reached[roots] = True
+    roots = np.flatnonzero(is_reached)
+    starts, ends = np.append(links[0], np.full(len(roots), count)), np.append(links[1], roots)
+    order = csgraph.breadth_first_order(_matrix(starts, ends, count + 1), count, True, False)
+    is_reached[order] = True
+    return is_reached[:count]
 
 
 def _has_lanes(event: Event) -> bool:

@@ -1,11 +1,14 @@
 """Put calls to `hooks` into a function's syntax tree: at its calls, loops, lookups and writes."""
 
 import ast
+import re
 from typing import Any
 
 from loopgrad.compiler.conditions import short_circuit, wrap_decisive
 from loopgrad.compiler.exits import Flattener, located
 from loopgrad.compiler.outline import HOOKS, Outline, maskable_branches, outlines
+
+_IMITATED = re.compile(r"(Tensor|Parameter|ndarray|generic|float\w*|Number|Real)$")
 
 
 def instrument(function: ast.AST) -> Any:
@@ -35,6 +38,7 @@ class _Instrumenter(ast.NodeTransformer):
         self._loops, self._branches = outlines(function), maskable_branches(function)
         self._flags = flags
         self._heads: set[ast.AST] = set()  # the calls that make a loop's iterable
+        self._called: set[ast.AST] = set()
         self._exits: dict[ast.If, tuple[str, list[bool]]] = {}  # outcomes that end an iteration
 
     def visit_Call(self, node: ast.Call) -> Any:
@@ -43,6 +47,7 @@ class _Instrumenter(ast.NodeTransformer):
             self._heads.update(node.args)
         if node in self._heads and name == "reversed":
             self._heads.update(x for x in node.args if ast.unparse(x).startswith("range("))
+        self._called.add(node.func)
         self.generic_visit(node)
         if name != "super":
             hook = "builder" if node in self._heads else "callee"
@@ -66,6 +71,8 @@ class _Instrumenter(ast.NodeTransformer):
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Load):
             node.value = located(_hook("owner", node.value), node)
+        elif node not in self._called:
+            node.value = located(_hook("holder", node.value, node.attr), node)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> Any:
@@ -83,6 +90,14 @@ class _Instrumenter(ast.NodeTransformer):
         check = ast.Expr(_hook("updated", ast.Name(node.target.id, ast.Load())))
         return [located(check, node), node]
 
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> Any:
+        self.generic_visit(node)
+        if node.handlers:
+            node.body = [located(ast.With([ast.withitem(_hook("Attempt"))], node.body), node)]
+        return node
+
+    visit_TryStar = visit_Try
+
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> Any:
         self.generic_visit(node)
         node.body.insert(0, located(ast.Expr(_hook("caught")), node))
@@ -94,14 +109,22 @@ class _Instrumenter(ast.NodeTransformer):
         return node
 
     def visit_Match(self, node: ast.Match) -> Any:
+        classes = (ast.unparse(n.cls) for n in ast.walk(node) if isinstance(n, ast.MatchClass))
+        hook = "matched_by_class" if any(map(_IMITATED.search, classes)) else "itself"
         self.generic_visit(node)
-        node.subject = located(_hook("itself", node.subject), node.subject)
+        node.subject = located(_hook(hook, node.subject), node.subject)
         return node
 
-    def visit_Global(self, node: ast.AST) -> Any:
-        return [node, located(ast.Expr(_hook("target", None)), node)]
+    def visit_MatchValue(self, node: ast.pattern) -> Any:
+        return node  # A pattern's dotted names must stay as they are.
 
-    visit_Nonlocal = visit_Global
+    visit_MatchClass = visit_MatchMapping = visit_MatchValue
+
+    def visit_Global(self, node: ast.Global) -> Any:
+        return [node, located(ast.Expr(_hook("declared", *node.names)), node)]
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> Any:
+        return [node, located(ast.Expr(_hook("declared")), node)]
 
     def visit_Import(self, node: ast.AST) -> Any:
         names = [alias.name for alias in getattr(node, "names", ())]

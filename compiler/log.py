@@ -21,6 +21,7 @@ PAD = 1  # the id of whatever harmless value fills a table up
 FIRST = 2
 CUT = 1 << 30  # added to an id whose value is read without its gradient
 MOST_VALUES = 1 << 28
+BRANCH = "branch"  # the rule that picks a side of an `if`, where eager torch would run only one
 
 
 class Kind(Enum):

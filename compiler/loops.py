@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -99,13 +100,14 @@ class Running:
     def _one_by_one(self, count: int) -> Iterator[Any]:
         """`count` is 0 unless the loop is known to run to its end."""
         tracer = self._tracer
-        steps, values = tracer.steps, tracer.log.size
+        steps, values, start = tracer.steps, tracer.log.size, time.perf_counter()
         for done, item in enumerate(self._iterable):
             # Iterations differ, so only half of what the first ones suggest counts as certain.
             if done >= _FEWEST_TO_FORECAST and tracer.steps - steps > _STEPS_TO_FORECAST:
                 factor = count / done / 2
                 tracer.check_steps((tracer.steps - steps) * factor)
                 tracer.check_size((tracer.log.size - values) * factor)
+                tracer.budget.check((time.perf_counter() - start) * max(0, factor - 1))
             tracer.count_iterations(self._site)
             yield item
 

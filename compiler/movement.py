@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.arithmetic import cast_ids, operand, shaped, wrap
+from loopgrad.compiler.arithmetic import cast_ids, check_fits, operand, shaped, wrap
 from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.log import ZERO, Kind, Rule, spread
 from loopgrad.compiler.memory import Access, Grad, View
@@ -72,6 +72,7 @@ def accumulate(view: View, cells: np.ndarray, value: Any) -> None:
 
 
 def _fitted(value: Any, view: View, shape: Any, error: type[Exception]) -> tuple[np.ndarray, Grad]:
+    check_fits(value, view.storage.dtype, in_numpy=error is ValueError)
     ids, grad, given = operand(value, view.storage.dtype)
     ids, own = cast_ids(ids, given, view.storage.dtype), ids.shape[1:]
     if own != shape:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import re
 import sys
 from types import CodeType, MemberDescriptorType, ModuleType, SimpleNamespace, WrapperDescriptorType
@@ -73,3 +74,14 @@ def is_shared(holder: Any, name: str) -> bool:
         return not is_library(holder.__name__)
     bases = (holder if isinstance(holder, type) else type(holder)).__mro__
     return any(name in vars(base) and not is_library(base.__module__) for base in bases)
+
+
+def wraps_function(value: Any) -> bool:
+    """Whether this is a function under numba's decorator or ours, which keep it as `py_func`."""
+    return type(value).__module__.startswith(("numba", "loopgrad")) and hasattr(value, "py_func")
+
+
+def is_generated(fn: Any) -> bool:
+    """Whether this is a method that was made for a dataclass or a named tuple, and moves fields."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return code is not None and code.co_filename == "<string>" and fn.__name__[:2] == "__"

@@ -62,6 +62,8 @@ def fill(fn: Any, *args: Any, **kwargs: Any) -> Any:
         value = kwargs["fill_value"] if "fill_value" in kwargs else args[1]
     if not found.dtype.is_floating_point and not proxies_in((args, kwargs)):
         return np.full(found.shape, value, JAX_DTYPES[found.dtype])
+    if name.startswith("empty"):
+        return arithmetic.unset(found)
     result = arithmetic.zeros(found)
     movement.assign(result.region, value, error=ValueError)
     return result

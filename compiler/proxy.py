@@ -14,7 +14,7 @@ import torch
 
 from loopgrad.compiler import lanes
 from loopgrad.compiler.memory import Grad, View
-from loopgrad.compiler.tracer import current
+from loopgrad.compiler.tracer import current, is_tracing
 from loopgrad.interop.specs import JAX_DTYPES, dense_strides
 from loopgrad.interop.torch_internals import without_torch_function
 
@@ -99,6 +99,9 @@ class Proxy:
 
     def __str__(self) -> str:
         return self._number(str)
+
+    def __repr__(self) -> str:
+        return self._number(repr) if is_tracing() else object.__repr__(self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return self._number(lambda value: np.array(value, dtype), is_data=True)

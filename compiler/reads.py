@@ -7,7 +7,7 @@ from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.log import CUT, FIRST, PAD, ZERO, without_broadcasts
 from loopgrad.compiler.schedule import Node, Sizes
 from loopgrad.compiler.steps import Fetch, Fixed, Given, Step
-from loopgrad.compiler.tables import EMPTY, plan_read
+from loopgrad.compiler.tables import EMPTY, Read, plan_read
 
 
 class Reader:
@@ -18,6 +18,7 @@ class Reader:
         self.needed: set[Node] = set()
         self.dtypes: set[torch.dtype] = set()
         self.tables: list[np.ndarray] = []
+        self.entries = 0  # of the tables that are part of the program
         self._length = 0
         # Which node has each place, after two that stand for zero and for padding.
         lengths = [*[1] * FIRST, *(node.size for node in nodes)]
@@ -26,6 +27,7 @@ class Reader:
     def table(self, table: np.ndarray) -> Given | Fixed:
         """A table that is used as it is."""
         if not self.sizes.padded:
+            self.entries += table.size
             return Fixed(table)
         self.tables.append(table.ravel())
         self._length += table.size
@@ -52,6 +54,8 @@ class Reader:
             return Fixed(as_numpy(torch.cat([ends[0], *known, ends[1]]))[local], dtype), "constants"
         self.needed.update(node for node, _ in sources)
         pick = self.table(local) if self.sizes.padded else plan_read(local, is_result)
+        if isinstance(pick, Read) and pick.gather is not None:
+            self.entries += pick.gather.index.size
         how = "a gather whose table comes with the call" if self.sizes.padded else str(pick)
         return Fetch(numbers, tuple((node.first, cut) for node, cut in sources), pick, dtype), how
 

@@ -9,6 +9,7 @@ import ast
 import dis
 import functools
 import linecache
+import weakref
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -20,12 +21,16 @@ _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "LOAD_SMALL_INT")
 _EXITS = ("POP_TOP", "JUMP_BACKWARD")  # All that shows of a `break` and a `continue`.
 
+_rewritten: weakref.WeakSet[CodeType] = weakref.WeakSet()  # with the functions defined inside
+
+
+def has_hooks(fn: FunctionType) -> bool:
+    return fn.__code__ in _rewritten
+
 
 def with_hooks(fn: FunctionType, hooks: Any) -> FunctionType | None:
     """The function with calls to `hooks` in it, or None if its source is not to be had."""
     code = fn.__code__
-    if HOOKS in code.co_freevars:
-        return fn
     linecache.lazycache(code.co_filename, fn.__globals__)
     hooked = _hooked_code(code, code.co_filename)
     if hooked is None:
@@ -57,8 +62,16 @@ def _from_lines(code: CodeType, file: str) -> CodeType | None:
             # The file may have changed since it was imported, and a line may hold two lambdas.
             own, wanted = _fingerprint(_compile(node, owner, code)), _fingerprint(code)
             if own == wanted or "@pytest_ar" in repr(wanted):  # Pytest rewrites each `assert`.
-                return _compile(instrument(node), owner, code)
+                return _noted(_compile(instrument(node), owner, code))
     return None
+
+
+def _noted(code: CodeType) -> CodeType:
+    _rewritten.add(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            _noted(inner)
+    return code
 
 
 def _fingerprint(code: CodeType) -> Any:

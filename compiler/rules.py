@@ -14,6 +14,9 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from loopgrad.compiler import exact
+from loopgrad.compiler.log import BRANCH
+
 # The same function in torch, NumPy and jax.numpy.
 UNARY = (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "square", "reciprocal",
@@ -31,7 +34,13 @@ PREDICATES = (
     "less", "less_equal", "greater", "greater_equal", "not_equal", "isnan", "isinf", "isfinite",
     "logical_and", "logical_or", "logical_xor", "logical_not",
 )  # fmt: skip
-
+# These only pick, add or drop their operands, so no value makes their gradient infinite or NaN.
+HAS_FINITE_SLOPES = frozenset((
+    "add", "negative", "cast", "sum", "cumsum", "choose", BRANCH, "abs", "relu", "sign", "floor",
+    "ceil", "round", "trunc", "floor_divide", "deg2rad", "rad2deg", "maximum", "minimum", "sorted",
+    "clamp_min", "clamp_max", "open_clamp_min", "open_clamp_max", "first_max", "first_min",
+    "cummax", "cummin", "sgn", "eq", *PREDICATES,
+))  # fmt: skip
 
 _LONGEST_CHAIN = 8
 
@@ -99,22 +108,27 @@ def _choose(where: Callable[..., Any], condition: Any, a: Any, b: Any) -> Any:
 IN_JAX: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in UNARY + BINARY + PREDICATES},
     **{name: getattr(jnp, name) for name in ("prod", "amax", "amin", "argmax", "argmin")},
-    **{name: getattr(jnp, name) for name in ("matmul", "cumsum", "cumprod", "pow")},
-    **{name: getattr(lax, name) for name in ("rsqrt", "erf", "erfc", "lgamma")},
-    **{name: getattr(jax.nn, name) for name in ("sigmoid", "softmax", "log_softmax", "logsumexp")},
+    **{name: getattr(jnp, name) for name in ("matmul", "cumsum", "cumprod")},
+    **{name: getattr(lax, name) for name in ("rsqrt", "erf", "erfc")},
+    **{name: getattr(jax.nn, name) for name in ("sigmoid", "softmax", "log_softmax")},
+    **{name: getattr(exact, name) for name in ("maximum", "minimum", "hypot", "arctan2", "sinc")},
+    **{name: getattr(exact, name) for name in ("lgamma", "logaddexp", "logsumexp")},
+    **{name: exact.rounded(getattr(jnp, name)) for name in ("add", "multiply", "square")},
+    "true_divide": exact.divide,
+    "pow": exact.power,
+    "sgn": exact.sign,
     "sum": _sum,
     "cast": lambda x: x,
     "eq": jnp.equal,
-    "abs": lambda x: jnp.where(x == 0, 0, jnp.abs(x)),
-    "whole_power": lax.integer_pow,
+    "abs": exact.absolute,
+    "whole_power": exact.rounded(lax.integer_pow),
     "root_of_squares": _root_of_squares,
     "relu": lambda x: jnp.where(x <= 0, 0, x),
-    "clamp_min": lambda x, low: jnp.where((x >= low) | jnp.isnan(x), x, low),
-    "clamp_max": lambda x, high: jnp.where((x <= high) | jnp.isnan(x), x, high),
-    "open_clamp_min": lambda x, low: jnp.where(x <= low, low, x),
-    "open_clamp_max": lambda x, high: jnp.where(x >= high, high, x),
-    # A gate has a name of its own, so that one line's reads and writes are no cycle.
-    **dict.fromkeys(("choose", "gate"), functools.partial(_choose, jnp.where)),
+    "clamp_min": exact.clamp(jnp.maximum, jnp.greater_equal, jnp.less),
+    "clamp_max": exact.clamp(jnp.minimum, jnp.less_equal, jnp.greater),
+    "open_clamp_min": exact.clamp(jnp.maximum, jnp.greater, jnp.less_equal),
+    "open_clamp_max": exact.clamp(jnp.minimum, jnp.less, jnp.greater_equal),
+    **dict.fromkeys(("choose", BRANCH), functools.partial(_choose, jnp.where)),
     "einsum": lambda *args: jnp.einsum(args[-1], *args[:-1]),
     "first_max": _first(jnp.argmax),
     "first_min": _first(jnp.argmin),
@@ -135,7 +149,7 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
     "open_clamp_min": torch.clamp_min,
     "open_clamp_max": torch.clamp_max,
     "root_of_squares": torch.sqrt,
-    **dict.fromkeys(("choose", "gate"), functools.partial(_choose, torch.where)),
+    **dict.fromkeys(("choose", BRANCH), functools.partial(_choose, torch.where)),
     "einsum": lambda *args: torch.einsum(args[-1], *args[:-1]),
     "first_max": torch.amax,
     "first_min": torch.amin,

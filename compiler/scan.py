@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from loopgrad.compiler.exact import convert
+from loopgrad.compiler.graph import Op
 from loopgrad.compiler.log import CUT, PAD, ZERO, Kind, without_broadcasts
 from loopgrad.compiler.reads import Reader
 from loopgrad.compiler.rules import identity
@@ -74,7 +76,7 @@ def _operand(
         picked = (
             part.index(flat) if isinstance(part.index, Read) else take(flat, streams[part.index])
         )
-        picked = picked.astype(dtype)
+        picked = convert(picked, dtype)
         value = picked if part.mask is None else jnp.where(streams[part.mask] != 0, picked, value)
     return value
 
@@ -85,7 +87,7 @@ def _pushed(ring: Array, values: Array, time: Array) -> Array:
     return lax.dynamic_update_index_in_dim(ring, values, time % len(ring), 0)
 
 
-def lower(nodes: list[Node], reader: Reader) -> Scan:
+def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
     """The scan for nodes whose first two axes are the step and the slot."""
     length, padded = nodes[0].shape[0], reader.sizes.padded
     low, high = nodes[0].first, nodes[-1].first + nodes[-1].size
@@ -133,7 +135,7 @@ def lower(nodes: list[Node], reader: Reader) -> Scan:
     for node, own, insides, depth, size in zip(nodes, tables, found, depths, sizes, strict=True):
         reader.dtypes |= {node.op.dtype, node.op.detail.compute}
         shapes = tuple(table.shape[1:] for table in node.operands)
-        compute = Compute(node.op.detail, node.op.kind is Kind.BLOCK, shapes)
+        compute = Compute(node.op.detail, node.op.kind, shapes, node.op in spared)
         operands = tuple(operand(node, *pair) for pair in zip(own, insides, strict=True))
         members.append(_Member(compute, operands, node.op.dtype, (depth, size)))
     return Scan(length, tuple(streams), tuple(members))

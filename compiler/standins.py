@@ -21,6 +21,7 @@ from loopgrad.compiler.memory import View, extent
 from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedFloat, TracedScalar, TracedTensor
 from loopgrad.compiler.tracer import current
 from loopgrad.compiler.trees import leaves, replace
+from loopgrad.interop.settings import autocast_dtypes
 from loopgrad.interop.specs import JAX_DTYPES, TORCH_DTYPES
 
 _MOST_PROBES = 2048
@@ -100,7 +101,7 @@ def _check_size(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
 
 def remembered(arguments: Any, find: Callable[[], Any]) -> Any:
     """What `find` gave for arguments that looked the same, or gives now."""
-    cache, key = current().choices.probes, _signature(arguments)
+    cache, key = current().choices.probes, (_signature(arguments), autocast_dtypes())
     found = cache.get(key)
     if found is None:
         if len(cache) >= _MOST_PROBES:

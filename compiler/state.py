@@ -8,6 +8,7 @@ import collections
 import dis
 import enum
 import functools
+import io
 import operator
 import pickle
 import threading
@@ -30,6 +31,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.containers import SEQUENCES, entries_of, items_of
 from loopgrad.compiler.errors import Site, refusal
 from loopgrad.compiler.names import (
     REFLECTION,
@@ -38,10 +40,11 @@ from loopgrad.compiler.names import (
     is_library,
     names_in,
     slots_of,
+    wraps_function,
 )
 from loopgrad.interop.bridge import is_concrete, is_transformed
 from loopgrad.interop.specs import TORCH_DTYPES
-from loopgrad.interop.torch_internals import outside_transforms
+from loopgrad.interop.torch_internals import has_global_hooks, outside_transforms
 
 _ATOMS = frozenset({int, str, bytes, type(None), range, type(...), torch.dtype, torch.device})
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
@@ -87,6 +90,11 @@ class State:
     seen: dict[int, int] = field(default_factory=dict)  # from id to position in `objects`
     positions: dict[int, int] = field(default_factory=dict)  # from id to position in `arrays`
     codes: list[CodeType] = field(default_factory=list)
+    owners: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # of NumPy's memory
+
+    @property
+    def has_jax_arrays(self) -> bool:
+        return any(about.is_jax for about in self.described)
 
     def value(self, position: int) -> Tensor | None:
         """A copy of an input on the CPU, unless a transform hides its values."""
@@ -107,6 +115,7 @@ class State:
 
 def capture(fn: Callable[..., Any], arguments: dict[str, Any], names: set[str]) -> State:
     """Walk from a function and its named arguments."""
+    names.add("forward")  # Calling a layer reads it, from the instance if it was replaced there.
     while True:
         known, state = len(names), State(names)
         for name, value in arguments.items():
@@ -145,7 +154,7 @@ def _walk(state: State, value: Any, path: str) -> None:
 
 def _walk_array(state: State, array: Any, path: str) -> None:
     if isinstance(array, Tensor):
-        if array.layout is not torch.strided:
+        if array.layout is not torch.strided or array.is_nested:
             raise _unguardable(state, path, "is not a dense tensor", "Pass .to_dense().")
         wanted = array.requires_grad and torch.is_grad_enabled()
         differentiable = wanted or (is_transformed() and array.is_floating_point())
@@ -171,7 +180,7 @@ def _walk_array(state: State, array: Any, path: str) -> None:
     state.arrays.append(array)
     state.described.append(about)
     state.paths.append(path)
-    _part(state, about, path)
+    _part(state, (type(array) if isinstance(array, Tensor) else None, about), path)
     if type(array) in (Tensor, torch.nn.Parameter) and vars(array):
         _walk_added(state, array, path)
 
@@ -189,20 +198,25 @@ def _walk_numpy(state: State, array: np.ndarray, path: str) -> None:
     if array.dtype == object:
         return _walk_items(state, (array.shape, *array.flat), path)
     _part(state, (type(array), _layout(array), array.tobytes()), path)
+    # Arrays on one memory see each other's writes.
+    owner = id(array if array.base is None else array.base)
+    number, first = state.owners.setdefault(owner, (len(state.owners), array))
+    if first is not array:
+        _part(state, (number, array.ctypes.data - first.ctypes.data), path)
 
 
 def _walk_items(state: State, items: Any, path: str, keys: Any = None) -> None:
+    kind = type(items)
+    items = items if kind is tuple or kind is list else items_of(items)
     kinds = set(map(type, items))
     if kinds <= _ATOMS:
-        return _part(state, (type(items), *items), path)
+        return _part(state, (kind, *items), path)
     # A table of thousands of small arrays or lists is compared without a Python call for each.
     if len(items) > 64 and kinds <= {np.ndarray, np.matrix} and items[0].dtype != object:
         data = b"".join(map(np.ndarray.tobytes, items))
         state.objects.append(Table(items))
-        return _part(
-            state, (type(items), tuple(map(type, items)), tuple(map(_layout, items)), data), path
-        )
-    _part(state, (type(items), len(items)), path)
+        return _part(state, (kind, tuple(map(type, items)), tuple(map(_layout, items)), data), path)
+    _part(state, (kind, len(items)), path)
     for key, item in zip(range(len(items)) if keys is None else keys, items, strict=True):
         _walk(state, item, path if len(items) > 64 else f"{path}[{key!r}]")
 
@@ -214,12 +228,13 @@ class Table(NamedTuple):
 
 
 def _walk_dict(state: State, mapping: dict[Any, Any], path: str) -> None:
-    keys = tuple(mapping)
+    entries = mapping if type(mapping) is dict else entries_of(mapping)
+    keys = tuple(entries)
     if len(keys) > 64:  # Pickled, because 1, 1.0 and True are equal keys.
         _part(state, (type(mapping), _pickled(state, keys, path)), path)
     else:
         _walk_items(state, (type(mapping), *keys), path)
-    _walk_items(state, list(mapping.values()), path, keys)
+    _walk_items(state, list(entries.values()), path, keys)
     if isinstance(mapping, collections.defaultdict):
         _walk(state, mapping.default_factory, path)
 
@@ -232,9 +247,9 @@ def _walk_named(state: State, namespace: Any, names: Any, prefix: str) -> None:
 
 def _named(state: State, namespace: Any, inherited: frozenset[str] = frozenset()) -> list[str]:
     names, everything = state.names, not REFLECTION.isdisjoint(state.names)
-    return [
-        n for n in namespace if n in names or ((everything or n in inherited) and n[:2] != "__")
-    ]
+    return sorted(
+        [n for n in namespace if n in names or ((everything or n in inherited) and n[:2] != "__")]
+    )
 
 
 def _walk_attributes(state: State, value: Any, path: str) -> None:
@@ -308,9 +323,10 @@ def _walk_class(state: State, cls: type, path: str) -> None:
             special = [
                 n for n, m in members.items() if isinstance(m, FunctionType) and n[:2] == "__"
             ]
-            plain = [n for n in members if n[:2] != "__" and (n in state.names or n == "forward")]
+            plain = [n for n in members if n[:2] != "__" and n in state.names]
             # A constructor runs only if the code names the class, and most names are its own.
             special = [n for n in special if n != "__init__" or base.__name__ in state.names]
+            special += [n for n in ("__new__",) if n in members and n in state.names]
             _walk_named(state, members, special + plain, f"{base.__name__}.")
 
 
@@ -335,22 +351,18 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
         state.objects.append(members)
         read = members if lists_all else _named(state, members, inherited)
         _walk_named(state, members, read, f"{path}.")
-    _part(state, any(attributes[hooks] for hooks in _MODULE_HOOKS), f"{path}'s hooks")
+    _part(state, has_hooks(layer), f"{path}'s hooks")
+    _walk(state, kind.forward, f"{path}.forward")  # The user may have put it on torch's class.
 
 
 def has_hooks(layer: torch.nn.Module) -> bool:
-    return any(vars(layer)[hooks] for hooks in _MODULE_HOOKS)
+    return any(map(vars(layer).get, _MODULE_HOOKS)) or has_global_hooks()
 
 
 def _walk_object(state: State, value: Any, path: str) -> None:
     kind: type = type(value)
-    original = (
-        getattr(value, "py_func", None)
-        if kind.__module__.startswith(("numba", "loopgrad"))
-        else None
-    )
-    if original is not None:
-        _walk(state, original, path)
+    if wraps_function(value):
+        _walk(state, value.py_func, path)
         if kind.__module__.startswith("loopgrad"):
             _walk_added(state, value, path)
     elif isinstance(value, Iterator):
@@ -377,9 +389,24 @@ def _current(variable: ContextVar[Any]) -> Any:
         return ...
 
 
+class _Pickler(pickle.Pickler):
+    """It also lists the containers inside an object, so that a change to one can be undone."""
+
+    def __init__(self, file: io.BytesIO, state: State) -> None:
+        super().__init__(file)
+        self._objects = state.objects
+
+    def persistent_id(self, part: Any) -> None:
+        if isinstance(part, (dict, np.ndarray, *SEQUENCES)):
+            self._objects.append(part)
+
+
 def _pickled(state: State, value: Any, path: str) -> bytes:
+    file = io.BytesIO()
     try:
-        return pickle.dumps(value)
+        # A dict's keys hold no containers, and may be too many for a Python call on each.
+        (pickle.Pickler(file) if type(value) is tuple else _Pickler(file, state)).dump(value)
+        return file.getvalue()
     except Exception:
         cause = f"is a {type(value).__name__}, whose changes cannot be seen"
         raise _unguardable(state, path, cause, "Use it outside the compiled function.") from None
@@ -401,7 +428,7 @@ _WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [
     (list, _walk_items),
     (
         collections.deque,
-        lambda state, items, path: _walk_items(state, (items.maxlen, *items), path),
+        lambda state, items, path: _walk_items(state, (items.maxlen, *items_of(items)), path),
     ),
     ((dict, MappingProxyType), _walk_dict),
     (CellType, lambda state, cell, path: _walk(state, cell_value(cell), path)),
@@ -409,7 +436,7 @@ _WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [
     (type, _walk_class),
     (threading.local, _walk_attributes),
     (ContextVar, lambda state, variable, path: _walk(state, _current(variable), path)),
-    ((set, frozenset), lambda state, items, path: _walk_items(state, (type(items), *items), path)),
+    ((set, frozenset), lambda state, items, path: _walk_items(state, items, path)),
     (
         (functools.partial, functools.cached_property, property, staticmethod, classmethod),
         _walk_wrapper,

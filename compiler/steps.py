@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from loopgrad.compiler.log import Rule
+from loopgrad.compiler import sparing
+from loopgrad.compiler.exact import convert
+from loopgrad.compiler.log import Kind, Rule
 from loopgrad.compiler.rules import IN_JAX
 from loopgrad.interop.specs import JAX_DTYPES
 from loopgrad.ops import multilinear
@@ -81,7 +83,7 @@ class Fetch:
             lax.stop_gradient(values[key]) if cut else values[key] for key, cut in self.sources
         ]
         numbers = [np.array(self.numbers, dtype)] if self.numbers else []
-        flat = jnp.concatenate([*numbers, *(part.astype(dtype) for part in parts)])
+        flat = jnp.concatenate([*numbers, *(convert(part, dtype) for part in parts)])
         return take(flat, self.pick(values)) if isinstance(self.pick, Given) else self.pick(flat)
 
 
@@ -90,20 +92,30 @@ class Compute:
     """A rule on operands that have these shapes, the rows first, once they are broadcast."""
 
     rule: Rule
-    is_block: bool
+    kind: Kind
     shapes: tuple[tuple[int, ...], ...]
+    is_spared: bool
 
     def __call__(self, *operands: Array) -> Array:
-        def apply(*args: Array) -> Array:
-            return IN_JAX[self.rule.name](*args, *self.rule.static)
-
         pairs = zip(operands, self.shapes, strict=True)
-        if not self.is_block:
-            return apply(*(jnp.broadcast_to(x, shape) for x, shape in pairs))
-        # An operand that all rows share, such as a weight, is not copied for each.
-        rows = [jnp.broadcast_to(x, (len(x), *shape[1:])) for x, shape in pairs]
+        if self.kind is Kind.BLOCK:
+            # An operand that all rows share, such as a weight, is not copied for each.
+            fn, args = self._on_rows, [jnp.broadcast_to(x, (len(x), *s[1:])) for x, s in pairs]
+        else:
+            fn, args = self._apply, [jnp.broadcast_to(x, shape) for x, shape in pairs]
+        if not self.is_spared:
+            return fn(*args)
+        if self.kind is Kind.POINTWISE:
+            return sparing.pointwise(fn)(*args)
+        rank = 1 if self.kind is Kind.BLOCK else len(self.shapes[0]) - 1
+        return sparing.by_rows(self.rule.name, fn, rank)(*args)
+
+    def _apply(self, *args: Array) -> Array:
+        return IN_JAX[self.rule.name](*args, *self.rule.static)
+
+    def _on_rows(self, *rows: Array) -> Array:
         axes = [0 if len(x) > 1 else None for x in rows]
-        mapped = jax.vmap(apply, axes, axis_size=self.shapes[0][0])
+        mapped = jax.vmap(self._apply, axes, axis_size=self.shapes[0][0])
         return mapped(*(x if len(x) > 1 else x[0] for x in rows))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,23 +12,22 @@ import torch
 
 from loopgrad.compiler import arithmetic, extremes, numpy_calls, torch_calls, vocabulary
 from loopgrad.compiler.lanes import Lanes, apply
-from loopgrad.compiler.proxy import Proxy, TracedFloat
+from loopgrad.compiler.proxy import Proxy, TracedFloat, TracedTensor
 from loopgrad.compiler.standins import like_proxy, proxies_in
 from loopgrad.compiler.trees import replace
 from loopgrad.interop.torch_internals import without_torch_function
 
 # From `math`'s name to the rule, and the comparison with a bound that makes a domain error.
-_MATH = {
-    **{
-        name: (name, None)
-        for name in ("exp", "expm1", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf", "hypot")
-    },
-    **{name: (name, "less_equal") for name in ("log", "log2", "log10")},
-    "sqrt": ("sqrt", "less"),
+_MATH: dict[str, tuple[str, Any]] = {
+    **{name: (name, None) for name in ("exp", "expm1", "sinh", "cosh", "tanh", "erf", "hypot")},
+    **{name: (name, ("eq", math.inf)) for name in ("sin", "cos", "tan")},  # of either sign
+    **{name: (name, ("less_equal", 0)) for name in ("log", "log2", "log10")},
+    "sqrt": ("sqrt", ("less", 0)),
     "fabs": ("abs", None),
     "atan": ("arctan", None),
     "atan2": ("arctan2", None),
 }
+_MAY_OVERFLOW = ("exp", "expm1", "sinh", "cosh")
 
 
 def substitute_for(fn: Any) -> Callable[..., Any] | None:
@@ -72,8 +72,13 @@ def _math(name: str, *args: Any) -> Any:
     if not traced or len(args) != 1 + (name in ("hypot", "atan2")):
         return getattr(math, name)(*floats)
     if outside:
-        arithmetic.require(outside, floats[0], 0, ValueError("math domain error"))
-    return arithmetic.pointwise(rule, like_proxy(traced[0]), *floats)
+        comparison, bound = outside
+        tested = abs(floats[0]) if bound else floats[0]
+        arithmetic.require(comparison, tested, bound, ValueError("math domain error"))
+    result = arithmetic.pointwise(rule, like_proxy(traced[0]), *floats)
+    if name in _MAY_OVERFLOW:
+        arithmetic.require_no_overflow(result, *floats)
+    return result
 
 
 def _real_type(value: Any) -> type:
@@ -85,6 +90,8 @@ def _real_type(value: Any) -> type:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
+    if isinstance(value, TracedTensor):  # `torch.FloatTensor` and its kin look at the instance.
+        return isinstance(torch.empty(0, dtype=value.dtype, device=value.device), kinds)
     if isinstance(value, Proxy | Lanes):
         return issubclass(_real_type(value), kinds)
     return isinstance(value, kinds)
@@ -109,6 +116,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
         isinstance: _isinstance,
         type: lambda value: _real_type(value),
         torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
+        np.isscalar: lambda value: _isinstance(value, (*np.ScalarType, np.generic, numbers.Number)),
         torch.from_numpy: torch_calls.from_numpy,
         torch.autograd.Variable: torch_calls.variable,
         **{getattr(math, name): functools.partial(_math, name) for name in _MATH},

@@ -21,6 +21,7 @@ from loopgrad.compiler import (
     vocabulary,
 )
 from loopgrad.compiler.arithmetic import pointwise
+from loopgrad.compiler.draws import refuse_draw
 from loopgrad.compiler.lanes import Lanes
 from loopgrad.compiler.memory import Access, Detach, Grad
 from loopgrad.compiler.proxy import CPU, Proxy, TracedArray, TracedTensor, is_contiguous
@@ -29,7 +30,7 @@ from loopgrad.compiler.standins import like_proxy, probe
 from loopgrad.compiler.tracer import current
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.vocabulary import Call, Handlers, with_in_place, with_lanes
-from loopgrad.interop.torch_internals import without_torch_function
+from loopgrad.interop.torch_internals import is_stand_in_class, without_torch_function
 
 _RANDOM = re.compile(r"rand|normal_?$|uniform|bernoulli|multinomial|poisson|dropout|rrelu|gumbel")
 _MOVERS = (
@@ -74,11 +75,22 @@ def lift(value: Any) -> Any:
             "Pass it as an argument, or keep it in an attribute, a global or a closure.",
         )
     if position not in tracer.proxies:
+        if _has_own_rules(type(value)):
+            tracer.refuse(
+                f"`{tracer.state.paths[position]}` is a {type(value).__name__}, which may give "
+                "torch's functions another meaning",
+                "Pass a plain tensor.",
+            )
         about = tracer.state.described[position]
         if about.dtype.is_complex:
             tracer.refuse("complex values cannot be traced", "Keep real and imaginary parts apart.")
         tracer.proxies[position] = TracedTensor(tracer.input(position), about.device)
     return tracer.proxies[position]
+
+
+def _has_own_rules(kind: type) -> bool:
+    """Torch's own stand-ins, such as a fake tensor, mean what a plain tensor does."""
+    return kind not in (Tensor, torch.nn.Parameter) and not is_stand_in_class(kind)
 
 
 def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -90,10 +102,7 @@ def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
     wants_gradient = kwargs.pop("requires_grad", False) if name != "requires_grad_" else False
     call = Call(name, fn, args, kwargs)
     if name not in HANDLERS and _RANDOM.search(name):
-        current().refuse(
-            f"`{name}` is random, and a compiled call would repeat its first draw",
-            "Draw the numbers outside the compiled function, and pass them in.",
-        )
+        refuse_draw(name)
     result = vocabulary.dispatch(HANDLERS, call)
     return _requires_grad(call, result) if wants_gradient else result
 
@@ -106,7 +115,7 @@ def _device(given: Any, default: torch.device) -> torch.device:
 
 
 def _factory(fill: Callable[..., Any]) -> Callable[..., Any]:
-    """A handler for a function that makes a tensor of one value. Nothing reads `empty`'s."""
+    """A handler for a function that makes a tensor of one value, or of none."""
 
     def handler(call: Call, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         has_model = call.name.startswith("new_") or call.name.endswith("_like")
@@ -115,8 +124,9 @@ def _factory(fill: Callable[..., Any]) -> Callable[..., Any]:
         found = probe(call.name, call.fn, (*model, *rest), kwargs | {"device": "meta"})
         default = found.device if model else torch.get_default_device()
         found = found._replace(device=_device(device, default))
+        if (value := fill(*rest, **kwargs)) is None:
+            return arithmetic.unset(found)
         result = arithmetic.zeros(found)
-        value = fill(*rest, **kwargs)
         if isinstance(value, Proxy) or value != 0:
             movement.assign(result.region, _as_number(value))
         return result
@@ -199,7 +209,7 @@ def legacy_tensor(dtype: torch.dtype, device: Any, *args: Any) -> Any:
     """`torch.FloatTensor(2, 3)`, `torch.Tensor([1, 2])` or `x.new(2, 3)`."""
     if all(isinstance(arg, numbers.Integral | torch.Size) for arg in args):
         shape = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
-        return _call("zeros", torch.zeros, (shape,), {"dtype": dtype, "device": device})
+        return _call("empty", torch.empty, (shape,), {"dtype": dtype, "device": device})
     (data,) = replace(args, lift)
     return tensor(data, dtype, device, copy=not isinstance(data, TracedTensor | TracedArray))
 
@@ -252,6 +262,8 @@ def _requires_grad(call: Call, x: Any, requires_grad: bool = True) -> Any:
         if not requires_grad or any(x is own for own in tracer.proxies.values()):
             call.refuse(" on a tensor that has a gradient or is the caller's")
         x.region = tracer.new(tracer.read(x.region)[0], x.dtype, Grad.LIVE)
+        if not tracer.through_numpy:
+            tracer.leaves[x.region.storage] = tracer.site()
     return x
 
 
@@ -268,7 +280,10 @@ def _like(name: str) -> Callable[..., Any]:
 def _pad(call: Call, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     if mode == "constant" and min(pad := movement.known(pad), default=0) >= 0:
         return movement.pad(
-            input, pad, value or 0, call._replace(args=(input, pad), kwargs={}).result()
+            input,
+            pad,
+            value or 0,
+            call._replace(args=(input, pad, mode, value), kwargs={}).result(),
         )
     return movement.move(call.name, call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
 
@@ -322,7 +337,7 @@ def _size(call: Call, x: Any, dim: int | None = None) -> Any:
 
 _FILLS = {
     "zeros": lambda *_, **__: 0,
-    "empty": lambda *_, **__: 0,
+    "empty": lambda *_, **__: None,
     "ones": lambda *_, **__: 1,
     "full": _fill_value,
 }
@@ -352,7 +367,16 @@ HANDLERS: Handlers = {
     ),
     "size": _size,
     "stride": lambda call, x, dim=slice(None): x.region.strides[dim],
-    "dim": lambda call, x: x.ndim,
+    **dict.fromkeys(("dim", "ndimension"), lambda call, x: x.ndim),
+    **dict.fromkeys(("element_size", "itemsize"), lambda call, x: x.dtype.itemsize),
+    **dict.fromkeys(
+        ("is_complex", "is_sparse", "is_nested", "is_quantized"), lambda call, x: False
+    ),
+    "layout": lambda call, x: torch.strided,
+    "nbytes": lambda call, x: math.prod(x.shape) * x.dtype.itemsize,
+    "is_cpu": lambda call, x: x.device.type == "cpu",
+    "is_meta": lambda call, x: x.device.type == "meta",
+    "get_device": lambda call, x: -1 if x.device.index is None else x.device.index,
     **dict.fromkeys(("numel", "nelement"), lambda call, x: math.prod(x.shape)),
     "is_floating_point": lambda call, x: x.dtype.is_floating_point,
     "is_contiguous": lambda call, x: is_contiguous(x.region),

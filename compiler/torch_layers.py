@@ -86,7 +86,7 @@ def _normalize(
 def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
     def unit(x: Any) -> Any:  # Torch clamps the norm without telling autograd.
         norm = vector_norm(x, 2, dim, True)
-        return x / (norm + (norm.clamp(min=eps) - norm).detach())
+        return x / norm.where(norm >= eps, norm + (eps - norm).detach())
 
     shape = torch.broadcast_shapes(x1.shape, x2.shape)
     return (unit(x1.expand(shape)) * unit(x2.expand(shape))).sum(dim)
@@ -108,10 +108,11 @@ def _loss(each: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _smooth_l1(input: Any, target: Any, beta: float = 1.0) -> Any:
-    size = abs(input - target)
-    return (
-        (0.5 * (input - target) ** 2 / beta).where(size < beta, size - 0.5 * beta) if beta else size
-    )
+    gap = input - target
+    if not beta:
+        return abs(gap)
+    is_near = abs(gap) < beta
+    return (0.5 * gap.where(is_near, 0.0) ** 2 / beta).where(is_near, abs(gap) - 0.5 * beta)
 
 
 def _binary_cross_entropy(input: Any, target: Any) -> Any:

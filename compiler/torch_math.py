@@ -170,7 +170,12 @@ def _nan_to_num(
 
 
 def _lerp(input: Any, end: Any, weight: Any) -> Any:
-    return input + weight * (end - input)
+    """From the nearer end, so that a weight of 1 gives that end exactly."""
+    step = end - input
+    if not hasattr(weight, "where"):  # It is a number.
+        return input + weight * step if abs(weight) < 0.5 else end - (1 - weight) * step
+    is_near = abs(weight) < 0.5
+    return input.where(is_near, end) + weight.where(is_near, weight - 1) * step
 
 
 def _addmm(input: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
@@ -214,6 +219,7 @@ HANDLERS: Handlers = {
         name: vocabulary.unary(name)
         for name in ("rsqrt", "erf", "erfc", "lgamma", "sigmoid", "relu")
     },
+    "sign": vocabulary.unary("sgn"),  # NumPy's sign of NaN is NaN, and torch's is zero.
     **{name: vocabulary.along_axis(name) for name in ("softmax", "log_softmax")},
     **{name: _extreme(name) for name in ("max", "min")},
     **dict.fromkeys(("sort", "argsort"), _sort),

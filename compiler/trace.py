@@ -1,20 +1,18 @@
 """Run the user's function on proxies, choosing which loops run as lanes."""
 
-import pickle
-import random
 import re
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import torch
 
-from loopgrad.compiler import effects, hooks
-from loopgrad.compiler.errors import CompileError, Site, refusal
+from loopgrad.compiler import caches, effects, hooks, implicit
+from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.catching import comes_from_tracing, site_of, unsupported
+from loopgrad.compiler.errors import CompileError, Site, refusal, start_of
 from loopgrad.compiler.frames import Diverged, Restart, Unmasked
-from loopgrad.compiler.names import is_library
+from loopgrad.compiler.memory import Grad
 from loopgrad.compiler.proxy import Proxy, TracedTensor
 from loopgrad.compiler.state import State
 from loopgrad.compiler.template import Template, make_template
@@ -29,15 +27,23 @@ class Trace(NamedTuple):
     template: Template
     proxies: list[Proxy]
     error: Exception | None  # what the function raised, after those changes
+    changed: dict[
+        int, tuple[Any, ...] | None
+    ]  # objects by position, each with its keys if it has any
 
 
 def trace(
-    fn: Callable[..., Any], call: Any, state: State, choices: Choices, through_numpy: bool
+    fn: Callable[..., Any],
+    call: Any,
+    state: State,
+    choices: Choices,
+    through_numpy: bool,
+    budget: Budget,
 ) -> Trace:
     """Trace one call, and add to `choices`. The caller's objects are left as they were."""
     while True:
         try:
-            return _attempt(Tracer(state, choices, through_numpy), fn, *call)
+            return _attempt(Tracer(state, choices, through_numpy, budget), fn, *call)
         except Diverged as diverged:
             assert diverged.site not in choices.refused
             choices.refused[diverged.site] = diverged.reason
@@ -50,17 +56,18 @@ def trace(
 
 def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
     state, result, error = tracer.state, None, None
-    before, draws = effects.snapshot(state.objects), _random_states()
-    start = Site(getattr(fn, "__code__", _attempt.__code__), 0)
+    before, start = effects.snapshot(state.objects), start_of(fn)
     try:
-        with tracer:
+        with tracer, implicit.relayed(state, hooks.callee):
             args, kwargs = _lift_jax_arrays(tracer, (args, kwargs), start)
             with Intercept():
                 result = hooks.callee(fn)(*args, **kwargs)
+            _check_nothing_lingers(tracer, start)
     except Exception as raised:
         error = raised
     finally:
-        changes = effects.undo(state.objects, before)
+        torch.set_grad_enabled(tracer.grad_enabled)
+        changes = effects.undo(state.objects, before, tracer.is_author)
 
     if tracer.failure is not None and (tracer.is_too_large or not tracer.nest.loops):
         raise tracer.failure
@@ -68,13 +75,9 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
         raise _blame(tracer, error)
     if isinstance(error, CompileError):
         raise error
-    if error is not None and _comes_from_tracing(error):
-        cause = f"this use of a traced value is not supported ({error})"
-        raise refusal(cause, _site_of(error), "See docs/compile.md for what is.") from error
-    if _random_states() != draws:
-        raise refusal(
-            "the function draws random numbers", start, "Draw them outside, and pass them in."
-        )
+    if error is not None and comes_from_tracing(error):
+        cause, cure = unsupported(error)
+        raise refusal(cause, site_of(error), cure) from error
     for array, copy, view, made in tracer.shared:
         if view.storage.writes or array.tobytes() != copy.tobytes():
             raise refusal(
@@ -90,7 +93,27 @@ def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
             tracer.note_read(proxy.region.detach)
         if proxy.region.storage.bypassed and tracer.masked:
             raise Unmasked(tracer.last_masked())
-    return Trace(tracer, template, proxies, error)
+    _check_leaves(tracer, proxies)
+    return Trace(tracer, template, proxies, error, {p: _keys(new) for p, new in changes})
+
+
+def _keys(change: Any) -> tuple[Any, ...] | None:
+    return tuple(change) if isinstance(change, dict) else None
+
+
+def _check_nothing_lingers(tracer: Tracer, start: Site) -> None:
+    caches.check_unchanged()
+    if torch.is_grad_enabled() != tracer.grad_enabled:
+        tracer.refuse("the function leaves torch's grad mode changed", "Use a `with`.", start)
+
+
+def _check_leaves(tracer: Tracer, proxies: list[Proxy]) -> None:
+    """One result has no gradient with respect to another, and a new leaf is there to get one."""
+    live = {x.region.storage for x in proxies if x.region.grad is Grad.LIVE}
+    for storage, site in tracer.leaves.items():
+        if storage in live and len(live) > 1:
+            cause = "this new leaf outlives the call, but would get no gradient from the results"
+            raise refusal(cause, site, "Make it outside the compiled function, and pass it in.")
 
 
 def _blame(tracer: Tracer, error: Exception | None) -> Restart:
@@ -122,7 +145,7 @@ def _lift_jax_arrays(tracer: Tracer, arguments: Any, start: Site) -> Any:
         is_own = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
         return jax.tree.map(lift, value) if is_own else value
 
-    if not any(about.is_jax for about in state.described):
+    if not state.has_jax_arrays:
         return arguments
     args, kwargs = arguments
     lifted = [lift_all(x) for x in args], {name: lift_all(x) for name, x in kwargs.items()}
@@ -131,25 +154,3 @@ def _lift_jax_arrays(tracer: Tracer, arguments: Any, start: Site) -> Any:
             cause = f"`{state.paths[position]}` is a JAX array that is not an argument"
             raise refusal(cause, start, "Pass it as one, or inside a tuple, list or dict.")
     return lifted
-
-
-def _random_states() -> bytes:
-    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
-
-
-def _comes_from_tracing(error: Exception) -> bool:
-    """Whether this may have been raised only because a proxy did not pass for the real thing."""
-    modules = [
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
-    ]
-    deliberate = isinstance(error, IndexError | ValueError | RuntimeError | ArithmeticError)
-    return "Traced" in str(error) or (modules[-1].startswith("loopgrad.") and not deliberate)
-
-
-def _site_of(error: Exception) -> Site | None:
-    site, entry = None, error.__traceback__
-    while entry is not None:
-        if not is_library(entry.tb_frame.f_globals.get("__name__")):
-            site = Site(entry.tb_frame.f_code, entry.tb_lasti)
-        entry = entry.tb_next
-    return site

@@ -1,11 +1,12 @@
 """The state of one run of the user's function on proxies."""
 
+import contextlib
 import functools
 import math
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -13,15 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler import guesses, memory
+from loopgrad.compiler import effects, guesses, memory
+from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import CompileError, Site, refusal
 from loopgrad.compiler.frames import Diverged, Frame, Loop, Nest, Restart
 from loopgrad.compiler.host import Host
-from loopgrad.compiler.log import CUT, MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
+from loopgrad.compiler.log import BRANCH, CUT, MOST_VALUES, ZERO, Event, Kind, Log, Rule, spread
 from loopgrad.compiler.memory import Access, Detach, Grad, Storage, View
 from loopgrad.compiler.names import is_library
 from loopgrad.compiler.resolve import Traffic, Use
 from loopgrad.compiler.state import State
+from loopgrad.interop.torch_internals import without_torch_function
 
 MOST_STEPS = 3_000_000
 _SLICE = "Use a slice for an axis that the loop passes through whole, such as the channels."
@@ -75,8 +78,9 @@ class Tracer:
         "Write to the tensor itself, or to a clone of the detached view.",
     )
 
-    def __init__(self, state: State, choices: Choices, through_numpy: bool) -> None:
+    def __init__(self, state: State, choices: Choices, through_numpy: bool, budget: Budget) -> None:
         self.state, self.choices, self.through_numpy = state, choices, through_numpy
+        self.budget, self.writes, self._is_alone = budget, effects.Writes(), effects.is_alone()
         self.log, self.nest = Log(), Nest()
         self.host = Host(self.log, self._input_value)
         self.inputs: dict[int, View] = {}  # by position in `state.arrays`
@@ -87,6 +91,10 @@ class Tracer:
         self.last_writes: dict[Storage, Site | None] = {}
         self.checks: list[tuple[Frame, np.ndarray, Exception]] = []  # raise if any id is true
         self.shared: list[tuple[np.ndarray, np.ndarray, View, Site | None]] = []
+        self.lookups: dict[Hashable, Any] = {}  # for `caches`
+        self.handlers = 0  # the `try` and `with` blocks that are open, and might catch an error
+        self.unset: dict[torch.dtype, np.ndarray] = {}  # the id of what `torch.empty` holds
+        self.leaves: dict[Storage, Site | None] = {}  # that were made to require a gradient
         self.shapes: dict[Hashable, set[Any]] = defaultdict(set)  # of block ops' operands
         self.iterations: Counter[Site] = Counter()
         self.as_lanes: dict[Site, frozenset[str]] = {}  # latest last, with the names they unbind
@@ -106,6 +114,20 @@ class Tracer:
     def __exit__(self, *_: Any) -> None:
         _active.tracer = None
         del self.host  # It refers back, and the log should go without waiting for the collector.
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Run code as it would be outside the trace."""
+        _active.tracer = None
+        try:
+            with without_torch_function():
+                yield
+        finally:
+            _active.tracer = self
+
+    def is_author(self, position: int, key: Hashable) -> bool:
+        """Whether a change to one of the state's objects is the function's, or another thread's."""
+        return self._is_alone or self.writes.cover(self.state.objects[position], key)
 
     @property
     def lanes(self) -> int:
@@ -141,10 +163,7 @@ class Tracer:
                 self.refuse(*self.BYPASS)
         elif view.detach is not None and not self.cuts_gradients():
             self.note_read(view.detach)
-        ids = self._read(view, cells, top)
-        if view.grad is Grad.LIVE and self.is_masked(storage):
-            ids = self._select("gate", ids, self.number(1, storage.dtype)[0], storage.dtype)
-        return ids, view.grad
+        return self._read(view, cells, top), view.grad
 
     def note_read(self, detach: Detach) -> None:
         """A detached view cannot hold a gradient of its own, so the next attempt makes a copy."""
@@ -163,7 +182,7 @@ class Tracer:
         storage, top = view.storage, self.nest.top
         if self.is_masked(storage):
             old = self._read(view._replace(access=Access.KEEP), cells, top)
-            ids = self._select("choose", spread(ids, old.shape), old, storage.dtype)
+            ids = self._select(spread(ids, old.shape), old, storage.dtype)
         storage.writes += 1
         while storage.copies:
             copy = storage.copies.pop()
@@ -183,6 +202,8 @@ class Tracer:
             )
         if storage.dtype.is_floating_point:
             storage.grad = max(storage.grad, grad)
+            if grad is Grad.LIVE and type(storage.origin) is int:
+                self.budget.lift()  # The caller may keep this tensor, and then it has to compile.
         if storage.frame.depth == 0:
             self.last_writes[storage] = self.site()
         if storage.frame.depth == top.depth:
@@ -257,6 +278,13 @@ class Tracer:
             )
         return spread(self._constants[key], (self.lanes,))
 
+    def unset_value(self, dtype: torch.dtype) -> np.ndarray:
+        """The id of a zero that stands for memory that was never written, (lanes,)."""
+        if dtype not in self.unset:
+            zero = _one_number(0, "0", dtype)
+            self.unset[dtype] = self._add_source(Kind.CONSTANT, zero, (1,), dtype)
+        return spread(self.unset[dtype], (self.lanes,))
+
     def input(self, position: int) -> View:
         """The view of one of the call's arrays. All lanes share it."""
         if position not in self.inputs:
@@ -306,6 +334,7 @@ class Tracer:
                 f"the function holds or computes more than the limit of {MOST_VALUES:,} values",
                 "Call it on a part of the batch at a time.",
             )
+        self.budget.check_values(count)
 
     def check_iterations(self, count: int) -> None:
         if count > MOST_VALUES:
@@ -340,12 +369,12 @@ class Tracer:
             alias.detail = functools.partial(guesses.guess, loop, traffic, traffic.uses[-1])
         return memory.seen_through(view.access, ids)
 
-    def _select(self, name: str, ids: np.ndarray, others: Any, dtype: torch.dtype) -> np.ndarray:
+    def _select(self, ids: np.ndarray, others: Any, dtype: torch.dtype) -> np.ndarray:
         """`ids` where the mask is on, and `others` where it is off."""
         on = self._read(self.nest.masks[-1].condition, None, self.nest.top)
         operands = on.reshape(-1, *[1] * (ids.ndim - 1)), ids, np.asarray(others)
         whole = [spread(x, ids.shape) for x in operands]
-        return self.record(Kind.POINTWISE, Rule(name, (), dtype), whole, ids.shape[1:], dtype)
+        return self.record(Kind.POINTWISE, Rule(BRANCH, (), dtype), whole, ids.shape[1:], dtype)
 
     def _traffic(self, storage: Storage) -> tuple[Loop, Traffic]:
         loop = self.nest.loops[storage.frame.depth]
@@ -365,6 +394,7 @@ class Tracer:
     def _count_step(self) -> None:
         self.steps, self.eager_steps = self.steps + 1, self.eager_steps + self.nest.top.size
         self.check_steps(self.steps)
+        self.budget.check()
 
     def _input_value(self, position: int) -> Tensor:
         self.steering.setdefault(position, self.site())
@@ -380,5 +410,10 @@ class Tracer:
 
 @functools.lru_cache(1024)
 def _one_number(value: Any, _text: str, dtype: torch.dtype) -> Tensor:
-    """The text tells apart numbers that compare as equal."""
-    return torch.tensor([value], dtype=dtype, device="cpu")
+    """One beyond its dtype wraps or overflows, as in torch's arithmetic.
+
+    The text tells apart numbers that compare as equal.
+    """
+    if isinstance(value, int) and not dtype.is_floating_point:
+        return torch.tensor([(value + 2**63) % 2**64 - 2**63], device="cpu").to(dtype)
+    return torch.tensor([float(value)], dtype=torch.float64, device="cpu").to(dtype)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from loopgrad.compiler import arithmetic, indexing, movement, rules
+from loopgrad.compiler import allowed, arithmetic, indexing, movement, rules
+from loopgrad.compiler.draws import without_draws
 from loopgrad.compiler.host import as_numpy
 from loopgrad.compiler.lanes import Lanes, is_whole, singles
 from loopgrad.compiler.memory import Access, Grad
@@ -110,12 +111,15 @@ def _numbers_only(leaf: Any) -> Any:
 
 def on_host(call: Call, what: str = "") -> Any:
     """Run a function that has no handler for real, if no gradient passes through it."""
+    if not allowed.is_about_values(call.name):
+        call.refuse(what)
     needs_gradient = any(map(_may_have_gradient, proxies_in((call.args, call.kwargs))))
     args, kwargs = movement.known((call.args, call.kwargs))
     before = movement.known((call.args, call.kwargs))
     device = kwargs.pop("device", None) or device_of(call.args)
     before[1].pop("device", None)
-    result = call.fn(*args, **kwargs)
+    with without_draws(call.name, (args, kwargs)):
+        result = call.fn(*args, **kwargs)
     if needs_gradient and not _is_discrete(result):
         call.refuse(what)
     pairs = zip(_arrays_in((args, kwargs)), _arrays_in(before), strict=True)
@@ -283,8 +287,12 @@ def _power(call: Call, input: Any, exponent: Any) -> Any:
     if found.cls is TracedFloat:
         if isinstance(exponent, Proxy) or exponent % 1:
             arithmetic.require("less", input, 0, ValueError("a negative float has no real root"))
-        if not isinstance(exponent, Proxy) and exponent < 0:
-            arithmetic.require("eq", input, 0, ZeroDivisionError("0.0 has no negative power"))
+        result = arithmetic.power(found, input, exponent)
+        if isinstance(exponent, Proxy) or exponent < 0:
+            pole = arithmetic.pointwise("choose", found, input, 0, result)  # at a base of zero
+            arithmetic.require("eq", pole, math.inf, ZeroDivisionError("0.0 has no negative power"))
+        arithmetic.require_no_overflow(result, input, exponent)
+        return result
     return arithmetic.power(found, input, exponent)
 
 
@@ -361,6 +369,8 @@ def _spread(root: bool) -> Callable[..., Any]:
         given = (x for x in (correction, ddof, unbiased) if x is not None)
         exact = arithmetic.shaped(found, input.shape, arithmetic.wide(found.dtype))
         x = arithmetic.cast(input, exact._replace(cls=type(input)))
+        if is_torch and math.prod(x.shape):  # Equal values then have no deviation at all.
+            x = x - x.detach().amax(() if axes is None else axes, True)
         deviation = x - x.mean(axis=axes, keepdims=True)
         total = arithmetic.reduce("sum", found._replace(dtype=exact.dtype), deviation**2, axes)
         count = math.prod(input.shape) // max(1, math.prod(found.shape))

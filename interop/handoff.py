@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from loopgrad.interop import disk_cache, recycling, streams
+from loopgrad.interop.progress import working_on
 from loopgrad.interop.specs import dense_strides
 from loopgrad.interop.steps import Flat, Specs
 from loopgrad.interop.torch_internals import capsule_to_tensor
@@ -99,7 +100,8 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runn
     avals = [*spares, *(spec.aval() for spec in inputs)]
     abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
     options = _CPU_OPTIONS if device.type == "cpu" else None
-    compiled = disk_cache.compile(jitted.lower(*abstract), options)
+    with working_on(f"compiling a kernel for shapes {[tuple(x.shape) for x in inputs[:3]]}"):
+        compiled = disk_cache.compile(jitted.lower(*abstract), options)
     supplies = [recycling.supply(aval, here) for aval in spares]
     if device.type == "cuda":
         return functools.partial(_run_on_cuda, compiled, device)

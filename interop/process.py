@@ -14,6 +14,10 @@ def prepare() -> None:
         os.register_at_fork(after_in_child=_note_fork)
 
 
+def is_forked() -> bool:
+    return _forked_from_runtime
+
+
 def check_not_forked() -> None:
     """Refuse to wait for XLA threads that a fork has left behind."""
     if _forked_from_runtime:

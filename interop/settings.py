@@ -35,6 +35,14 @@ def matmul_precision() -> str:
     return "tensorfloat32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
+def autocast_dtypes() -> tuple[torch.dtype | bool, ...]:
+    """The dtype that autocast picks on the CPU and on a card, or False where it is off."""
+    return (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    )
+
+
 def target_for(device: torch.device) -> Target:
     """The target that torch's switches select now."""
     return Target(device, matmul_precision() if device.type == "cuda" else "highest")

@@ -1,6 +1,7 @@
 """Every private torch name that loopgrad uses, each with its reason."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -58,6 +59,61 @@ def outside_transforms() -> Iterator[None]:
     """Make ordinary tensors, even inside `torch.func` or `torch.export`."""
     with pyfunctorch.temporarily_clear_interpreter_stack(), _disable_current_modes():
         yield
+
+
+@contextlib.contextmanager
+def outside_saved_hooks() -> Iterator[None]:
+    """Save tensors for backward as they are, even inside a checkpoint or `saved_activations`."""
+    with contextlib.ExitStack() as stack:
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def saved_hooks_module() -> str | None:
+    """Where the hooks that pack saved tensors are from, if there are any."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else getattr(hooks[0], "__module__", "")
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def one_sample(tensor: Tensor) -> Tensor:
+    """The values under `torch.func`'s wrappers. Of a `vmap`'s batch, it is the first."""
+    if not is_func_wrapper(tensor):
+        return tensor
+    inner = one_sample(torch._C._functorch.get_unwrapped(tensor))
+    if not torch._C._functorch.is_batchedtensor(tensor):
+        return inner
+    return inner.select(torch._C._functorch.maybe_get_bdim(tensor), 0)
+
+
+def is_stand_in_class(kind: type) -> bool:
+    """Whether this is a class of tensor with which torch traces, such as the fake one."""
+    return kind.__module__.startswith("torch._subclasses")
+
+
+def has_global_hooks() -> bool:
+    """Whether hooks are registered for all layers at once."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def has_overwritten_saves(node: Any) -> bool:
+    """Whether a tensor that a node saved has changed since, so that its backward will raise."""
+    try:
+        for name in _saved_names(node.__class__):
+            getattr(node, name)
+    except RuntimeError as error:
+        return "inplace operation" in str(error)
+    return False
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in vars(kind) if name.startswith("_raw_saved_")]
 
 
 def in_forward_mode() -> bool:
@@ -140,7 +196,7 @@ def node_number(node: Any) -> int:
 
 def saves_tensors(node: Any) -> bool:
     """Whether a node is built in, and keeps a tensor for backward."""
-    return any(name.startswith("_raw_saved_") for name in vars(type(node)))
+    return bool(_saved_names(node.__class__))
 
 
 def base_of(tensor: Tensor) -> Tensor:

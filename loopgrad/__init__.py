@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from loopgrad.compiler.errors import CompileError
+from loopgrad.compiler.errors import CompileError, CompileWarning
+from loopgrad.compiler.modes import mode
 from loopgrad.drop_ins import (
     channel_shuffle,
     fold,
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompileError",
+    "CompileWarning",
     "TapTable",
     "channel_shuffle",
     "compile",
@@ -59,6 +61,7 @@ __all__ = [
     "local_conv",
     "locally_connected",
     "merge_tiles",
+    "mode",
     "nn",
     "pad",
     "pixel_shuffle",
@@ -73,7 +76,7 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must not depend on where the code lives.
-TapTable.__module__ = CompileError.__module__ = __name__
+TapTable.__module__ = CompileError.__module__ = CompileWarning.__module__ = __name__
 
 _NEED_TORCH = {
     "compile": "loopgrad.compiler.compiled",

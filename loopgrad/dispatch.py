@@ -20,6 +20,7 @@ def is_tensor(value: Any) -> bool:
 
 def dispatch(kernel: Callable[..., Any], arrays: dict[str, Any], **static: Any) -> Any:
     """Call `kernel` with keyword arguments, in the framework of its `arrays`."""
+    static = {name: plain(setting) for name, setting in static.items()}
     tensors = [name for name, value in arrays.items() if is_tensor(value)]
     if len(tensors) == len(arrays):
         from loopgrad.interop.bridge import call

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from loopgrad.dispatch import Array, Sizes, autocast, dispatch, plain
+from loopgrad.dispatch import Array, Sizes, autocast, dispatch
 from loopgrad.ops import grid_sample as sampling
 from loopgrad.ops import padding as pads
 from loopgrad.ops import shuffles, unfolding
@@ -18,7 +18,7 @@ def pixel_shuffle(input: Array, upscale_factor: Sizes) -> Array:
     >>> pixel_shuffle(torch.zeros(2, 12, 5), (3,)).shape
     torch.Size([2, 4, 15])
     """
-    return dispatch(shuffles.pixel_shuffle, {"input": input}, upscale_factor=plain(upscale_factor))
+    return dispatch(shuffles.pixel_shuffle, {"input": input}, upscale_factor=upscale_factor)
 
 
 def pixel_unshuffle(input: Array, downscale_factor: Sizes) -> Array:
@@ -27,8 +27,7 @@ def pixel_unshuffle(input: Array, downscale_factor: Sizes) -> Array:
     >>> pixel_unshuffle(torch.zeros(1, 1, 4, 6, 8), (2, 2, 2)).shape
     torch.Size([1, 8, 2, 3, 4])
     """
-    factor = plain(downscale_factor)
-    return dispatch(shuffles.pixel_unshuffle, {"input": input}, downscale_factor=factor)
+    return dispatch(shuffles.pixel_unshuffle, {"input": input}, downscale_factor=downscale_factor)
 
 
 def channel_shuffle(input: Array, groups: int) -> Array:
@@ -37,7 +36,7 @@ def channel_shuffle(input: Array, groups: int) -> Array:
     >>> channel_shuffle(torch.arange(6).view(1, 6, 1), 2).flatten()
     tensor([0, 3, 1, 4, 2, 5])
     """
-    return dispatch(shuffles.channel_shuffle, {"input": input}, groups=plain(groups))
+    return dispatch(shuffles.channel_shuffle, {"input": input}, groups=groups)
 
 
 def pad(
@@ -50,7 +49,7 @@ def pad(
     >>> pad(torch.tensor([[1, 2, 3]]), (2, 1), "reflect")
     tensor([[3, 2, 1, 2, 3, 2]])
     """
-    return dispatch(pads.pad, {"input": input}, pad=plain(pad), mode=mode, value=plain(value))
+    return dispatch(pads.pad, {"input": input}, pad=pad, mode=mode, value=value)
 
 
 def unfold(
@@ -84,7 +83,7 @@ def fold(
     tensor([[[1., 2., 2., 1.]]])
     """
     window = _window(kernel_size, dilation, padding, stride)
-    return dispatch(unfolding.fold, {"input": input}, output_size=plain(output_size), **window)
+    return dispatch(unfolding.fold, {"input": input}, output_size=output_size, **window)
 
 
 def grid_sample(
@@ -115,8 +114,8 @@ def grid_sample(
 
 def _window(kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> dict[str, Sizes]:
     return {
-        "kernel_size": plain(kernel_size),
-        "dilation": plain(dilation),
-        "padding": plain(padding),
-        "stride": plain(stride),
+        "kernel_size": kernel_size,
+        "dilation": dilation,
+        "padding": padding,
+        "stride": stride,
     }

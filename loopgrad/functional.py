@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from loopgrad import index_cache
-from loopgrad.dispatch import Array, Sizes, autocast, dispatch, given, plain, positive_scalar
+from loopgrad.dispatch import Array, Sizes, autocast, dispatch, given, positive_scalar
 from loopgrad.ops import correlation as cost_volume
 from loopgrad.ops import deform_conv, density, overlapping_tiles, table_pool, tiling
 from loopgrad.ops import local_conv as local
@@ -94,7 +92,7 @@ def remap(x: Array, index: Any, weights: Array | None = None) -> Array:
     if getattr(x, "ndim", 0) < 3:  # The kernel, or the dispatch, says what is wrong with it.
         return dispatch(remapping.remap, arrays, index=None)
     index = index_cache.resolve(index, x)
-    if isinstance(index, (remapping.FixedIndex, np.ndarray)):
+    if isinstance(index, remapping.FixedIndex):
         return dispatch(remapping.remap, arrays, index=index)
     return dispatch(remapping.remap, {**arrays, "index": index})
 
@@ -202,9 +200,7 @@ def merge_tiles(tiles: Array, shape: Sequence[int], overlap: Sizes = 0) -> Array
     >>> merge_tiles(torch.tensor([0.0, 3.0]).view(1, 2, 1, 1).expand(1, 2, 1, 4), (6,), overlap=2)
     tensor([[[0., 0., 1., 2., 3., 3.]]])
     """
-    return dispatch(
-        overlapping_tiles.merge_tiles, {"tiles": tiles}, shape=plain(shape), overlap=overlap
-    )
+    return dispatch(overlapping_tiles.merge_tiles, {"tiles": tiles}, shape=shape, overlap=overlap)
 
 
 def kde(samples: Array, points: Array, bandwidth: Array | float) -> Array:

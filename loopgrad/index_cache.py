@@ -22,7 +22,7 @@ _MOST_SHAPES = 64
 
 
 def resolve(index: Any, x: Any) -> Any:
-    """A `FixedIndex`; or a NumPy copy of a changing index; or an index with no values, as it is."""
+    """A `FixedIndex`, a checked copy of a changing index, or one without values as it is."""
     if is_tensor(x) and sys.modules["torch"].compiler.is_dynamo_compiling():
         return sys.modules["torch"].as_tensor(index, device=x.device)
     if not _has_values(index):
@@ -37,7 +37,7 @@ def resolve(index: Any, x: Any) -> Any:
     name = f"index[{', '.join(['{}'] * index.ndim)}]"
     checked = checked_indices(name, numeric_array("index", index), pixels, "flat pixel")
     if len(known) >= _MOST_PER_SHAPE or checked.size == 0:
-        return checked
+        return sys.modules["torch"].as_tensor(checked, device=x.device) if is_tensor(x) else checked
     fixed = FixedIndex.of(checked, pixels)
     known.append((index.detach().clone() if is_tensor(index) else index.copy(), fixed))
     return fixed

@@ -21,6 +21,7 @@ def pytest_configure(config):
     # No test may pass on a kernel that an earlier run stored, here or in a process that it starts.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     jax.config.update("jax_enable_compilation_cache", False)
+    os.environ["LOOPGRAD_MODE"] = "compiled"  # nor by running plain torch for speed
     torch.backends.cudnn.allow_tf32 = False
 
 

@@ -26,7 +26,7 @@ def _overhead(device: torch.device) -> Forms:
 
 def _layer_expand(device: torch.device) -> Forms:
     taps = TapTable.sphere(60, 60)
-    loop = compile(layers.expand_through_numpy, through_numpy=True)
+    loop = compile(layers.expand_through_numpy, through_numpy=True, strict=True)
     return partial(loop, rings=layers.rings_of(taps)), {
         "lg.expand_patches": partial(ops.expand_patches, taps=taps)
     }
@@ -34,7 +34,7 @@ def _layer_expand(device: torch.device) -> Forms:
 
 def _layer_local_conv(device: torch.device) -> Forms:
     layer = layers.Propagation()
-    forward = compile(layer.forward)
+    forward = compile(layer.forward, strict=True)
 
     def loop(x: Tensor, kernels: Tensor) -> Tensor:
         layer.features = F.pad(x, (1, 1, 1, 1))
@@ -45,7 +45,9 @@ def _layer_local_conv(device: torch.device) -> Forms:
 
 def _layer_tiling(device: torch.device) -> Forms:
     layer = layers.Tiles(torch.zeros(16, 5, 120, 160, device=device), 8)
-    return compile(layer.forward), {"lg.depth_to_space": partial(ops.depth_to_space, block=8)}
+    return compile(layer.forward, strict=True), {
+        "lg.depth_to_space": partial(ops.depth_to_space, block=8)
+    }
 
 
 def _loop(name: str) -> Workload:
@@ -53,7 +55,7 @@ def _loop(name: str) -> Workload:
     return Workload(
         f"loop_{name}",
         partial(inputs, _LOOP_SCALE),
-        lambda device: (compile(loop), {"eager loop": loop}),
+        lambda device: (compile(loop, strict=True), {"eager loop": loop}),
         is_loop=True,
     )
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import checks
 import loopgrad as lg
-from checks import assert_like_loop, assert_same, randn
+from checks import assert_like_loop, assert_same, randn, strict
 from loopgrad.bench.loops import CASES, layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
@@ -35,7 +35,7 @@ def executable(op, *args):
 @pytest.mark.filterwarnings("ignore:Each new value")
 @pytest.mark.parametrize("name", CASES)
 def test_same_as_the_loop_on_first_and_on_new_data(name):
-    op = lg.compile(CASES[name].loop)
+    op = strict(CASES[name].loop)
     for _ in range(2):
         assert_like_loop(CASES[name].loop, *draw(name), op=op)
 
@@ -57,13 +57,13 @@ def test_large_slices_of_many_shapes(name):
     ],
 )
 def test_new_indices_rarely_compile_again(name):
-    op = lg.compile(CASES[name].loop)
+    op = strict(CASES[name].loop)
     assert len({executable(op, *draw(name, 2)) for _ in range(6)}) <= 2
 
 
 @pytest.mark.parametrize("name", ["hough_vote", "soft_spheres", "ray_march", "envelope"])
 def test_a_branch_on_floats_is_not_even_traced_again(name):
-    op = lg.compile(CASES[name].loop)
+    op = strict(CASES[name].loop)
     assert op.plan(draw(name), {})[0] is op.plan(draw(name), {})[0]
 
 
@@ -84,14 +84,14 @@ def test_forward_and_backward_lower_for_cuda_without_a_host_call(name):
 
 def test_expansion_through_numpy_keeps_its_gradient():
     taps = lg.TapTable.sphere(12, 16)
-    op = lg.compile(layers.expand_through_numpy, through_numpy=True)
+    op = strict(layers.expand_through_numpy, through_numpy=True)
     rings = layers.rings_of(taps)
     assert lg.TapTable.from_ring(rings) == taps
     assert_same(lambda x: op(x, rings), lambda x: lg.expand_patches(x, taps), randn(3, 4, 12, 16))
 
 
 def test_a_cut_gradient_is_reported_once_with_its_line_and_the_cure():
-    op, rings = lg.compile(layers.expand_through_numpy), layers.rings_of(lg.TapTable.sphere(4, 4))
+    op, rings = strict(layers.expand_through_numpy), layers.rings_of(lg.TapTable.sphere(4, 4))
     with pytest.warns(UserWarning, match=r"(?s)layers\.py.*\.numpy\(\).*through_numpy") as caught:
         assert not any(op(randn(n, 1, 4, 4), rings).requires_grad for n in (1, 2))
     assert [warning.category for warning in caught].count(UserWarning) == 1
@@ -99,7 +99,7 @@ def test_a_cut_gradient_is_reported_once_with_its_line_and_the_cure():
 
 def test_a_tensor_held_by_self_gets_its_gradient_and_is_not_frozen():
     layer = layers.Propagation()
-    forward = lg.compile(layer.forward)
+    forward = strict(layer.forward)
 
     def run(x, kernels):
         layer.features = F.pad(x, (1, 1, 1, 1))
@@ -112,7 +112,7 @@ def test_a_tensor_held_by_self_gets_its_gradient_and_is_not_frozen():
 
 def test_a_buffer_on_self_trains_for_several_steps():
     layer = layers.Tiles(torch.zeros(2, 2, 12, 16, device=checks.DEVICE), 4)
-    forward = lg.compile(layer.forward)
+    forward = strict(layer.forward)
     for _ in range(3):
         x = randn(2, 32, 3, 4)
         assert_same(lambda x: forward(x.tanh()), lambda x: F.pixel_shuffle(x.tanh(), 4), x)
@@ -121,7 +121,7 @@ def test_a_buffer_on_self_trains_for_several_steps():
 
 
 def test_second_derivatives_and_forward_mode():
-    op = lg.compile(CASES["iir_filter"].loop)
+    op = strict(CASES["iir_filter"].loop)
     args = checks.doubles((2, 20), (2,), (1,))
     args[2] = (args[2] / math.e**2).detach().requires_grad_()
     assert torch.autograd.gradcheck(op, args, check_forward_ad=True, fast_mode=True)

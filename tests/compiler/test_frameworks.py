@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import loopgrad as lg
-from checks import assert_same, randn
+from checks import assert_same, randn, strict
 
 
 @numba.njit
@@ -53,13 +53,13 @@ def through_arithmetic(x):
 def test_a_detour_is_reported_and_can_be_cured(fn, meaning):
     x = randn(6, 7)
     with pytest.warns(UserWarning, match="through_numpy"):
-        cut = lg.compile(fn)(x)
+        cut = strict(fn)(x)
     assert not cut.requires_grad
     torch.testing.assert_close(cut, fn(x))
-    assert_same(lg.compile(fn, through_numpy=True), meaning, x)
+    assert_same(strict(fn, through_numpy=True), meaning, x)
 
 
-@lg.compile
+@strict
 def leaky_sum(x):
     out, level = torch.zeros_like(x), x[0] * 0
     for t in range(len(x)):
@@ -69,7 +69,7 @@ def leaky_sum(x):
     return out
 
 
-@lg.compile
+@strict
 def lookup(x, order):
     return torch.stack([x[i] for i in order])
 
@@ -128,7 +128,7 @@ def test_autocast_gives_the_loops_dtypes():
 
     x, weight = randn(6, 4), randn(4, 3)
     with torch.autocast(x.device.type, torch.bfloat16):
-        got, want = lg.compile(project)(x, weight), project(x, weight)
+        got, want = strict(project)(x, weight), project(x, weight)
     torch.testing.assert_close(got, want, rtol=0.03, atol=0.03)
 
 

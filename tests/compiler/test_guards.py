@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-import loopgrad as lg
-from checks import assert_like_loop, randn
+from checks import assert_like_loop, randn, strict
 
 GAIN = 1
 
@@ -162,7 +161,7 @@ HOLDERS = {
             "array": lambda: np.zeros(1).view(Array),
             "function": helper,
             "tensor": lambda: torch.zeros(()),
-            "compiled function": lambda: lg.compile(helper()),
+            "compiled function": lambda: strict(helper()),
             "partial": lambda: functools.partial(abs),
             "thread local": threading.local,
             "namespace": types.SimpleNamespace,
@@ -175,7 +174,7 @@ HOLDERS = {
 @pytest.mark.parametrize("name", HOLDERS)
 def test_another_value_gives_another_result(name):
     make, fn = HOLDERS[name]
-    op, x = lg.compile(fn), randn(3)
+    op, x = strict(fn), randn(3)
     for n in (0, 1, 2, 0):
         assert_like_loop(fn, x, make(n), op=op)
 
@@ -194,7 +193,7 @@ class Gains(dict):
 
 @pytest.mark.parametrize("holder", [Pair(1), Gains()])
 def test_a_containers_methods_are_followed(holder, monkeypatch):
-    op, x = lg.compile(lambda x: x * holder.gain()), randn(3)
+    op, x = strict(lambda x: x * holder.gain()), randn(3)
     for gain in (1, 2):
         monkeypatch.setitem(globals(), "GAIN", gain)
         torch.testing.assert_close(op(x), x * gain)
@@ -212,23 +211,23 @@ class Dispatcher:
 
 def test_an_attribute_that_a_format_string_names():
     options, x = Options(2), randn(3)
-    op = lg.compile(lambda x: x * int("{0.gain}".format(options)))  # noqa: UP030, UP032
+    op = strict(lambda x: x * int("{0.gain}".format(options)))  # noqa: UP030, UP032
     for options.gain in (2, 3):
         torch.testing.assert_close(op(x), options.gain * x)
 
 
 def test_a_member_that_is_picked_by_a_computed_name(monkeypatch):
     holder, x = Dispatcher(), randn(3)
-    op = lg.compile(lambda x: holder(x, "gain"))
+    op = strict(lambda x: holder(x, "gain"))
     for gain, offset in ((1, 0), (2, 0), (2, 5)):
         monkeypatch.setitem(globals(), "GAIN", gain)
         monkeypatch.setattr(Dispatcher, "offset", offset)
         torch.testing.assert_close(op(x), x * gain + offset)
 
 
-@pytest.mark.parametrize("make", [helper, lambda: lg.compile(helper()), CONTAINERS["list"]])
+@pytest.mark.parametrize("make", [helper, lambda: strict(helper()), CONTAINERS["list"]])
 def test_a_change_to_such_an_attribute_is_repeated(make):
-    @lg.compile
+    @strict
     def count(x, holder):
         holder.gain += 1
         return x * holder.gain

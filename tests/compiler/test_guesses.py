@@ -8,7 +8,7 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import checks
-import loopgrad as lg
+from checks import strict
 from loopgrad.bench.loops import CASES
 from loopgrad.compiler import frames
 
@@ -98,7 +98,7 @@ def contests(draw):
 def test_values_and_gradients_are_the_eager_loops(source, seed):
     note(source)
     program = checks.run_source(source, {"torch": torch})["program"]
-    op = lg.compile(program)
+    op = strict(program)
     torch.manual_seed(seed)
     for _ in range(2):
         cells = torch.randint(CELLS, (CELLS, 10), device=checks.DEVICE)
@@ -131,7 +131,7 @@ def test_a_depth_test_is_traced_in_one_round(loop, inputs, monkeypatch):
     def placed(x):
         return x.to(checks.DEVICE).requires_grad_(x.is_floating_point())
 
-    op = lg.compile(loop)
+    op = strict(loop)
     first, second = ([placed(x) if torch.is_tensor(x) else x for x in inputs(1)] for _ in range(2))
     op(*first)
     passes, start = [], frames.Nest.start_pass
@@ -212,7 +212,7 @@ def test_a_recalled_iteration_raises_nothing():
         torch.tensor(values, device=checks.DEVICE)
         for values in ([3.0, 1, 2, 4, 5, 0], [0, 0, 0, 1, 1, 1], [1, 2, 0, 3, 0, 4])
     )
-    op = lg.compile(shares)
+    op = strict(shares)
     checks.assert_like_loop(shares, x.requires_grad_(), cells, divisors, op=op)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         op(x.flip(0), cells, divisors)

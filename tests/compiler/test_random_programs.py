@@ -5,7 +5,7 @@ from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
 import checks
-import loopgrad as lg
+from checks import strict
 from loopgrad.compiler import loops
 from programs import SIZE, programs
 
@@ -16,7 +16,7 @@ from programs import SIZE, programs
 def test_values_and_gradients_are_the_eager_loops(source, fewest_lanes, seed):
     note(source)
     program = checks.run_source(source, {"torch": torch, "TABLE": np.array([3, 0, 4, 4, 1])})
-    op = lg.compile(program["program"])
+    op = strict(program["program"])
     torch.manual_seed(seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loops, "FEWEST_CARRYING", fewest_lanes)  # Short loops then take every path.

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import loopgrad as lg
-from checks import randn
+from checks import randn, strict
 from loopgrad.compiler import tracer
 
 
@@ -82,12 +82,12 @@ def is_too_large(x):
 def test_the_error_shows_the_line(fn, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(lg.CompileError, match=f"line {fn.__code__.co_firstlineno + 1}, in"):
-        lg.compile(fn)(randn(4))
+        strict(fn)(randn(4))
     assert not list(tmp_path.iterdir())
 
 
 def test_nothing_is_changed():
-    @lg.compile
+    @strict
     def partly_done(x, log):
         x[0] = 7
         log.append(1)
@@ -106,7 +106,7 @@ def test_an_endless_loop_meets_the_limit(monkeypatch):
 
     monkeypatch.setattr(tracer, "MOST_STEPS", 1000)
     with pytest.raises(lg.CompileError, match="limit of 1,000"):
-        lg.compile(endless)(randn(4))
+        strict(endless)(randn(4))
 
 
 def test_a_nest_that_is_far_too_large_is_refused_before_it_is_traced():
@@ -118,7 +118,7 @@ def test_a_nest_that_is_far_too_large_is_refused_before_it_is_traced():
         return total
 
     with pytest.raises(lg.CompileError, match=r"(?s)iterations.*limit.*for j in"):
-        lg.compile(huge)(randn(4))
+        strict(huge)(randn(4))
 
 
 def test_a_long_sequential_loop_is_refused_from_its_first_iterations():
@@ -130,11 +130,11 @@ def test_a_long_sequential_loop_is_refused_from_its_first_iterations():
         return x
 
     with pytest.raises(lg.CompileError, match=r"(?s)limit of 3,000,000 steps.*for _ in"):
-        lg.compile(hashed)(randn(4))
+        strict(hashed)(randn(4))
 
 
 def test_a_written_argument_that_overlaps_another():
-    @lg.compile
+    @strict
     def add(a, b):
         for i in range(4):
             a[i] += b[i]
@@ -147,7 +147,7 @@ def test_a_written_argument_that_overlaps_another():
 
 def test_a_function_without_source():
     with pytest.raises(lg.CompileError, match="source"):
-        lg.compile(eval("lambda x: x"))(randn(2))
+        strict(eval("lambda x: x"))(randn(2))
 
 
 SOURCE = """
@@ -169,7 +169,7 @@ def test_a_source_that_was_edited_after_its_import(edit, tmp_path):
     total = runpy.run_path(str(file))["total"]
     file.write_text(SOURCE.replace(*edit))
     with pytest.raises(lg.CompileError, match="has changed"):
-        lg.compile(total)(randn(2, 2))
+        strict(total)(randn(2, 2))
 
 
 def test_a_source_that_was_edited_and_reloaded(tmp_path):
@@ -177,7 +177,7 @@ def test_a_source_that_was_edited_and_reloaded(tmp_path):
     for source in (SOURCE, SOURCE.replace("i, 1 - i", "1 - i, i") + "\n"):
         file.write_text(source)
         total = runpy.run_path(str(file))["total"]
-        torch.testing.assert_close(lg.compile(total)(x), total(x))
+        torch.testing.assert_close(strict(total)(x), total(x))
 
 
 @pytest.mark.parametrize(
@@ -194,10 +194,10 @@ def test_a_reloaded_edit_that_moves_no_name(lines, tmp_path):
         body = f" s = 0\n for i in range(3):\n  if i == 1:\n   {line}\n  s += x[0, 0]\n return s\n"
         file.write_text("def total(x):\n" + body + "\n" * i)
         total = runpy.run_path(str(file))["total"]
-        torch.testing.assert_close(lg.compile(total)(x), total(x))
+        torch.testing.assert_close(strict(total)(x), total(x))
 
 
-@pytest.mark.parametrize("fn", [3, torch.nn.ReLU(), int])
+@pytest.mark.parametrize("fn", [3, torch.nn.ReLU, int])
 def test_compile_takes_a_function(fn):
     with pytest.raises(TypeError, match="`fn` is a"):
-        lg.compile(fn)
+        strict(fn)

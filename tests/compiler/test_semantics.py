@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import checks
-import loopgrad as lg
-from checks import assert_like_loop, assert_same, randn
+from checks import assert_like_loop, assert_same, randn, strict
 
 N = 40
 LOOPS = []
@@ -334,7 +333,7 @@ def losses_and_labels(x):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fn", LOOPS, ids=lambda fn: fn.__name__)
 def test_same_as_the_loop(fn):
-    op = lg.compile(fn)
+    op = strict(fn)
     assert_like_loop(fn, data(), op=op)
     assert_like_loop(fn, data().detach().roll(1).requires_grad_(), op=op)
 
@@ -382,7 +381,7 @@ def writes_to_a_leaf(x):
     ],
 )
 def test_raises_what_the_loop_raises(fn, error):
-    for form in (fn, lg.compile(fn)):
+    for form in (fn, strict(fn)):
         with pytest.raises(error):
             form(data())
 
@@ -394,7 +393,7 @@ def test_an_assertion_that_compiles_is_checked_on_each_call():
                 raise ValueError("too low")
         return x * 2
 
-    op = lg.compile(checked)
+    op = strict(checked)
     op(data())
     with pytest.raises(ValueError, match="too low"):
         op(2 * data())
@@ -408,7 +407,7 @@ def test_trip_counts_may_outgrow_the_first_call():
                 out[b] += x[i]
         return out
 
-    op = lg.compile(prefix_sums)
+    op = strict(prefix_sums)
     for lengths in ([1, 2, 0], [2, 1, 2], [N, 0, 33], [0, 0, 1], [0, 0, 0]):
         assert_like_loop(prefix_sums, data(), torch.tensor(lengths), op=op)
 
@@ -417,13 +416,13 @@ def test_the_result_may_change_its_size():
     def positives(x):
         return x[x > 0] * 2
 
-    op = lg.compile(positives)
+    op = strict(positives)
     for shift in (0, 4, -1, 99):
         assert_like_loop(positives, (data() - shift).detach().requires_grad_(), op=op)
 
 
 def test_arguments_are_written_and_may_be_one_tensor():
-    @lg.compile
+    @strict
     def shift_into(source, target):
         for i in range(1, N):
             target[i] = source[i - 1] + 1
@@ -449,7 +448,7 @@ def test_an_argument_with_history_keeps_the_gradient_of_what_is_not_overwritten(
         return run
 
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
-        assert_same(through(lg.compile(fill_evens)), through(fill_evens), data())
+        assert_same(through(strict(fill_evens)), through(fill_evens), data())
 
 
 def test_a_recurrence_that_eager_backward_rejects_has_the_true_gradient():
@@ -488,7 +487,7 @@ def test_dtypes_promote_as_in_torch(dtype):
         return [torch.stack([x[i] * 2 + y[i % 2] for i in range(N)]), x / 2, x.sum(), x[0] * y]
 
     x, y = data().detach().abs().to(dtype), torch.tensor([1, 2], device=checks.DEVICE)
-    torch.testing.assert_close(lg.compile(mixed)(x, y), mixed(x, y))
+    torch.testing.assert_close(strict(mixed)(x, y), mixed(x, y))
 
 
 def test_lambdas_on_one_line_are_told_apart():
@@ -519,4 +518,4 @@ def test_a_numpy_plus_copies():
         copy[0] = 0
         return x + copy
 
-    np.testing.assert_array_equal(lg.compile(fn)(np.ones(2, np.float32)), [1, 2])
+    np.testing.assert_array_equal(strict(fn)(np.ones(2, np.float32)), [1, 2])

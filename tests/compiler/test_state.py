@@ -12,8 +12,7 @@ import pytest
 import torch
 
 import checks
-import loopgrad as lg
-from checks import assert_like_loop, randn
+from checks import assert_like_loop, randn, strict
 
 SHIFT = 1
 
@@ -31,7 +30,7 @@ class Scale(torch.nn.Module):
         self.weight, self.power, self.calls = torch.nn.Parameter(torch.ones(6)), 1, []
         self.register_buffer("total", torch.zeros(()))
 
-    @lg.compile
+    @strict
     def forward(self, x):
         self.total += x.detach().sum()
         self.last = torch.stack([x[i] ** self.power * self.weight[i] for i in range(len(x))])
@@ -40,7 +39,7 @@ class Scale(torch.nn.Module):
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor, lambda x: dict(enumerate(x))])
 def test_a_changed_global_or_table_gives_the_new_result(kind, monkeypatch):
-    op, x, order = lg.compile(shifted), randn(4), kind([3, 1, 2, 0])
+    op, x, order = strict(shifted), randn(4), kind([3, 1, 2, 0])
     for shift in (1, 2):
         monkeypatch.setitem(globals(), "SHIFT", shift)
         assert_like_loop(shifted, x, order, op=op)
@@ -56,14 +55,14 @@ def test_one_entry_of_a_large_table_changed_in_place():
         return torch.stack([x[table[i, 0][0, 1]] for i in range(100)])
 
     table = {(i, 0): np.array([[0, i % 5]]) for i in range(100)}
-    op, x = lg.compile(lookup), randn(5)
+    op, x = strict(lookup), randn(5)
     op(x)
     table[77, 0][0, 1] = 4
     assert op(x)[77] == x[4]
 
 
 def test_an_index_tensor_changed_behind_torchs_version_counter():
-    op, x, order = lg.compile(shifted), randn(4), torch.tensor([3, 1, 2, 0])
+    op, x, order = strict(shifted), randn(4), torch.tensor([3, 1, 2, 0])
     op(x, order)
     order.numpy()[0] = 2
     assert_like_loop(shifted, x, order, op=op)
@@ -76,7 +75,7 @@ def test_closures_helpers_and_settings_are_followed():
     def fn(x, *_):
         return torch.stack([helper(value) for value in x])
 
-    op, x, settings = lg.compile(fn), randn(6), SimpleNamespace(gain=1)
+    op, x, settings = strict(fn), randn(6), SimpleNamespace(gain=1)
     for settings.gain in (2, 2, 0.5):
         weight = randn()
         assert_like_loop(fn, x, weight, op=op)
@@ -100,7 +99,7 @@ def test_a_layer_sees_and_makes_changes_on_each_call():
 
 
 def test_changes_to_containers_are_repeated():
-    @lg.compile
+    @strict
     def record(x, log):
         log["sums"].append(x.sum())
         log["count"] += 1
@@ -113,7 +112,7 @@ def test_changes_to_containers_are_repeated():
 
 
 def test_repeated_compiling_warns_once_and_names_the_cause():
-    op, x = lg.compile(lambda x, rate: x * rate), randn(2)
+    op, x = strict(lambda x, rate: x * rate), randn(2)
     with pytest.warns(UserWarning, match="compiled 8 times.*`rate`") as caught:
         for rate in range(12):
             torch.testing.assert_close(op(x, rate), x * rate)
@@ -121,7 +120,7 @@ def test_repeated_compiling_warns_once_and_names_the_cause():
 
 
 def test_a_slow_trace_on_each_call_warns_once():
-    @lg.compile
+    @strict
     def count(x, labels):
         seen = [0] * 4
         for label in labels.tolist():
@@ -138,7 +137,7 @@ def test_a_slow_trace_on_each_call_warns_once():
 def test_a_notebook_cell_that_is_run_again():
     cell = "def scale(x):\n    return torch.stack([{} * value for value in x])"
     namespace, x = {"torch": torch}, randn(5)
-    op = lg.compile(checks.run_source("def outer(x):\n    return scale(x)", namespace)["outer"])
+    op = strict(checks.run_source("def outer(x):\n    return scale(x)", namespace)["outer"])
     for factor in (2, 3):
         checks.run_source(cell.format(factor), namespace)
         torch.testing.assert_close(op(x), factor * x)
@@ -149,12 +148,12 @@ def test_pickles_and_copies():
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         torch.testing.assert_close(twin(x), x)
     assert layer.total == 0
-    op = pickle.loads(pickle.dumps(lg.compile(shifted)))
+    op = pickle.loads(pickle.dumps(strict(shifted)))
     assert_like_loop(shifted, x, [0, 5, 2, 2, 1, 3], op=op)
 
 
 def test_threads_share_one_function():
-    op, x = lg.compile(shifted), randn(8)
+    op, x = strict(shifted), randn(8)
     orders = [torch.randperm(8) for _ in range(8)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda order: op(x, order), orders))
@@ -162,7 +161,7 @@ def test_threads_share_one_function():
 
 
 def test_tensors_are_freed_without_the_collector():
-    op = lg.compile(shifted)
+    op = strict(shifted)
     op(randn(8), torch.randperm(8))
     gc.disable()
     try:

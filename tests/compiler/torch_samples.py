@@ -43,7 +43,7 @@ def supported_calls(info, dtype):
     for call in calls:
         call[1].pop("return_indices", None)
         try:
-            lg.compile(apply_to_each).plan((info.op, [call]), {})
+            lg.compile(apply_to_each, strict=True).plan((info.op, [call]), {})
         except lg.CompileError:
             continue
         yield call
@@ -53,7 +53,9 @@ def compare(info, dtype):
     calls = list(supported_calls(info, dtype))
     for start in range(0, len(calls), 8):
         chunk = calls[start : start + 8]
-        got, want = (f(info.op, chunk) for f in (lg.compile(apply_to_each), apply_to_each))
+        got, want = (
+            f(info.op, chunk) for f in (lg.compile(apply_to_each, strict=True), apply_to_each)
+        )
         tol = dict.fromkeys(("rtol", "atol"), 1e-4 if dtype is torch.float32 else 1e-6)
         torch.testing.assert_close(got, want, equal_nan=True, **tol)
         pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)

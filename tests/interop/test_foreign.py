@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loopgrad as lg
-from checks import assert_same, doubles, randn, run_python
+from checks import assert_same, doubles, randn, run_python, strict
 
 
 def product_vjp(g, x, y):
@@ -229,4 +229,4 @@ def test_a_compiled_loop_refuses_it(sine):
         return sine(x)
 
     with pytest.raises(lg.CompileError, match="outside"):
-        lg.compile(loop)(randn(2))
+        strict(loop)(randn(2))

@@ -1,5 +1,6 @@
 """Helpers that compare an op with a reference."""
 
+import functools
 import linecache
 import os
 import subprocess
@@ -14,6 +15,9 @@ import loopgrad as lg
 DEVICE = torch.device("cpu")  # set by --device
 
 MOVABLE = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.complex64]
+
+
+strict = functools.partial(lg.compile, strict=True)  # No test may pass by falling back.
 
 
 def exact(*shape, dtype):
@@ -73,7 +77,7 @@ def assert_like_loop(loop, *args, op=None, tol=None):
 
     The loop saves copies for backward, so it has a gradient even if it then writes in place.
     """
-    got = (op or lg.compile(loop))(*args)
+    got = (op or strict(loop))(*args)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
         want = loop(*args)
     leaves = [x for x in tree_leaves(args) if getattr(x, "requires_grad", False)]
