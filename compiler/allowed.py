@@ -16,6 +16,7 @@ _PURE = frozenset((
     "builtins", "math", "cmath", "itertools", "functools", "operator", "_operator", "_functools",
     "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "typing", "enum", "copy",
     "contextlib", "dataclasses", "types", "statistics", "fractions", "numpy", "scipy", "array",
+    "abc",
 ))  # fmt: skip
 _IMPURE = frozenset((
     "open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
@@ -35,6 +36,7 @@ _TORCH_NAMES = frozenset((
     "finfo", "iinfo", "get_default_dtype", "get_default_device", "is_autocast_enabled",
     "get_autocast_dtype", "is_available", "is_scripting", "is_tracing", "is_compiling", "annotate",
     "is_exporting", "is_dynamo_compiling", "is_in_onnx_export", "_assert", "_check",
+    "inference_mode", "synchronize", "empty_cache",
 ))  # fmt: skip
 _TORCH_OWNERS = ("_VariableFunctionsClass.", "TensorBase.")
 _LAYER_READS = frozenset((
@@ -50,7 +52,7 @@ _ABOUT_IDENTITY = frozenset((
     "record_stream", "dim_order", "flags", "strides", "base", "ctypes",
     "shares_memory", "may_share_memory",
 ))  # fmt: skip
-_ABOUT_VALUES = frozenset(("char", "__contains__"))
+_ABOUT_VALUES = frozenset(("char", "itemsize", "nbytes", "__contains__"))
 # These call the function that they wrap once, inside a context that is listed above.
 _WRAPPERS = ("context_decorator.", "_wrap_generator.", "autocast_decorator.", "contextmanager.")
 

@@ -7,7 +7,6 @@ branch.
 
 import math
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from loopgrad.compiler.memory import Access, Storage
 from loopgrad.compiler.proxy import Proxy, TracedFloat, TracedScalar, TracedTensor
 from loopgrad.compiler.standins import like_proxy, proxies_in
 from loopgrad.compiler.torch_calls import lift
-from loopgrad.compiler.tracer import current, user_frame
+from loopgrad.compiler.tracer import current, has_iterator_in_reach, user_frame
 from loopgrad.interop.torch_internals import without_torch_function
 
 UNSET = object()  # in place of a variable that has no value, or one that depends on the side
@@ -96,7 +95,7 @@ class Branch:
             return False
         if math.prod(part.shape) != 1:
             return False
-        if any(isinstance(x, Iterator) for x in user_frame().f_locals.values()):
+        if has_iterator_in_reach():
             return False
         return isinstance(part, Flag) or tracer.host.may_read_floats(tracer.read(part.region)[0])
 

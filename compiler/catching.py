@@ -10,7 +10,7 @@ from loopgrad.compiler.frames import Diverged, Unmasked
 from loopgrad.compiler.names import is_library
 from loopgrad.compiler.tracer import current
 
-_FORWARDING = ("hooks", "access")  # What is raised in these modules comes from Python itself.
+_FORWARDING = ("hooks", "access", "library_calls")  # What these raise comes from Python itself.
 
 
 class Attempt:

@@ -30,9 +30,8 @@ def compile(
     Use it as `@compile`, `@compile(strict=True)` or `compile(fn)`. Given a layer, it compiles
     `forward` in place and returns the layer. There are examples in `docs/compile.md`.
     """
-    for name, flag in (("through_numpy", through_numpy), ("strict", strict)):
-        if callable(flag) or isinstance(flag, str):
-            raise TypeError(f"`{name}` is {flag!r}. Pass True or False.")
+    if strict not in (True, False):
+        raise TypeError(f"`strict` is {strict!r}. Pass True or False.")
     again = functools.partial(compile, through_numpy=through_numpy, strict=strict)
     if fn is None:
         return again

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 from loopgrad.compiler import effects
-from loopgrad.compiler.errors import CompileError, Site, refusal
+from loopgrad.compiler.errors import CompileError, refusal, start_of
 from loopgrad.compiler.memory import extent
 from loopgrad.compiler.plan import Alias, Fresh, Part, Plan, Write
 from loopgrad.compiler.proxy import TracedTensor
@@ -175,7 +175,7 @@ def overlap(plan: Plan, state: State) -> CompileError | None:
             site = next((site for site, _ in reversed(plan.emitted.notes) if site), None)
             return refusal(
                 f"{a[0]} is written to, and shares memory with {b[0]}",
-                site or (Site(state.codes[0], 0) if state.codes else None),
+                site or start_of(state.fn),
                 "Pass the whole tensor once and slice it inside, or clone one of the two.",
             )
     return None

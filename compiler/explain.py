@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import torch
 
 from loopgrad.compiler.compiled import Compiled, compile
-from loopgrad.compiler.errors import Site
+from loopgrad.compiler.errors import start_of
 from loopgrad.compiler.plan import Plan
 from loopgrad.compiler.state import State
 from loopgrad.interop.specs import Spec
@@ -68,7 +68,7 @@ def _report(plan: Plan, state: State) -> str:
         (site, "the gradient is cut here; through_numpy=True would keep it") for site in plan.cuts
     ]
     for site, note in (*plan.loops, *plan.emitted.notes, *cuts):
-        site = site or Site(state.codes[0], 0)
+        site = site or start_of(state.fn)
         by_line[site.code.co_filename, site.line, site.text].append(note)
     lines = []
     for (file, line, source), notes in sorted(by_line.items()):

@@ -19,7 +19,8 @@ from loopgrad.compiler.signature import torch_settings
 from loopgrad.compiler.state import NewName, State
 from loopgrad.compiler.trial import REPORT, Trial
 from loopgrad.interop.bridge import is_transformed
-from loopgrad.interop.process import is_forked
+from loopgrad.interop.handoff import jax_device
+from loopgrad.interop.process import check_not_forked, is_forked
 from loopgrad.interop.progress import logger, working_on
 
 # What a trace may take in "auto". Once the plain function has run for ten times as long, it grows.
@@ -86,7 +87,8 @@ class Judge:
                 if cause is error:
                     raise
                 raise cause from error
-            if found is not None:
+            # A transform hides values that the same variant has on its other calls.
+            if found is not None and not (found.state.has_jax_arrays or is_transformed()):
                 planner.refuse(found.variant, str(cause))
             return Verdict(refusal=str(cause))
 
@@ -101,15 +103,12 @@ class Judge:
         has_plain_way = terms.may_fall_back and not state.has_jax_arrays and not record.is_pinned
         is_kept = self.must_watch and any(map(execute.has_our_history, state.arrays))
         terms = terms._replace(for_speed=terms.for_speed and has_plain_way and not is_kept)
-        if is_forked() and has_plain_way:
-            cause = "this process was forked after JAX had started, and XLA would hang in it"
-            raise refusal(cause, start_of(self._planner.fn), "Start it with 'spawn' instead.")
-        if (
-            terms.for_speed
-            and record.slower
-            and not (is_steady := record.reconsider(state, terms.spent))
-        ):
-            return Verdict(plan=variant.latest or variant.fixed, state=state)
+        if has_plain_way and (plan is None or is_forked()):
+            self._check_runtime(state)
+        if terms.for_speed and record.slower:
+            is_steady = record.reconsider(state, terms.spent)
+            if not is_steady:
+                return Verdict(plan=plan, state=state)
         is_new = not (variant.fixed or variant.latest)
         if terms.for_speed and is_new and self._defers(variant.hashed, terms):
             return Verdict(state=state, is_deferred=True)
@@ -132,6 +131,15 @@ class Judge:
             return Verdict(plan=plan, state=state)
         record.count_call()
         return Verdict(True, plan, state, may_fall_back=has_plain_way, is_new=is_new)
+
+    def _check_runtime(self, state: State) -> None:
+        """The bridge's own errors name their cures."""
+        try:
+            check_not_forked()
+            for device in {x.device for x in state.described} - {torch.device("meta")}:
+                jax_device(device)
+        except (RuntimeError, ValueError) as error:
+            raise refusal("XLA cannot run it", start_of(self._planner.fn), str(error)) from None
 
     def _defers(self, hashed: int, terms: Terms) -> bool:
         """A variant that never comes again, as one with a counter in it, is never compiled."""
@@ -168,7 +176,8 @@ class Judge:
         if any(w.has_gradient and not state.arrays[w.position].requires_grad for w in plan.writes):
             self.must_watch = True
             record.is_pinned |= terms.is_final
-        record.is_pinned |= plan.reads_unset
+        if plan.reads_unset:  # Its zeros are kept while it compiles, whatever the clock says.
+            record.is_timed = self.must_watch = True
         if self._needs_trial(plan, found, terms):
             start = time.perf_counter()
             self._try(call, found._replace(plan=plan), terms, seconds if is_charged else 0)

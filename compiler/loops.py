@@ -18,7 +18,7 @@ from loopgrad.compiler.outline import Outline
 from loopgrad.compiler.proxy import Proxy
 from loopgrad.compiler.series import Series, series_of
 from loopgrad.compiler.torch_calls import lift
-from loopgrad.compiler.tracer import current, user_frame
+from loopgrad.compiler.tracer import current, has_iterator_in_reach, user_frame
 from loopgrad.interop.torch_internals import without_torch_function
 
 FEWEST_LANES = 4
@@ -126,7 +126,7 @@ class Running:
                 steps = zip(before, after, outline.carried, strict=True)
                 self._carries = {name: carry(a, b, site, name) for a, b, name in steps}
 
-        if any(isinstance(x, Iterator) for x in user_frame().f_locals.values()):
+        if has_iterator_in_reach():
             raise Diverged(site, "an iterator is in reach")
         lists = self._locals(outline.lists)
         self._lists = [

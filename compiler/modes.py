@@ -30,7 +30,9 @@ def mode(name: Mode) -> contextlib.AbstractContextManager[None]:
 
 
 def current_mode() -> Mode:
-    return _chosen.get() or _checked(os.environ.get(_VARIABLE, "").strip() or "auto", _VARIABLE)
+    if chosen := _chosen.get():
+        return chosen
+    return _checked(os.environ.get(_VARIABLE, "").strip().lower() or "auto", _VARIABLE)
 
 
 @contextlib.contextmanager

@@ -53,8 +53,8 @@ class Record:
     def await_values(self, seconds: float, plain: float, plan: Plan, state: State) -> None:
         names = ", ".join(f"`{state.paths[p]}`" for p in plan.steering) or "a cache"
         self.slower = (
-            f"new values in {names} are traced again, which takes {_shown(seconds)}, and a plain step "
-            f"takes {_shown(plain)}"
+            f"new values in {names} are traced again, which takes {_shown(seconds)}, and a plain "
+            f"step takes {_shown(plain)}"
         )
         self.awaited, self._saved = dict(plan.steering), 0
 

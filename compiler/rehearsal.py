@@ -157,7 +157,7 @@ class Stage:
     def _backward(self, run: Run, doubles: "_Doubles") -> None:
         if run.seen is None or not self._with_gradients:
             return
-        leaves = {p: x for p, x in doubles.leaves.items() if x.requires_grad}
+        leaves = doubles.leaves
         values = enumerate(run.seen.values)
         live = {i: y for i, y in values if isinstance(y, Tensor) and y.requires_grad}
         cotangents = [self._cotangent(i, y) for i, y in live.items()]
@@ -204,7 +204,7 @@ class _Doubles:
         self._state, self._with_gradients, self._variation = state, with_gradients, variation
         self._writes = {write.position: write for write in plan.writes}
         self._backups = {p: self._original(p).clone() for p in self._writes}
-        self.leaves: dict[int, Tensor] = {}
+        self.leaves: dict[int, Tensor] = {}  # of those that get a gradient
         self.made: dict[int, Tensor] = {}
         self.originals: dict[int, Tensor] = {}  # by the id of the copy
         for position in plan.touched:
@@ -246,7 +246,9 @@ class _Doubles:
         is_stale = write is not None and execute.is_stale(write, self._state.arrays[position])
         wanted = about.differentiable and self._with_gradients and not is_stale
         with torch.set_grad_enabled(wanted):
-            leaf = self.leaves[position] = copy(values).requires_grad_(wanted)
+            leaf = copy(values).requires_grad_(wanted)
+            if wanted:
+                self.leaves[position] = leaf
             double = self.made[position] = (
                 copy(leaf) if write and wanted and not about.is_leaf else leaf
             )

@@ -11,6 +11,7 @@ import functools
 import io
 import operator
 import pickle
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -32,7 +33,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.containers import SEQUENCES, entries_of, items_of
-from loopgrad.compiler.errors import Site, refusal
+from loopgrad.compiler.errors import Site, refusal, start_of
 from loopgrad.compiler.names import (
     REFLECTION,
     built_in_repr,
@@ -81,6 +82,7 @@ class State:
     """The result of one walk. Walks with equal keys list their objects in the same order."""
 
     names: set[str]  # grows as code is found; a function keeps it from call to call
+    fn: Callable[..., Any]
     key: list[Any] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)  # where each part of the key was found
     arrays: list[Any] = field(default_factory=list)
@@ -117,7 +119,7 @@ def capture(fn: Callable[..., Any], arguments: dict[str, Any], names: set[str]) 
     """Walk from a function and its named arguments."""
     names.add("forward")  # Calling a layer reads it, from the instance if it was replaced there.
     while True:
-        known, state = len(names), State(names)
+        known, state = len(names), State(names, fn)
         for name, value in arguments.items():
             _part(state, name, name)
             _walk(state, value, name)
@@ -340,7 +342,8 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
     attributes = vars(layer)
     _walk(state, kind, path)
     # Torch's own layers read settings that the user's code never names.
-    given = is_library(kind.forward.__module__)
+    forward = getattr(kind, "forward", None)  # A scripted layer's class has none.
+    given = is_library(getattr(forward, "__module__", "torch"))
     settings = [n for n in attributes if n not in _MODULE_MACHINERY]
     inherited = inherited_names(kind)
     read = settings if given else _named(state, settings, inherited)
@@ -352,7 +355,7 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
         read = members if lists_all else _named(state, members, inherited)
         _walk_named(state, members, read, f"{path}.")
     _part(state, has_hooks(layer), f"{path}'s hooks")
-    _walk(state, kind.forward, f"{path}.forward")  # The user may have put it on torch's class.
+    _walk(state, forward, f"{path}.forward")  # The user may have put it on torch's class.
 
 
 def has_hooks(layer: torch.nn.Module) -> bool:
@@ -413,11 +416,14 @@ def _pickled(state: State, value: Any, path: str) -> bytes:
 
 
 def _unguardable(state: State, path: str, cause: str, cure: str) -> Exception:
-    name = path.rpartition(".")[2].partition("[")[0]
     uses = (
-        Site(c, i.offset) for c in state.codes for i in dis.get_instructions(c) if i.argval == name
+        Site(code, i.offset)
+        for name in reversed(re.findall(r"\w+", path))
+        for code in state.codes
+        for i in dis.get_instructions(code)
+        if i.argval == name
     )
-    return refusal(f"`{path}` {cause}", next(uses, None), cure)
+    return refusal(f"`{path}` {cause}", next(uses, None) or start_of(state.fn), cure)
 
 
 _WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [

@@ -1,5 +1,6 @@
 """Functions that no protocol lets a proxy intercept, and what is called in their place."""
 
+import contextlib
 import functools
 import math
 import numbers
@@ -117,6 +118,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
         type: lambda value: _real_type(value),
         torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
         np.isscalar: lambda value: _isinstance(value, (*np.ScalarType, np.generic, numbers.Number)),
+        torch.profiler.record_function: lambda *_: contextlib.nullcontext(),
         torch.from_numpy: torch_calls.from_numpy,
         torch.autograd.Variable: torch_calls.variable,
         **{getattr(math, name): functools.partial(_math, name) for name in _MATH},

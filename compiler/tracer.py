@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,6 +32,7 @@ MOST_STEPS = 3_000_000
 _SLICE = "Use a slice for an axis that the loop passes through whole, such as the channels."
 # Past this many values, running only the side that is taken is worth a trace on each call.
 _MOST_MASKED = 1 << 23
+_MOST_LOOKED_INTO = 8
 
 _active = threading.local()
 
@@ -48,6 +51,22 @@ def user_frame() -> Any:
     while frame is not None and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
+
+
+def has_iterator_in_reach() -> bool:
+    """Whether a variable of the user's is an iterator, or holds one near its top.
+
+    Lanes would take one item for all of them, and a masked branch one that Python leaves.
+    """
+    values = list(user_frame().f_locals.values())
+    for value in values[:]:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            values += value[:_MOST_LOOKED_INTO]
+        elif kind is dict or kind is SimpleNamespace or not is_library(kind.__module__):
+            members = value if kind is dict else getattr(value, "__dict__", {})
+            values += itertools.islice(members.values(), 8 * _MOST_LOOKED_INTO)
+    return any(issubclass(kind, Iterator) for kind in set(map(type, values)))
 
 
 def is_tracing() -> bool:

@@ -54,13 +54,10 @@ class Trial:
 
     def check(self) -> bool:
         """Refuse a program that differs. False if this call's data raises, and so shows nothing."""
-        plain, start = self._plain, start_of(self._fn)
-        if plain.seen is None and (plain.error is None or self._through_numpy):
-            return True
-        ours = self._compiled
+        plain, ours, start = self._plain, self._compiled, start_of(self._fn)
         if ours.was_stopped or (ours.error is not None and self._plan.is_own_check(ours.error)):
             return False
-        if plain.error is not None:
+        if plain.error is not None and not self._through_numpy:  # which takes more than Python does
             cause = f"the plain function raises {plain.error!r}, which its trace does not"
             raise refusal(cause, site_of(plain.error) or start, "Mend this line.") from plain.error
         if (error := ours.error or ours.backward_error) is not None:

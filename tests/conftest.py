@@ -28,3 +28,9 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """No program is compared with the plain function, as for a loop that is too long for that."""
+    monkeypatch.setattr("loopgrad.compiler.judge.can_rehearse", lambda state: False)

@@ -59,3 +59,9 @@ def test_numpy_arrays_count_as_jax_arrays():
 def test_mixed_frameworks_and_devices_are_named(kernels, error, message):
     with pytest.raises(error, match=message):
         lg.local_conv(torch.ones(1, 1, 1, 1), kernels())
+
+
+@pytest.mark.parametrize("block", [torch.tensor(2), np.int64(2), [torch.tensor(2), 2]])
+def test_a_size_may_come_in_a_tensor(block):
+    x = torch.randn(1, 4, 2, 3)
+    assert torch.equal(lg.depth_to_space(x, block), torch.pixel_shuffle(x, 2))

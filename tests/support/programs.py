@@ -1,25 +1,60 @@
-"""A Hypothesis generator of loop programs: nests, branches, views, overlaps and recurrences."""
+"""A Hypothesis generator of loop programs: nests, branches, views, recurrences and objects."""
 
 from hypothesis import strategies as st
 
 SIZE = 5
 
 _FRAME = """\
+class Tickets:
+    def __init__(self):
+        self.count = 0
+
+    @property
+    def next(self):
+        self.count += 1
+        return self.count
+
+    def __getitem__(self, i):
+        return (self.next + i) % 5
+
+class Pair:
+    def __init__(self, a, b):
+        self.a, self.b = a, b
+
+    def __mul__(self, other):
+        return self.a * other.b if isinstance(self.a, torch.Tensor) else self.b
+
+class Registry(dict):
+    def __getitem__(self, key):
+        return super().__getitem__(key) + 1
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+@functools.cache
+def mirror(i):
+    return 4 - i
+
+TANH = torch.nn.Tanh()
+LAYERS, REGISTRY = torch.nn.Sequential(TANH, torch.nn.Softplus(), TANH), Registry(one=0)
+
 def program(x, w, order):
     a, b = x.clone(), torch.zeros_like(x)
     s, row, view = w[0] * 1, w * 1, a[0]
     k, items = 0, [w[1] * 1]
-    kept = []
+    kept, tickets = [], Tickets()
 {}
-    return a, b, s, row, torch.stack(items + kept), k
+    return a, b, s, row, torch.stack(items + kept), k, tickets.count
 """
 
 
 class _Writer:
     """`names` are the loop variables in scope. Every index that it writes is in range."""
 
-    def __init__(self, draw, branches_on_data, uses_data):
+    def __init__(self, draw, branches_on_data, uses_data, has_objects, may_fall_back):
         self.draw, self.branches_on_data, self.uses_data = draw, branches_on_data, uses_data
+        self.has_objects, self.may_fall_back = has_objects, may_fall_back
 
     def pick(self, *options):
         return self.draw(st.sampled_from(options))
@@ -37,6 +72,7 @@ class _Writer:
         i, j = self.pick(*names or ["1"]), self.pick(*names or ["2"])
         options = [i, f"{i} - 1", "0", f"({i} + {j}) % {SIZE}", f"{i} // 2", f"-1 - {i}"]
         options += [f"k % {SIZE}", f"max({i}, {j})", f"TABLE[{i}]"]
+        options += [f"tickets[{i}]", f"mirror(int({i}))", "REGISTRY['one']"] * self.has_objects
         if self.uses_data:
             options += [f"order[{i}]", f"int(order[{j}])", f"int(x[{i}, {j}] * 3) % {SIZE}"]
         return self.pick(*options)
@@ -47,7 +83,9 @@ class _Writer:
             options += ["(<s> + <s>)", "(<s> * <s>).sin()", "(<s> - 0.5 * <s>)", "<s>.tanh()"]
             options += ["<v>.mean()", "<v>[: <i>].sum()", "<v>.max()", "max(<s>, <s>)"]
             options += ["<s>.relu()", "(<s> * (<i>)).cos()", "<s>.detach()", "(<v> @ <v>).sin()"]
-            options += ["(<s> if <c> else <s>)"]
+            options += ["(<s> if <c> else <s>)", "((<s> * 0.5).sin() ** abs(<i>))", "<s>.abs()"]
+            options += ["(Pair(<s>, 0) * Pair(0, <s>))", "(<s> / tickets.next)"] * self.has_objects
+            options += ["Reversed.apply(<s>)"] * self.may_fall_back
             options += ["<v>[order > (<i>)].sum()", "a[:, order >= 0].mean()"] * self.uses_data
         return self.fill(self.pick(*options), names, depth)
 
@@ -56,6 +94,7 @@ class _Writer:
         if depth < 3:
             options += ["(<v> + <v>)", "(<v> * <s>).sin()", "<v>.flip(0)", "<v>.softmax(0)"]
             options += ["(x @ <v>).tanh()", "<v>.roll(1)", "<v>.clamp(min=0)"]
+            options += ["LAYERS(<v>)", "torch.stack([*map(torch.sin, <v>)])"] * self.has_objects
         return self.fill(self.pick(*options), names, depth)
 
     def condition(self, names, depth):
@@ -77,6 +116,14 @@ class _Writer:
             "t = <s> * 1\nb[<i>, <i>] = t * t.cos()",
             "few = [<s>]\nif <c>:\n    few.append(<s>)\na[<i>, <i>] = sum(few) / len(few)",
             *["b[:, order >= (<i>)] = <s> * 1"] * self.uses_data,
+            # At zero these have no finite slope, and the branch leaves them out.
+            *["t = x[<i>, <i>]\nr = (t * t).sqrt()\nif t != 0:\n    b[<i>, <i>] += r"]
+            * self.branches_on_data,
+            *["t = w[<i>]\nr = (<v> / t).tanh()\nif t != 0:\n    row = r"] * self.branches_on_data,
+            *["try:\n    b[<i>, 3 * (<i>)] = <s>\nexcept IndexError:\n    k += 1"]
+            * self.has_objects,
+            *["try:\n    s = s * math.sqrt(x[<i>, <i>].item())\nexcept ValueError:\n    k += 1"]
+            * self.may_fall_back,
         ]
         kind = self.pick("simple", "simple", "simple", "loop", "if", "exit") if depth < 4 else ""
         if kind == "loop" and len(names) < 3:
@@ -110,8 +157,8 @@ def _indented(text):
 
 
 @st.composite
-def programs(draw):
-    """The source of `program(x, w, order)`, which also reads the globals `torch` and `TABLE`."""
-    writer = _Writer(draw, draw(st.booleans()), draw(st.booleans()))
+def programs(draw, may_fall_back=False):
+    """The source of `program(x, w, order)`. It needs `torch`, `functools`, `math` and `TABLE`."""
+    writer = _Writer(draw, *(draw(st.booleans()) for _ in range(3)), may_fall_back)
     loops = [writer.loop([], 0) for _ in range(writer.pick(1, 2))]
     return _FRAME.format(_indented("\n".join(loops)))

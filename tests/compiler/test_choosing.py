@@ -1,0 +1,401 @@
+"""Which way a call takes. Where the clock would decide, it is told what to read."""
+
+import copy
+import io
+import logging
+import math
+import pickle
+import sys
+import time
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import checks
+import loopgrad as lg
+from checks import assert_like_loop, assert_same, randn, strict
+from loopgrad.compiler import forecast, judge, planner, trial
+from loopgrad.interop import progress
+
+
+@pytest.fixture(autouse=True)
+def _auto(monkeypatch):
+    """In the default mode, with no fallback but those that a test expects."""
+    monkeypatch.delenv("LOOPGRAD_MODE")
+    warnings.filterwarnings("error", category=lg.CompileWarning, append=True)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The seconds that a step is found to take, each way."""
+    times = types.SimpleNamespace(plain=100.0, compiled=0.001)
+    monkeypatch.setattr(trial.Trial, "plain_seconds", lambda *_, **__: times.plain)
+    monkeypatch.setattr(trial.Trial, "compiled_seconds", lambda _: times.compiled)
+    return times
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Grows by one with each trace."""
+    made, trace = [], planner.trace
+    monkeypatch.setattr(planner, "trace", lambda *args: made.append(1) or trace(*args))
+    return made
+
+
+def is_compiled(y):
+    return "JaxFunction" in y.grad_fn.name()
+
+
+def decay(x):
+    total = x[0]
+    for t in range(1, len(x)):
+        total = 0.5 * total + x[t].sin()
+    return total
+
+
+def chatty(x, verbose=True):
+    if verbose:
+        print("step")
+    return decay(x)
+
+
+def lookup(x, order):
+    return torch.stack([x[i] * 2 for i in order])
+
+
+def chain(x):
+    y = x.clone()
+    for i in range(1, len(y)):
+        y[i] = y[i - 1] * y[i]
+    return y
+
+
+class Tiles(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.kept = torch.zeros(size, device=checks.DEVICE)
+
+    def forward(self, x):
+        for i in range(2):
+            self.kept[i] = x[i] * x[1 - i]
+        return self.kept
+
+
+def test_a_refusal_warns_once_with_its_line_and_is_remembered(capsys, traces):
+    op = lg.compile(chatty)
+    with pytest.warns(lg.CompileWarning, match=r'(?s)`chatty` runs as.*print\("step"\)') as seen:
+        results = [op(torch.ones(4)) for _ in range(50)]
+    assert (len(seen), seen[0].filename, len(traces)) == (1, __file__, 1)
+    assert capsys.readouterr().out == "step\n" * 50
+    assert results == [decay(torch.ones(4))] * 50
+    with lg.mode("compiled"):
+        assert is_compiled(op(randn(4), False))
+
+
+def test_a_fault_in_the_compiler_is_a_refusal(monkeypatch):
+    monkeypatch.setattr(planner, "make_plan", None)
+    with pytest.warns(lg.CompileWarning, match="(?s)TypeError.*bug in loopgrad"):
+        assert_like_loop(decay, randn(4), op=lg.compile(decay))
+    with pytest.raises(lg.CompileError, match="TypeError"):
+        strict(decay)(randn(4))
+
+
+@pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
+@pytest.mark.parametrize("fn", [torch.sin, np.sign, max, torch.fft.fft, torch.jit.script(chain)])
+def test_any_callable(fn):
+    x = torch.arange(4.0)
+    torch.testing.assert_close(lg.compile(fn)(x), fn(x))
+
+
+def test_an_error_comes_from_the_function_after_its_earlier_writes(clock):
+    @lg.compile
+    def roots(x, out):
+        for i in range(len(x)):
+            out[i] = math.sqrt(x[i])
+
+    out = torch.zeros(4)
+    roots(torch.ones(4), out)
+    with pytest.raises(ValueError, match="math domain") as raised:
+        roots(torch.tensor([4.0, 9, -1, 16]), out)
+    assert (out.tolist(), raised.traceback[-1].name) == ([2, 3, 1, 1], "roots")
+    with pytest.raises(IndexError):
+        roots(torch.ones(5), out)
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_the_faster_way_is_taken(clock, is_faster, traces):
+    clock.compiled = clock.plain * (0.5 if is_faster else 0.99)
+    op, x = lg.compile(decay), randn(20)
+    assert [is_compiled(op(x)) for _ in range(3)] == [is_faster] * 3
+    assert ("plain Python, because a step takes" in lg.explain(op, x).text) != is_faster
+    with lg.mode("compiled"):
+        assert is_compiled(op(x))
+    assert is_compiled(strict(decay)(x))
+    assert len(traces) == 2
+
+
+def test_by_the_real_clock_each_way_gives_the_same():
+    for size in (2, 300):
+        op = lg.compile(decay)
+        for _ in range(3):
+            assert_like_loop(decay, randn(size), op=op)
+
+
+def test_values_that_steer_must_stay_if_tracing_costs_more_than_it_saves(clock, traces):
+    clock.plain, clock.compiled = 1e-4, 1e-6
+    op, x = lg.compile(lookup), randn(50)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forecast, "BRIDGE_SECONDS", -1)
+        patch.setattr(planner.Planner, "walk_seconds", lambda *_: 0)
+        patch.setattr("loopgrad.compiler.chooser._PATIENCE", 0)
+        assert not any(is_compiled(op(x, torch.randperm(50))) for _ in range(5))
+        assert len(traces) <= 2
+        order = torch.randperm(50)
+        assert [is_compiled(op(x, order)) for _ in range(3)] == [False, True, True]
+        assert not [is_compiled(op(x, torch.randperm(50))) for _ in range(8)][-1]
+
+
+def test_a_number_that_keeps_changing_stops_being_compiled(clock, traces):
+    settings = types.SimpleNamespace(step=0)
+    op = lg.compile(lambda x: decay(x) * settings.step)
+    for settings.step in range(30):
+        torch.testing.assert_close(op(x := randn(8)), decay(x) * settings.step)
+    assert len(traces) == 2
+
+
+def test_a_further_shape_is_compiled_once_it_has_paid(clock):
+    op = lg.compile(decay)
+    assert [is_compiled(op(randn(n))) for n in (20, 21, 22)] == [True, True, False]
+    assert any(is_compiled(op(randn(22))) for _ in range(100_000))
+
+
+def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch):
+    monkeypatch.setattr(forecast, "compile_seconds", lambda plan: 1e9)
+    op = lg.compile(decay)
+    assert not is_compiled(op(x := randn(20)))
+    assert "XLA would take" in lg.explain(op, x).text
+
+
+def test_deterministic_algorithms_choose_by_rule(clock):
+    clock.compiled = 1e9
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert [is_compiled(lg.compile(decay)(randn(n))) for n in (4, 900)] == [False, True]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("limit", "unit"), [("SECONDS", "seconds"), ("MEMORY", "GB")])
+def test_a_trace_is_stopped_at_its_budget(limit, unit, monkeypatch, traces):
+    monkeypatch.setattr(judge, limit, 1e-9 if limit == "SECONDS" else 100)
+    op = lg.compile(decay)
+    with pytest.warns(lg.CompileWarning, match=f"(?s)tracing it takes more than.*{unit}.*mode"):
+        assert_like_loop(decay, randn(40), op=op)
+    with lg.mode("compiled"):
+        assert is_compiled(op(randn(40)))
+
+
+@pytest.mark.parametrize("memory", [judge.MEMORY, 100])
+def test_a_recurrence_that_eager_backward_rejects_stays_compiled(clock, memory, monkeypatch):
+    monkeypatch.setattr(judge, "MEMORY", memory)
+    clock.compiled, op = 1e9, lg.compile(chain)
+    for size in (4, 5, 6, 7, 7):
+        assert_same(op, lambda x: x.cumprod(0), randn(size))
+
+
+@pytest.mark.parametrize(("memory", "size"), [(judge.MEMORY, 2), (judge.MEMORY, 3), (1, 2)])
+@pytest.mark.filterwarnings("ignore:(?s).*tracing it takes")
+def test_a_kept_buffer_trains_though_plain_is_faster(clock, memory, size, monkeypatch):
+    monkeypatch.setattr(judge, "MEMORY", memory)
+    clock.compiled, layer = 1e9, lg.compile(Tiles(size))
+    for _ in range(6):
+        layer(x := randn(2)).sum().backward()
+        torch.testing.assert_close(x.grad, 2 * x.detach().flip(0))
+
+
+def test_a_buffer_that_fills_over_several_calls_keeps_each_ones_gradient(clock):
+    @lg.compile
+    def store(bank, slot, x):
+        bank[slot] = x * 2
+
+    clock.compiled, x = 1e9, randn(3)
+    for _ in range(2):
+        bank = torch.zeros_like(x)
+        for slot in torch.randperm(3):
+            store(bank, slot, x[slot])
+        assert torch.autograd.grad(bank.sum(), x)[0].tolist() == [2, 2, 2]
+
+
+def test_a_device_that_jax_lacks_runs_plain(monkeypatch):
+    def lacking(device):
+        raise RuntimeError("Install the JAX build")
+
+    monkeypatch.setattr(judge, "jax_device", lacking)
+    with pytest.warns(lg.CompileWarning, match="(?s)XLA cannot run it.*Install the JAX build"):
+        assert_like_loop(decay, randn(4), op=lg.compile(decay))
+
+
+def test_a_new_buffer_for_each_call_may_go_plain(clock):
+    def fill(x, out):
+        out[:] = x.sin()
+        return out * 2
+
+    clock.compiled, op = 1e9, lg.compile(fill)
+    assert not any(is_compiled(op(x := randn(3), torch.zeros_like(x))) for _ in range(3))
+
+
+def test_through_numpy_never_falls_back(clock, capsys):
+    clock.compiled = 1e9
+    assert is_compiled(lg.compile(decay, through_numpy=True)(randn(2)))
+    op = lg.compile(chatty, through_numpy=True)
+    with pytest.raises(lg.CompileError, match="print"):
+        op(randn(2))
+    with lg.mode("plain"), pytest.warns(lg.CompileWarning, match="gradient is cut"):
+        op(randn(2))
+    assert capsys.readouterr().out == "step\n"
+
+
+def test_jax_arrays_fall_back_only_in_jaxs_own_terms():
+    def smear(x):
+        for i in range(1, 8):
+            x = x.at[i].add(jnp.tanh(x[i - 1]))
+        return x.sum()
+
+    x = jnp.linspace(0, 1, 8)
+    with pytest.warns(lg.CompileWarning):
+        gradient = jax.jit(jax.grad(lg.compile(smear)))(x)
+    np.testing.assert_allclose(gradient, jax.grad(smear)(x), rtol=1e-5)
+    with pytest.raises(lg.CompileError, match="print"):
+        lg.compile(chatty)(x)
+
+
+def test_a_refusal_under_a_transform_does_not_hold_outside_it():
+    op, x, order = lg.compile(lookup), jnp.arange(4.0), jnp.array([3, 1, 1])
+    with pytest.raises(lg.CompileError, match="`order`"):
+        jax.jit(op)(x, order)
+    assert op(x, order).tolist() == [6, 2, 2]
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+@pytest.mark.parametrize("mode", ["auto", "compiled", "plain"])
+def test_a_checkpoint_finds_the_same_way_in_backward(clock, mode, is_faster):
+    clock.compiled, op = clock.plain * (0.5 if is_faster else 2), lg.compile(lookup)
+    orders = [torch.randperm(9)[:n] for n in (9, 9, 9, 8, 7, 6)]
+
+    def model(x):
+        with lg.mode(mode):
+            return sum(checkpoint(op, x, order, use_reentrant=False).sum() for order in orders)
+
+    for _ in range(2):
+        assert_same(model, lambda x: sum(lookup(x, order).sum() for order in orders), randn(9))
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(context):
+    with context():
+        x = torch.randn(300)
+        torch.testing.assert_close(lg.compile(decay)(x), decay(x))
+
+
+def test_modes_nest_and_override_the_environment(monkeypatch, capsys):
+    op = strict(chatty)
+    monkeypatch.setenv("LOOPGRAD_MODE", "plain")
+    op(randn(2))
+    with lg.mode("auto"):
+        with lg.mode("plain"):
+            op(randn(2))
+        with pytest.raises(lg.CompileError):
+            op(randn(2))
+    assert capsys.readouterr().out == "step\n" * 2
+
+
+def test_bad_settings_are_named(monkeypatch):
+    with pytest.raises(ValueError, match=r"`name` is 'eager'\. Choose from 'auto'"):
+        lg.mode("eager")
+    with pytest.raises(TypeError, match="`strict` is 'no'"):
+        lg.compile(decay, strict="no")
+    monkeypatch.setenv("LOOPGRAD_MODE", "fast")
+    with pytest.raises(ValueError, match="LOOPGRAD_MODE is 'fast'"):
+        lg.compile(decay)(randn(2))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compile_says_what_it_is_doing(is_terminal, monkeypatch, caplog):
+    screen, trace = io.StringIO(), planner.trace
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(planner, "trace", lambda *args: time.sleep(1) or trace(*args))
+    with caplog.at_level(logging.INFO, "loopgrad"):
+        strict(decay)(randn(4))
+    assert "compiling `decay`: tracing" in caplog.text
+    assert ("compiling `decay`: tracing" in screen.getvalue()) == is_terminal
+
+
+class Smoother(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.gain = nn.Linear(3, 3), 1
+
+    def forward(self, xs):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(self.mix(h) + x * self.gain)
+        return h
+
+
+def test_a_layer_is_compiled_in_place_and_keeps_its_keys_copies_and_pickles():
+    plain, xs = Smoother(), torch.randn(20, 3)
+    layer = copy.deepcopy(plain)
+    assert strict(lg.compile(layer)) is layer
+    assert (layer.state_dict().keys(), repr(layer)) == (plain.state_dict().keys(), repr(plain))
+    plain.gain = 2
+    for twin in (copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        twin.gain = 2
+        assert isinstance(twin, Smoother)
+        assert twin.forward.strict
+        assert is_compiled(twin(xs))
+        torch.testing.assert_close(twin(xs), plain(xs))
+    assert layer.gain == 1
+    assert not is_compiled(plain(xs))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Linear(3, 3), nn.Tanh()),
+        lambda: nn.GRU(3, 3),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
+        lambda: torch.jit.script(nn.Linear(3, 3)),
+        lambda: torch.fx.symbolic_trace(nn.Linear(3, 3)),
+        lambda: nn.LazyLinear(3),
+    ],
+)
+def test_any_layer(make):
+    layer, x = make(), torch.randn(4, 3)
+    torch.manual_seed(1)
+    want = copy.deepcopy(layer)(x)
+    torch.manual_seed(1)
+    with lg.mode("compiled"):
+        torch.testing.assert_close(lg.compile(layer)(x), want)
+        torch.testing.assert_close(copy.deepcopy(layer)(x), want)
+
+
+def test_a_layers_own_hooks_still_run():
+    layer, seen = strict(Smoother()), []
+    layer.register_forward_hook(lambda *_: seen.append(1))
+    assert all(is_compiled(layer(torch.randn(20, 3))) for _ in range(2))
+    assert seen == [1, 1]
+
+
+def test_a_strict_function_pickles_as_one():
+    with warnings.catch_warnings(action="ignore"), pytest.raises(lg.CompileError):
+        pickle.loads(pickle.dumps(strict(chatty)))(randn(2))
