@@ -22,12 +22,13 @@ _HEAD = """\
 [`lg.compile`](compile.md) traces these with their gradients, along with Python's operators,
 indexing, `abs`, `sum`, `max`, `min`, `float` and `int`. Elementwise arithmetic also has its
 in-place forms, such as `add_`. A layer works if its `forward` calls only these, as `nn.Linear`,
-`nn.Conv2d` and `nn.LSTMCell` do. An option that is not supported raises `CompileError`, as do
-`out=`, dropout while training, and random numbers.
+`nn.Conv2d` and `nn.LSTMCell` do. With an option that is not supported, the function
+[runs as plain Python](compile.md#compiled-or-plain), as it does with `out=` or random numbers.
 
 Any other torch or NumPy function runs on the host while the loop is traced, provided that no
-gradient passes through it. So `torch.arange`, `nonzero`, `unique` and `np.searchsorted` work, but
-new values in their arguments are [traced again](compile.md#control-from-data).
+gradient passes through it and it changes nothing in place.
+So `torch.arange`, `nonzero`, `unique` and `np.searchsorted` work, but new values in their
+arguments are [traced again](compile.md#control-from-data).
 """
 
 
