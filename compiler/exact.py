@@ -83,6 +83,7 @@ def sign(x: Array) -> Array:
 
 
 absolute = _with_slopes(jnp.abs, lambda y, x: sign(x))
+arccosh = _with_slopes(jnp.arccosh, lambda y, x: lax.rsqrt(x * x - 1))
 hypot = _with_slopes(jnp.hypot, lambda y, a, b: a / y, lambda y, a, b: b / y)
 lgamma = _with_slopes(lax.lgamma, lambda y, x: jnp.where(x == 0, -jnp.inf, lax.digamma(x)))
 logaddexp = _with_slopes(
@@ -106,7 +107,9 @@ def _sinc_slope(y: Array, x: Array) -> Array:
     return jnp.where(is_tiny, series, (jnp.cos(math.pi * x) - y) / jnp.where(is_tiny, 1, x))
 
 
-sinc = _with_slopes(jnp.sinc, _sinc_slope)
+sinc = _with_slopes(
+    lambda x: jnp.where(x == 0, 1, jnp.sin(math.pi * x) / (math.pi * x)), _sinc_slope
+)
 
 
 def _picking(fn: Function, share: Function) -> Function:

@@ -112,7 +112,7 @@ IN_JAX: dict[str, Callable[..., Array]] = {
     **{name: getattr(lax, name) for name in ("rsqrt", "erf", "erfc")},
     **{name: getattr(jax.nn, name) for name in ("sigmoid", "softmax", "log_softmax")},
     **{name: getattr(exact, name) for name in ("maximum", "minimum", "hypot", "arctan2", "sinc")},
-    **{name: getattr(exact, name) for name in ("lgamma", "logaddexp", "logsumexp")},
+    **{name: getattr(exact, name) for name in ("arccosh", "lgamma", "logaddexp", "logsumexp")},
     **{name: exact.rounded(getattr(jnp, name)) for name in ("add", "multiply", "square")},
     "true_divide": exact.divide,
     "pow": exact.power,
