@@ -88,7 +88,7 @@ def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target:
         for stage in reversed(program.stages)
         if not reader.needed.isdisjoint(stage.nodes)  # A kernel leaves its products unread.
     ]
-    extras = lowering.constants
+    extras, nodes = lowering.constants, lowering.nodes
     if reader.tables:
         # Torch's memory is aligned as JAX wants it, and NumPy's is not.
         extras[TABLES] = torch.empty(sum(map(len, reader.tables)), dtype=torch.int32, device="cpu")
@@ -101,8 +101,8 @@ def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target:
         trimmed=trimmed,
         notes=lowering.notes[::-1],
         has_64_bits=any(dtype.itemsize == 8 for dtype in reader.dtypes),
-        nodes=len(reader.needed),
-        values=sum(node.size for node in reader.needed),
+        nodes=len(nodes),
+        values=sum(node.size for node in nodes),
         entries=reader.entries,
     )
 
@@ -110,11 +110,13 @@ def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target:
 class _Lowering:
     def __init__(self, reader: Reader, spared: set[Op]) -> None:
         self.reader, self._spared = reader, spared
+        self.nodes: list[Node] = []  # that have been lowered
         self.constants: dict[Any, torch.Tensor] = {}
         self.notes: list[tuple[Site | None, str]] = []
 
     def lower(self, stage: Stage) -> Step:
         node = stage.nodes[0]
+        self.nodes += stage.nodes
         self.reader.dtypes.add(node.op.dtype)
         if stage.is_recurrence:
             how = (
