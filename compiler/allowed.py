@@ -53,6 +53,7 @@ _ABOUT_IDENTITY = frozenset((
     "shares_memory", "may_share_memory",
 ))  # fmt: skip
 _ABOUT_VALUES = frozenset(("char", "itemsize", "nbytes", "__contains__"))
+_IN_PYTHON = (FunctionType, staticmethod, classmethod)  # overrides that `super()` has gone past
 # These call the function that they wrap once, inside a context that is listed above.
 _WRAPPERS = ("context_decorator.", "_wrap_generator.", "autocast_decorator.", "contextmanager.")
 
@@ -65,7 +66,9 @@ def module_of(fn: Any, owner: Any) -> str:
         home = getattr(fn, "__objclass__", fn)
         return getattr(home, "__module__", None) or type(fn).__module__
     kind = owner if isinstance(owner, type) else type(owner)
-    return next(base.__module__ for base in kind.__mro__ if is_library(base.__module__))
+    members = ((base, vars(base).get(getattr(fn, "__name__", ""))) for base in kind.__mro__)
+    in_c = (base for base, member in members if member and not isinstance(member, _IN_PYTHON))
+    return next(in_c, kind).__module__
 
 
 def may_call(fn: Any, owner: Any, module: str) -> bool:

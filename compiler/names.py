@@ -5,7 +5,15 @@ import functools
 import inspect
 import re
 import sys
-from types import CodeType, MemberDescriptorType, ModuleType, SimpleNamespace, WrapperDescriptorType
+from types import (
+    CodeType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
@@ -18,6 +26,7 @@ REFLECTION = frozenset((
     "getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter",
     "methodcaller", "asdict", "astuple",
 ))  # fmt: skip
+_ON_ANY_CLASS = ("__dict__", "__weakref__")
 
 
 @functools.cache
@@ -61,6 +70,15 @@ def built_in_repr(kind: type) -> Any:
     bases = (base for base in kind.__mro__ if base not in (object, SimpleNamespace))
     shows = (vars(base).get("__repr__") for base in bases)
     return next((show for show in shows if isinstance(show, WrapperDescriptorType)), None)
+
+
+@functools.lru_cache(1024)
+def is_extension(kind: type) -> bool:
+    """Whether a class that is no library's is written in C, so that `vars` misses its state."""
+    bases = [base for base in kind.__mro__ if not is_library(base.__module__)]
+    members = (m for base in bases for n, m in vars(base).items() if n not in _ON_ANY_CLASS)
+    in_c = GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
+    return any(isinstance(member, in_c) and member.__objclass__ in bases for member in members)
 
 
 def slots_of(kind: type) -> tuple[str, ...]:

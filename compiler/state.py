@@ -38,6 +38,7 @@ from loopgrad.compiler.names import (
     REFLECTION,
     built_in_repr,
     inherited_names,
+    is_extension,
     is_library,
     names_in,
     slots_of,
@@ -370,6 +371,8 @@ def _walk_object(state: State, value: Any, path: str) -> None:
             _walk_added(state, value, path)
     elif isinstance(value, Iterator):
         raise _unguardable(state, path, "is an iterator, which a call uses up", "Pass a list.")
+    elif is_extension(kind) and not callable(value):
+        _part(state, _pickled(state, value, path), path)
     elif kind is SimpleNamespace or not is_library(kind.__module__):
         if show := built_in_repr(kind):
             _part(state, show(value), path)

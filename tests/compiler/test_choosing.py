@@ -177,10 +177,12 @@ def test_a_further_shape_is_compiled_once_it_has_paid(clock):
 
 
 def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch):
-    monkeypatch.setattr(forecast, "compile_seconds", lambda plan: 1e9)
+    monkeypatch.setattr(forecast, "is_doubtful", lambda *_: True)
+    monkeypatch.setattr(forecast, "compile_seconds", lambda plan: 0.01)
     op = lg.compile(decay)
     assert not is_compiled(op(x := randn(20)))
     assert "XLA would take" in lg.explain(op, x).text
+    assert any(is_compiled(op(x)) for _ in range(100_000))
 
 
 def test_deterministic_algorithms_choose_by_rule(clock):

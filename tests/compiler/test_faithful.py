@@ -25,6 +25,7 @@ import pytest
 import scipy.sparse
 import torch
 import torch.nn.functional as F
+import zstandard
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -797,6 +798,12 @@ def iterator_that_is_held_in_a_list():
         return out
 
     return fn
+
+
+@falls_back
+def object_of_an_extension_module():
+    stream = zstandard.ZstdDecompressor().stream_reader(zstandard.compress(b"abcdefgh"))
+    return lambda x: x * stream.tell(), lambda call: stream.read(1)
 
 
 @falls_back
