@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from loopgrad.compiler.tables import factor
-from loopgrad.ops import multilinear
-from loopgrad.ops.gather import Gather
-from loopgrad.ops.pairs import PairedDots
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.gather import Gather
+from loopgrad.ops.pieces.pairs import PairedDots
 
 # With less than this, the gathered rows fit in the cache anyway, or are too short to pay.
 _FEWEST_PRODUCTS, _SHORTEST_ROW, _FEWEST_USES = 1 << 16, 8, 4

@@ -22,7 +22,7 @@ from loopgrad.compiler.rules import identity
 from loopgrad.compiler.schedule import Node, Program, Sizes, Stage
 from loopgrad.compiler.steps import TABLES, Argument, Call, Compute, Fixed, Routine, Segments, Step
 from loopgrad.compiler.windows import find_window
-from loopgrad.ops.gather import Gather
+from loopgrad.ops.pieces.gather import Gather
 
 _MOST_ROUTINES = 16
 

@@ -16,7 +16,7 @@ from loopgrad.compiler.rules import identity
 from loopgrad.compiler.schedule import Node
 from loopgrad.compiler.steps import Compute, Step, Values, in_jax
 from loopgrad.compiler.tables import EMPTY, Read, plan_read
-from loopgrad.ops.gather import take
+from loopgrad.ops.pieces.gather import take
 
 
 @dataclass(frozen=True)

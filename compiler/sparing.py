@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from loopgrad.ops import multilinear
+from loopgrad.ops.pieces import multilinear
 
 Function = Callable[..., Array]
 

@@ -19,9 +19,9 @@ from loopgrad.compiler.exact import convert
 from loopgrad.compiler.log import Kind, Rule
 from loopgrad.compiler.rules import IN_JAX
 from loopgrad.interop.specs import JAX_DTYPES
-from loopgrad.ops import multilinear
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.gather import Gather, take
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.gather import Gather, take
 
 # Each node's values, flat, by its first place; and the call's arrays, by `argument`.
 Values = dict[Any, Array]

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.gather import Gather, RowGather
-from loopgrad.ops.permute import permute
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.gather import Gather, RowGather
+from loopgrad.ops.pieces.permute import permute
 
 EMPTY = -1  # a table entry that stands for zero
 

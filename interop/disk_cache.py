@@ -16,7 +16,7 @@ import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.stages import Compiled, Lowered
 
-from loopgrad.ops.jax_internals import (
+from loopgrad.ops.pieces.jax_internals import (
     cache_dir,
     cache_enabled,
     cache_max_size,

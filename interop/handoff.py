@@ -16,7 +16,7 @@ from loopgrad.interop.progress import working_on
 from loopgrad.interop.specs import dense_strides
 from loopgrad.interop.steps import Flat, Specs
 from loopgrad.interop.torch_internals import capsule_to_tensor
-from loopgrad.ops.jax_internals import array_to_capsule, capsule_to_array
+from loopgrad.ops.pieces.jax_internals import array_to_capsule, capsule_to_array
 
 Runner = Callable[[Iterable[Tensor]], tuple[Tensor, ...]]
 

@@ -2,7 +2,7 @@
 
 import os
 
-from loopgrad.ops.jax_internals import runtime_has_started
+from loopgrad.ops.pieces.jax_internals import runtime_has_started
 
 _forked_from_runtime = False
 

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from loopgrad.dispatch import is_tensor
+from loopgrad.ops.pieces.table_input import checked_indices, numeric_array
 from loopgrad.ops.remap import FixedIndex
-from loopgrad.ops.table_input import checked_indices, numeric_array
 
 # After this many tables of one shape, the index is taken to change from call to call.
 _MOST_PER_SHAPE = 8

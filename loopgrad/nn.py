@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from loopgrad import functional
-from loopgrad.ops.checks import check_divides, per_axis, whole_number
+from loopgrad.ops.pieces.checks import check_divides, per_axis, whole_number
+from loopgrad.ops.pieces.window import Window
 from loopgrad.ops.taps import TapTable, check_taps
 from loopgrad.ops.tiling import Order, check_order
-from loopgrad.ops.window import Window
 
 __all__ = ["DeformConv2d", "DepthToSpace", "LocallyConnected2d", "SpaceToDepth", "TableConv2d"]
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.dtypes import widen
+from loopgrad.ops.pieces.dtypes import widen
 
 GROUP = 512
 

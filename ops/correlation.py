@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import jax
 from jax import Array
 
-from loopgrad.ops.by_images import bilinear_by_images
-from loopgrad.ops.checks import check_entries, check_shape, check_spatial, per_axis
-from loopgrad.ops.dtypes import promote, widen
-from loopgrad.ops.shifts import match_windows
-from loopgrad.ops.window import Window
+from loopgrad.ops.pieces.by_images import bilinear_by_images
+from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial, per_axis
+from loopgrad.ops.pieces.dtypes import promote, widen
+from loopgrad.ops.pieces.shifts import match_windows
+from loopgrad.ops.pieces.window import Window
 
 
 def correlation(

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.checks import check_divides, check_rank, check_shape, like_torch
-from loopgrad.ops.dtypes import add_bias, promote, widen
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.images import reshape_images
-from loopgrad.ops.interpolation import LINEAR, interpolate, with_zeros_around
-from loopgrad.ops.permute import transposed
-from loopgrad.ops.window import Window
+from loopgrad.ops.pieces.checks import check_divides, check_rank, check_shape, like_torch
+from loopgrad.ops.pieces.dtypes import add_bias, promote, widen
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.interpolation import LINEAR, interpolate, with_zeros_around
+from loopgrad.ops.pieces.permute import transposed
+from loopgrad.ops.pieces.window import Window
 
 
 @like_torch

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from numpy.polynomial import Chebyshev, Polynomial
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.blocking import CHAIN, map_in_steps, sum_in_steps, sum_unrolled
-from loopgrad.ops.checks import check_rank
-from loopgrad.ops.dtypes import promote, widen
-from loopgrad.ops.fusion import fence
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import CHAIN, map_in_steps, sum_in_steps, sum_unrolled
+from loopgrad.ops.pieces.checks import check_rank
+from loopgrad.ops.pieces.dtypes import promote, widen
+from loopgrad.ops.pieces.fusion import fence
 
 # How many (sample, point) pairs one step holds: a CPU's cache, or enough to fill a GPU.
 _PAIRS_ON_CPU = 1 << 22

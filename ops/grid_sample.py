@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.borders import with_borders
-from loopgrad.ops.by_images import by_images
-from loopgrad.ops.checks import check_choice, check_shape, check_spatial, like_torch
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.images import flat_planes, reshape_images
-from loopgrad.ops.interpolation import CUBIC, LINEAR, NEAREST, interpolate, with_zeros_around
-from loopgrad.ops.permute import transposed
+from loopgrad.ops.pieces.borders import with_borders
+from loopgrad.ops.pieces.by_images import by_images
+from loopgrad.ops.pieces.checks import check_choice, check_shape, check_spatial, like_torch
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.images import flat_planes, reshape_images
+from loopgrad.ops.pieces.interpolation import CUBIC, LINEAR, NEAREST, interpolate, with_zeros_around
+from loopgrad.ops.pieces.permute import transposed
 
 _MODES = {"bilinear": LINEAR, "nearest": NEAREST, "bicubic": CUBIC}
 

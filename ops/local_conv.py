@@ -8,13 +8,19 @@ from dataclasses import dataclass
 import jax
 from jax import Array
 
-from loopgrad.ops.by_images import bilinear_by_images
-from loopgrad.ops.checks import check_divides, check_shape, check_spatial, per_axis, whole_number
-from loopgrad.ops.dtypes import promote
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.images import reshape_images
-from loopgrad.ops.shifts import filter_windows
-from loopgrad.ops.window import Window
+from loopgrad.ops.pieces.by_images import bilinear_by_images
+from loopgrad.ops.pieces.checks import (
+    check_divides,
+    check_shape,
+    check_spatial,
+    per_axis,
+    whole_number,
+)
+from loopgrad.ops.pieces.dtypes import promote
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.shifts import filter_windows
+from loopgrad.ops.pieces.window import Window
 
 
 def local_conv(

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.checks import check_entries, check_shape, check_spatial
-from loopgrad.ops.dtypes import add_bias, contract, promote
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.gather import Gather
-from loopgrad.ops.window import Window
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial
+from loopgrad.ops.pieces.dtypes import add_bias, contract, promote
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import Gather
+from loopgrad.ops.pieces.window import Window
 
 # Enough elements for a batch of small matmuls to keep the cores busy.
 _COLUMNS_PER_BAND = 1 << 21

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.checks import check_entries, check_spatial, per_axis
-from loopgrad.ops.dtypes import promote, widen
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.gather import take
-from loopgrad.ops.images import reshape_images
-from loopgrad.ops.separable import Axis, Separable
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.checks import check_entries, check_spatial, per_axis
+from loopgrad.ops.pieces.dtypes import promote, widen
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import take
+from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.separable import Axis, Separable
 
 Cuts = tuple[tuple[int, int, int], ...]  # for each axis: its length, a tile's, and the overlap
 

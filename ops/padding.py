@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.borders import with_borders
-from loopgrad.ops.checks import check_entries, is_sequence, like_torch, whole_number
+from loopgrad.ops.pieces.borders import with_borders
+from loopgrad.ops.pieces.checks import check_entries, is_sequence, like_torch, whole_number
 
 Widths = tuple[tuple[int, int], ...]  # before and after, for the last axes in their order
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.blocking import map_in_steps, sum_in_steps
-from loopgrad.ops.checks import check_entries, check_shape, check_spatial
-from loopgrad.ops.dtypes import promote, widen
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.gather import Gather, take
-from loopgrad.ops.images import flat_planes, reshape_images
-from loopgrad.ops.permute import transposed
-from loopgrad.ops.sampler import Sampler
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import map_in_steps, sum_in_steps
+from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial
+from loopgrad.ops.pieces.dtypes import promote, widen
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import Gather, take
+from loopgrad.ops.pieces.images import flat_planes, reshape_images
+from loopgrad.ops.pieces.permute import transposed
+from loopgrad.ops.pieces.sampler import Sampler
 
 # Interleaving more planes than this evicts their cache lines before they are used up.
 _PLANES_PER_STEP = 32

@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from loopgrad.ops import tiling
-from loopgrad.ops.checks import (
+from loopgrad.ops.pieces.checks import (
     check_divides,
     check_spatial,
     is_sequence,
@@ -17,7 +17,7 @@ from loopgrad.ops.checks import (
     per_axis,
     whole_number,
 )
-from loopgrad.ops.images import reshape_images
+from loopgrad.ops.pieces.images import reshape_images
 
 
 @like_torch

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import jax
 from jax import Array
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.blocking import entries_per_step, per_image, sum_in_steps
-from loopgrad.ops.checks import check_rank
-from loopgrad.ops.dtypes import add_bias, contract, promote
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.images import flat_planes, reshape, reshape_images
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import entries_per_step, per_image, sum_in_steps
+from loopgrad.ops.pieces.checks import check_rank
+from loopgrad.ops.pieces.dtypes import add_bias, contract, promote
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.images import flat_planes, reshape, reshape_images
 from loopgrad.ops.taps import Reader, TapTable, check_image
 
 

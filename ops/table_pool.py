@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.gather import take
-from loopgrad.ops.images import flat_planes, reshape_images
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import take
+from loopgrad.ops.pieces.images import flat_planes, reshape_images
 from loopgrad.ops.taps import TapTable, check_image
 
 

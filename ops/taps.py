@@ -9,11 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.blend import Blend
-from loopgrad.ops.checks import check_choice, check_entries, check_rank, per_axis, whole_number
-from loopgrad.ops.gather import Gather
+from loopgrad.ops.pieces.blend import Blend
+from loopgrad.ops.pieces.checks import (
+    check_choice,
+    check_entries,
+    check_rank,
+    per_axis,
+    whole_number,
+)
+from loopgrad.ops.pieces.gather import Gather
+from loopgrad.ops.pieces.table_input import (
+    checked_indices,
+    constant_weights,
+    numeric_array,
+    ring_array,
+)
 from loopgrad.ops.sphere import bilinear_taps, nearest_taps
-from loopgrad.ops.table_input import checked_indices, constant_weights, numeric_array, ring_array
 
 # The patch row and column of a ring table's eight taps: from below the centre, anticlockwise.
 _RING_ROWS = (2, 2, 1, 0, 0, 0, 1, 2)

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.checks import check_divides, check_spatial, per_axis
-from loopgrad.ops.images import reshape_images
-from loopgrad.ops.permute import permute
+from loopgrad.ops.pieces.checks import check_divides, check_spatial, per_axis
+from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.permute import permute
 
 Order = Literal["CRD", "DCR"]
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax import Array
 
-from loopgrad.ops.checks import is_sequence, like_torch, per_axis
-from loopgrad.ops.images import reshape_images
-from loopgrad.ops.separable import Axis, Separable
-from loopgrad.ops.window import Window
+from loopgrad.ops.pieces.checks import is_sequence, like_torch, per_axis
+from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.separable import Axis, Separable
+from loopgrad.ops.pieces.window import Window
 
 
 @like_torch

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import loopgrad as lg
 from checks import assert_like_loop, randn
 from loopgrad.compiler.tables import EMPTY, plan_read
-from loopgrad.ops import multilinear, pairs
-from loopgrad.ops.gather import Gather
+from loopgrad.ops.pieces import multilinear, pairs
+from loopgrad.ops.pieces.gather import Gather
 
 
 @st.composite

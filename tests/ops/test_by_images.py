@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from loopgrad.ops.by_images import by_images
+from loopgrad.ops.pieces.by_images import by_images
 
 
 def waves(x, phases):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import loopgrad as lg
 import loops
 from checks import assert_same, doubles, randn
-from loopgrad.ops import blocking, by_images
+from loopgrad.ops.pieces import blocking, by_images
 from strategies import for_axes, windows
 
 small, odd = st.integers(1, 4), st.sampled_from([1, 3, 5])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import loopgrad as lg
-from loopgrad.ops.by_images import bilinear_by_images
+from loopgrad.ops.pieces.by_images import bilinear_by_images
 
 TAPS = lg.TapTable.sphere(4, 6)
 

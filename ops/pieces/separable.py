@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.gather import Gather, or_zero, take
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import Gather, or_zero, take
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.blocking import sum_unrolled
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.gather import Gather, take
+from loopgrad.ops.pieces.blocking import sum_unrolled
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.gather import Gather, take
 
 
 class Blend:

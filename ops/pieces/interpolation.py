@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.checks import check_entries
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.sampler import Sampler
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.checks import check_entries
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.sampler import Sampler
 
 
 @dataclass(frozen=True)

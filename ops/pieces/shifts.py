@@ -14,13 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.blocking import CHAIN, is_one_step, sum_reduced, sum_side_by_side, sum_unrolled
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.images import reshape
-from loopgrad.ops.separable import Axis, Separable
-from loopgrad.ops.window import Ints, Window
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import (
+    CHAIN,
+    is_one_step,
+    sum_reduced,
+    sum_side_by_side,
+    sum_unrolled,
+)
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.images import reshape
+from loopgrad.ops.pieces.separable import Axis, Separable
+from loopgrad.ops.pieces.window import Ints, Window
 
 # Up to this many taps are added in one pass; more would be slow to compile.
 _MOST_UNROLLED = 81

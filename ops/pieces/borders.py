@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.gather import Gather
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import Gather
 
 
 def with_borders(x: Array, tables: Sequence[np.ndarray]) -> Array:

@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from loopgrad.ops import multilinear
+from loopgrad.ops.pieces import multilinear
 
 
 def fence(x: Array) -> Array:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.blocking import entries_per_step, map_in_steps
-from loopgrad.ops.fusion import fence
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import entries_per_step, map_in_steps
+from loopgrad.ops.pieces.fusion import fence
 
 Function = Callable[[Array, Array], Array]
 Shape = tuple[int, ...]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops import multilinear
-from loopgrad.ops.fusion import fence
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.fusion import fence
 
 # Two slabs of up to this many bytes stay in a core's cache.
 _MOST_READ_AHEAD = 1 << 18

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from loopgrad.ops.fusion import fence
+from loopgrad.ops.pieces.fusion import fence
 
 # Below this many elements of working memory, a loop step costs more than its work.
 _SMALLEST_STEP = 1 << 19

@@ -9,10 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.blocking import entries_per_step, map_in_steps, sum_unrolled, update_in_steps
-from loopgrad.ops.checks import check_entries
-from loopgrad.ops.fusion import fence
-from loopgrad.ops.gather import take
+from loopgrad.ops.pieces.blocking import (
+    entries_per_step,
+    map_in_steps,
+    sum_unrolled,
+    update_in_steps,
+)
+from loopgrad.ops.pieces.checks import check_entries
+from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import take
 
 # Up to this many channels, a dot product is quickest as a chain of scalar reads.
 _SHORT_ROW = 16

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.ops.checks import check_entries, per_axis
+from loopgrad.ops.pieces.checks import check_entries, per_axis
 
 Ints = tuple[int, ...]
 

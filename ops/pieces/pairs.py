@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.blocking import map_in_steps
-from loopgrad.ops.dtypes import widen
-from loopgrad.ops.gather import Gather, take
+from loopgrad.ops.pieces.blocking import map_in_steps
+from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.gather import Gather, take
 
 _ELEMENTS_PER_PIECE = 1 << 17
 

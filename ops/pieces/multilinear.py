@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from loopgrad.ops.jax_internals import vary_alike
+from loopgrad.ops.pieces.jax_internals import vary_alike
 
 
 class Form(Protocol):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.dtypes import widen
+from loopgrad.ops.pieces.dtypes import widen
 
 # Up to this fan-in, a chain of additions fuses into one pass. XLA's CPU reduction is slower,
 # but its code does not grow with the fan-in.
