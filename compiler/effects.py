@@ -17,7 +17,7 @@ from torch import Tensor
 from loopgrad.compiler.containers import SEQUENCES, base_of, entries_of, items_of, refill
 from loopgrad.compiler.names import is_library, slots_of, wraps_function
 from loopgrad.compiler.state import Globals, Table, cell_value
-from loopgrad.interop.progress import Reporter
+from loopgrad.interop.runtime.progress import Reporter
 
 # An object's position in the state, and a dict of its changed entries or a list of all its items.
 Change = tuple[int, Any]

@@ -18,8 +18,8 @@ from loopgrad.compiler.memory import extent
 from loopgrad.compiler.plan import Alias, Fresh, Part, Plan, Write
 from loopgrad.compiler.proxy import TracedTensor
 from loopgrad.compiler.state import State, Table
-from loopgrad.interop.bridge import is_concrete, is_transformed
-from loopgrad.interop.entry import call_with_tensors
+from loopgrad.interop.bridge.entry import call_with_tensors
+from loopgrad.interop.bridge.op import is_concrete, is_transformed
 from loopgrad.interop.torch_internals import is_view
 
 _LINKED = "loopgrad: the elements that this write gave a gradient"

@@ -9,7 +9,7 @@ from loopgrad.compiler import effects, execute
 from loopgrad.compiler.plan import Plan
 from loopgrad.compiler.state import State
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.bridge import is_transformed
+from loopgrad.interop.bridge.op import is_transformed
 
 
 class History:

@@ -18,10 +18,10 @@ from loopgrad.compiler.rehearsal import can_rehearse
 from loopgrad.compiler.signature import torch_settings
 from loopgrad.compiler.state import NewName, State
 from loopgrad.compiler.trial import REPORT, Trial
-from loopgrad.interop.bridge import is_transformed
-from loopgrad.interop.handoff import jax_device
-from loopgrad.interop.process import check_not_forked, is_forked
-from loopgrad.interop.progress import logger, working_on
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.runtime.handoff import jax_device
+from loopgrad.interop.runtime.process import check_not_forked, is_forked
+from loopgrad.interop.runtime.progress import logger, working_on
 
 # What a trace may take in "auto". Once the plain function has run for ten times as long, it grows.
 SECONDS, MEMORY = 10.0, 2e9

@@ -24,7 +24,7 @@ from loopgrad.compiler.plan import Plan
 from loopgrad.compiler.state import State
 from loopgrad.compiler.trees import replace
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.bridge import is_concrete
+from loopgrad.interop.bridge.op import is_concrete
 
 _CALLS_BETWEEN_HOOKS = 16
 

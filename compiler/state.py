@@ -44,7 +44,7 @@ from loopgrad.compiler.names import (
     slots_of,
     wraps_function,
 )
-from loopgrad.interop.bridge import is_concrete, is_transformed
+from loopgrad.interop.bridge.op import is_concrete, is_transformed
 from loopgrad.interop.specs import TORCH_DTYPES
 from loopgrad.interop.torch_internals import has_global_hooks, outside_transforms
 

@@ -1,4 +1,4 @@
-"""The bridge between JAX functions and torch. The public names are in `loopgrad`.
+"""Between torch and other frameworks. Tensors come in, and differentiable tensors go out.
 
-This file and `process` import no torch, so that a JAX user's `import loopgrad` does not.
+`import loopgrad` loads `foreign` and `runtime.process`. They import no torch, for JAX users' sake.
 """

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from loopgrad.interop import first_order
-from loopgrad.interop.arguments import common_device
-from loopgrad.interop.bridge import is_transformed
+from loopgrad.interop.bridge.arguments import common_device
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.foreign import first_order
 from loopgrad.interop.naming import leaf_names, name_of
 
 _CUT = (

@@ -29,16 +29,16 @@ from loopgrad.functional import (
     table_conv,
     table_max_pool,
 )
-from loopgrad.interop import process as _process
-from loopgrad.interop.foreign import foreign
+from loopgrad.interop.foreign.op import foreign
+from loopgrad.interop.runtime import process as _process
 from loopgrad.ops.taps import TapTable
 
 if TYPE_CHECKING:
     from loopgrad import nn
     from loopgrad.compiler.compiled import compile
     from loopgrad.compiler.explain import explain
-    from loopgrad.interop.bridge import from_jax
-    from loopgrad.interop.saved import saved_activations
+    from loopgrad.interop.bridge.op import from_jax
+    from loopgrad.interop.saved.hooks import saved_activations
     from loopgrad.interop.tape import from_tensorflow
 
 __all__ = [
@@ -81,9 +81,9 @@ TapTable.__module__ = CompileError.__module__ = CompileWarning.__module__ = __na
 _NEED_TORCH = {
     "compile": "loopgrad.compiler.compiled",
     "explain": "loopgrad.compiler.explain",
-    "from_jax": "loopgrad.interop.bridge",
+    "from_jax": "loopgrad.interop.bridge.op",
     "from_tensorflow": "loopgrad.interop.tape",
-    "saved_activations": "loopgrad.interop.saved",
+    "saved_activations": "loopgrad.interop.saved.hooks",
 }
 
 _process.prepare()

@@ -23,7 +23,7 @@ def dispatch(kernel: Callable[..., Any], arrays: dict[str, Any], **static: Any) 
     static = {name: plain(setting) for name, setting in static.items()}
     tensors = [name for name, value in arrays.items() if is_tensor(value)]
     if len(tensors) == len(arrays):
-        from loopgrad.interop.bridge import call
+        from loopgrad.interop.bridge.op import call
 
         return call(kernel, (), {**arrays, **static})
     for name, value in arrays.items():
@@ -100,7 +100,7 @@ def _known_value(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return value
     if is_tensor(value):
-        from loopgrad.interop.bridge import is_untraced
+        from loopgrad.interop.bridge.op import is_untraced
 
         at_hand = is_untraced(value) and value.is_cpu
         readable = at_hand and value.numel() == 1 and not value.is_complex()

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import torch
 
 from loopgrad import machine
-from loopgrad.interop import disk_cache
-from loopgrad.interop.bridge import from_jax
+from loopgrad.interop.bridge.op import from_jax
+from loopgrad.interop.runtime import disk_cache
 
 
 def examine() -> bool:

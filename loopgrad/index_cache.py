@@ -51,6 +51,6 @@ def _known(*kind: Any) -> list[tuple[Any, FixedIndex]]:
 def _has_values(index: Any) -> bool:
     if not is_tensor(index):
         return not isinstance(index, jax.core.Tracer)
-    from loopgrad.interop.bridge import is_untraced
+    from loopgrad.interop.bridge.op import is_untraced
 
     return is_untraced(index)

@@ -26,7 +26,7 @@ from loopgrad.bench.memory import peak_bytes
 from loopgrad.bench.steps import Batch, Stepper, draw
 from loopgrad.bench.workload import Workload
 from loopgrad.bench.workloads import WORKLOADS
-from loopgrad.interop import disk_cache
+from loopgrad.interop.runtime import disk_cache
 
 OURS = "loopgrad"
 

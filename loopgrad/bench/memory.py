@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from loopgrad.interop import recycling
-from loopgrad.interop.handoff import jax_device
+from loopgrad.interop.runtime import recycling
+from loopgrad.interop.runtime.handoff import jax_device
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device, uses_jax: bool) -> int | None:

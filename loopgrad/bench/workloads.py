@@ -13,8 +13,8 @@ from loopgrad.bench.loops import CASES, layers
 from loopgrad.bench.op_workloads import OPS, SPHERE_IMAGES
 from loopgrad.bench.workload import Form, Forms, Workload, normal
 from loopgrad.compiler.compiled import compile
-from loopgrad.interop.bridge import from_jax
-from loopgrad.interop.codecs import BUILT_IN
+from loopgrad.interop.bridge.op import from_jax
+from loopgrad.interop.saved.codecs import BUILT_IN
 from loopgrad.ops.taps import TapTable
 
 _LOOP_SCALE = 4

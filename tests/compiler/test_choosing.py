@@ -22,7 +22,7 @@ import checks
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, strict
 from loopgrad.compiler import forecast, judge, planner, trial
-from loopgrad.interop import progress
+from loopgrad.interop.runtime import progress
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,8 @@ import torch
 
 import loopgrad as lg
 from checks import assert_same
-from loopgrad.interop import handoff, settings, streams
+from loopgrad.interop import settings
+from loopgrad.interop.runtime import handoff, streams
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CARD = torch.device("cuda", 0)

@@ -5,7 +5,7 @@ import torch
 
 import loopgrad as lg
 from checks import run_python
-from loopgrad.interop import disk_cache
+from loopgrad.interop.runtime import disk_cache
 from loopgrad.ops.pieces.jax_internals import cache_enabled
 
 SCRIPT = """

@@ -11,7 +11,7 @@ import torch
 
 import loopgrad as lg
 from checks import assert_same, randn, run_python
-from loopgrad.interop import kernel
+from loopgrad.interop.kernels import kernel
 
 
 def test_threads_with_different_dtypes():

@@ -12,7 +12,7 @@ import checks
 import loopgrad as lg
 from checks import randn
 from loopgrad.bench.resnet import resnet18
-from loopgrad.interop import codecs
+from loopgrad.interop.saved import codecs
 
 NAMES = ["int8", "int4", "int2", "bfloat16"]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import loopgrad as lg
 from checks import assert_same, randn
-from loopgrad.interop import handoff, recycling
+from loopgrad.interop.runtime import handoff, recycling
 from loopgrad.interop.specs import JAX_DTYPES
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import loopgrad as lg
 import loops
 from checks import assert_same, doubles, randn
-from loopgrad.interop import call
+from loopgrad.interop.kernels import call
 
 
 @given(st.integers(1, 50), st.integers(0, 9), st.floats(0.05, 3))

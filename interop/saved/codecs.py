@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from loopgrad.interop.bridge import call
+from loopgrad.interop.bridge.op import call
 from loopgrad.interop.specs import JAX_DTYPES
 from loopgrad.ops import codecs as kernels
 from loopgrad.ops.codecs import GROUP

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from loopgrad.interop.black_box import BlackBox, is_float
-from loopgrad.interop.differences import Arrays
+from loopgrad.interop.foreign.black_box import BlackBox, is_float
+from loopgrad.interop.foreign.differences import Arrays
 
 
 def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ import re
 
 import torch
 
-from loopgrad.interop.codecs import BUILT_IN, Codec, Lossless, Quantised, is_built_in
+from loopgrad.interop.saved.codecs import BUILT_IN, Codec, Lossless, Quantised, is_built_in
 from loopgrad.interop.torch_internals import saves_tensors
 
 # A smaller tensor does not repay a built-in codec's call.

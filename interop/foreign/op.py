@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import jax
 
-from loopgrad.interop import foreign_jax
+from loopgrad.interop.foreign import foreign_jax
 from loopgrad.interop.naming import name_of, pickled_name
 
 Vjp = Callable[..., Any] | Literal["numeric"]
@@ -47,7 +47,7 @@ class _Foreign:
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         leaves = jax.tree.leaves((args, kwargs))
         if torch is not None and any(isinstance(leaf, torch.Tensor) for leaf in leaves):
-            from loopgrad.interop import foreign_torch
+            from loopgrad.interop.foreign import foreign_torch
 
             return foreign_torch.call(self._fn, self._vjp, args, kwargs)
         if any(isinstance(leaf, jax.Array) for leaf in leaves):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.arguments import check_tensor
+from loopgrad.interop.bridge.arguments import check_tensor
 
 # From the outputs' cotangents (None where unused), and which inputs are wanted, to their gradients.
 Pullback = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]

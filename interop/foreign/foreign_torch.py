@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.interop import first_order
-from loopgrad.interop.arguments import common_device
-from loopgrad.interop.black_box import BlackBox, is_float
+from loopgrad.interop.bridge.arguments import common_device
+from loopgrad.interop.foreign import first_order
+from loopgrad.interop.foreign.black_box import BlackBox, is_float
 
 
 def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:

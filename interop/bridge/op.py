@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from loopgrad.interop.entry import call_with_tensors
-from loopgrad.interop.graph_op import is_observed
+from loopgrad.interop.bridge.entry import call_with_tensors
+from loopgrad.interop.bridge.graph_op import is_observed
 from loopgrad.interop.naming import pickled_name
 from loopgrad.interop.torch_internals import (
     in_forward_mode,
@@ -38,7 +38,7 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
 def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`from_jax(fn)(*args, **kwargs)`."""
     if torch.compiler.is_dynamo_compiling():
-        from loopgrad.interop.dynamo import call_in_graph
+        from loopgrad.interop.bridge.dynamo import call_in_graph
 
         return call_in_graph(fn, args, kwargs)
     return call_with_tensors(fn, args, kwargs)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from loopgrad.interop.call import Call
-from loopgrad.interop.kernel import Kernel
+from loopgrad.interop.kernels.call import Call
+from loopgrad.interop.kernels.derivations import Mask, Specs, Step, Vjp
+from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.settings import Target
-from loopgrad.interop.steps import Mask, Specs, Step, Vjp
 
 
 @dataclass(frozen=True, eq=False)

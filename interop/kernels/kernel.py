@@ -10,11 +10,11 @@ import torch
 from jax.interpreters import partial_eval
 from torch import Tensor
 
-from loopgrad.interop import handoff
-from loopgrad.interop.process import check_not_forked
+from loopgrad.interop.kernels.derivations import Flat, Mask, Specs, Step, Vjp
+from loopgrad.interop.runtime import handoff
+from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import Target, Width, entered
 from loopgrad.interop.specs import spec_of_result
-from loopgrad.interop.steps import Flat, Mask, Specs, Step, Vjp
 
 # How many entries each cache of kernels keeps.
 CACHE_SIZE = 256

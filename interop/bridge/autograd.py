@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.graph_op import kernel_of, launch, library
-from loopgrad.interop.sketch import AnyKernel, Sketch
-from loopgrad.interop.steps import Jvp, Mask, Vmap, spread
+from loopgrad.interop.bridge.graph_op import kernel_of, launch, library
+from loopgrad.interop.kernels.derivations import Jvp, Mask, Vmap, spread
+from loopgrad.interop.kernels.sketch import AnyKernel, Sketch
 
 
 def apply(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.interop.arguments import from_numpy
-from loopgrad.interop.entry import call_with_tensors
+from loopgrad.interop.bridge.arguments import from_numpy
+from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.torch_internals import (
     comptime_function,
     nonstrict_trace,

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.interop.arguments import check_arguments, common_device, from_numpy
-from loopgrad.interop.autograd import apply
-from loopgrad.interop.call import Call, Results, Static, specialise, static
-from loopgrad.interop.graph_op import is_observed
-from loopgrad.interop.kernel import CACHE_SIZE
-from loopgrad.interop.process import check_not_forked
+from loopgrad.interop.bridge.arguments import check_arguments, common_device, from_numpy
+from loopgrad.interop.bridge.autograd import apply
+from loopgrad.interop.bridge.graph_op import is_observed
+from loopgrad.interop.kernels.call import Call, Results, Static, specialise, static
+from loopgrad.interop.kernels.kernel import CACHE_SIZE
+from loopgrad.interop.kernels.sketch import AnyKernel
+from loopgrad.interop.kernels.symbolic import specialise_dynamic
+from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import matmul_precision, target_for
-from loopgrad.interop.sketch import AnyKernel
 from loopgrad.interop.specs import Spec
-from loopgrad.interop.symbolic import specialise_dynamic
 from loopgrad.interop.torch_internals import jit_is_tracing
 
 _describe = operator.attrgetter("shape", "dtype", "device", "layout")

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.call import Call, specialise
-from loopgrad.interop.kernel import CACHE_SIZE, Kernel
+from loopgrad.interop.kernels.call import Call, specialise
+from loopgrad.interop.kernels.derivations import Mask, Specs, Step, spread
+from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
+from loopgrad.interop.kernels.sketch import AnyKernel, Sketch
 from loopgrad.interop.settings import Target, target_for
-from loopgrad.interop.sketch import AnyKernel, Sketch
 from loopgrad.interop.specs import Spec
-from loopgrad.interop.steps import Mask, Specs, Step, spread
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 

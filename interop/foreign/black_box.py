@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from loopgrad.interop import differences
-from loopgrad.interop.differences import Arrays
+from loopgrad.interop.foreign import differences
+from loopgrad.interop.foreign.differences import Arrays
 from loopgrad.interop.naming import leaf_names, name_of
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.bridge import is_concrete
-from loopgrad.interop.codecs import BUILT_IN, Codec, is_built_in
-from loopgrad.interop.footprint import bytes_of, is_parameter, span
-from loopgrad.interop.tolerance import codec_for_node, codec_for_tensor, is_statistic
+from loopgrad.interop.bridge.op import is_concrete
+from loopgrad.interop.saved.codecs import BUILT_IN, Codec, is_built_in
+from loopgrad.interop.saved.footprint import bytes_of, is_parameter, span
+from loopgrad.interop.saved.tolerance import codec_for_node, codec_for_tensor, is_statistic
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+"""The torch side of a call. A JAX function and tensors come in, and differentiable tensors go out."""
+
+from loopgrad.interop.bridge.op import from_jax as from_jax  # Released pickles name it here.
