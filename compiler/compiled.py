@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler import hooks
-from loopgrad.compiler.chooser import Chooser
+from loopgrad.compiler.choice.chooser import Chooser
+from loopgrad.compiler.choice.planner import Planner
+from loopgrad.compiler.elements.control import hooks
+from loopgrad.compiler.elements.plan import Plan
+from loopgrad.compiler.elements.tracing.tracer import is_tracing
+from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.layers import compile_layer
-from loopgrad.compiler.plan import Plan
-from loopgrad.compiler.planner import Planner
-from loopgrad.compiler.state import State
-from loopgrad.compiler.tracer import is_tracing
 from loopgrad.interop.naming import pickled_name
 
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import torch
 
 from loopgrad.compiler.compiled import Compiled, compile
+from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.errors import start_of
-from loopgrad.compiler.plan import Plan
-from loopgrad.compiler.state import State
+from loopgrad.compiler.guards.state import State
 from loopgrad.interop.specs import Spec
 
 _MOST_NOTES_PER_LINE = 6

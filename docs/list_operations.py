@@ -9,8 +9,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from loopgrad.compiler import numpy_calls, substitutes, torch_calls
-from loopgrad.compiler.vocabulary import ALIASES, Handlers
+from loopgrad.compiler.elements.control import substitutes
+from loopgrad.compiler.elements.library import numpy_calls, torch_calls
+from loopgrad.compiler.elements.library.common import ALIASES, Handlers
 
 PAGE = Path(__file__).with_name("operations.md")
 

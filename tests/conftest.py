@@ -33,4 +33,4 @@ def _seeded():
 @pytest.fixture
 def unchecked(monkeypatch):
     """No program is compared with the plain function, as for a loop that is too long for that."""
-    monkeypatch.setattr("loopgrad.compiler.judge.can_rehearse", lambda state: False)
+    monkeypatch.setattr("loopgrad.compiler.choice.judge.can_rehearse", lambda state: False)

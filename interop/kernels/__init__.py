@@ -1,1 +1,1 @@
-"""A JAX function and its inputs' shapes come in. A `Kernel` goes out, which can be run or derived."""
+"""A JAX function and its inputs' shapes come in. A `Kernel` goes out, to be run or derived."""

@@ -12,7 +12,8 @@ import torch
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, randn, strict
-from loopgrad.compiler import rules, trial
+from loopgrad.compiler.choice import trial
+from loopgrad.compiler.elements.ir import rules
 
 
 def wave(x):

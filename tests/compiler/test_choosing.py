@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, strict
-from loopgrad.compiler import forecast, judge, planner, trial
+from loopgrad.compiler.choice import forecast, judge, planner, trial
 from loopgrad.interop.runtime import progress
 
 
@@ -154,7 +154,7 @@ def test_values_that_steer_must_stay_if_tracing_costs_more_than_it_saves(clock, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(forecast, "BRIDGE_SECONDS", -1)
         patch.setattr(planner.Planner, "walk_seconds", lambda *_: 0)
-        patch.setattr("loopgrad.compiler.chooser._PATIENCE", 0)
+        patch.setattr("loopgrad.compiler.choice.chooser._PATIENCE", 0)
         assert not any(is_compiled(op(x, torch.randperm(50))) for _ in range(5))
         assert len(traces) <= 2
         order = torch.randperm(50)

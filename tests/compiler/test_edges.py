@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import checks
 from checks import strict
-from loopgrad.compiler import rules
+from loopgrad.compiler.elements.ir import rules
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 

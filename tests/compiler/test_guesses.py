@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import checks
 from checks import strict
 from loopgrad.bench.loops import CASES
-from loopgrad.compiler import frames
+from loopgrad.compiler.elements.tracing import frames
 
 CELLS = 4
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import checks
-from loopgrad.compiler.rules import IN_NUMPY, on_host
+from loopgrad.compiler.elements.ir.rules import IN_NUMPY, on_host
 
 FLOATS = [0.0, -0.0, 0.1, 0.5, 1.5, -2.5, 3, 1e-42, 3e38, 2.0**23 + 1, math.inf, math.nan]
 EDGES = {

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import loopgrad as lg
 from checks import assert_like_loop, randn
-from loopgrad.compiler.tables import EMPTY, plan_read
+from loopgrad.compiler.elements.lower.tables import EMPTY, plan_read
 from loopgrad.ops.pieces import multilinear, pairs
 from loopgrad.ops.pieces.gather import Gather
 
@@ -54,7 +54,7 @@ def test_a_result_that_permutes_its_source_is_the_table(order, flipped, dtype):
     table = np.flip(np.arange(144, dtype=np.int32).reshape(2, 3, 2, 4, 3), tuple(flipped))
     table = table.transpose(order)
     flats = np.random.default_rng(0).integers(100, size=(2, 144)).astype(dtype)
-    with mock.patch("loopgrad.compiler.tables._SMALLEST_TILING", 0):
+    with mock.patch("loopgrad.compiler.elements.lower.tables._SMALLEST_TILING", 0):
         read = jax.jit(plan_read(table, is_result=True))
         np.testing.assert_array_equal(read(flats[0]), flats[0, table], strict=True)
         np.testing.assert_array_equal(jax.vmap(read)(flats), flats[:, table], strict=True)

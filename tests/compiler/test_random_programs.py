@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import checks
 import loopgrad as lg
 from checks import strict
-from loopgrad.compiler import loops
+from loopgrad.compiler.elements.control import loops
 from programs import SIZE, programs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled", "ignore:The gradient is cut")

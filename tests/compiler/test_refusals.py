@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import loopgrad as lg
 from checks import randn, strict
-from loopgrad.compiler import tracer
+from loopgrad.compiler.elements.tracing import tracer
 
 
 def opens_a_file(x):

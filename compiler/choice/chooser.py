@@ -1,0 +1,139 @@
+"""Run each call compiled or plain, and keep what choosing costs to a small share of the time."""
+
+import functools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from loopgrad.compiler.choice.history import History
+from loopgrad.compiler.choice.judge import Judge, Terms, Verdict
+from loopgrad.compiler.choice.planner import Arguments, Planner, has_jax_arrays
+from loopgrad.compiler.choice.signature import signature
+from loopgrad.compiler.elements import execute
+from loopgrad.compiler.errors import CompileError, CompileWarning, start_of, warn
+from loopgrad.compiler.modes import Mode, current_mode
+from loopgrad.interop import torch_internals as internals
+
+_MOST_SIGNATURES = 256
+# After a choice of the plain way, it runs for this many times what that cost, before the next.
+_PATIENCE = 50
+
+
+@dataclass
+class _Tab:
+    """The calls that have one signature. Times are in seconds."""
+
+    mode: Mode | None = None  # of the last choice
+    owed: float = 0  # to be run plain before the next one
+    spent: float = 0  # on plain runs since the last compile
+    was_plain: bool = False
+    checkpointed: tuple[Mode, Mode] | None = None  # the mode that was asked for, and the way taken
+
+
+class Chooser:
+    def __init__(self, planner: Planner, strict: bool) -> None:
+        self.planner, self._strict, self._judge = planner, strict, Judge(planner)
+        self._tabs = functools.lru_cache(_MOST_SIGNATURES)(lambda _: _Tab())
+        self._owed_by_new = 0.0  # as `_Tab.owed`, for the signatures that are yet to come
+        self._warned: set[str] = set()
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        asked = mode = current_mode()
+        if self._strict and asked == "auto":
+            mode = "compiled"
+        if internals.jit_is_tracing() and not (self._strict or self.planner.through_numpy):
+            return self.planner.fn(*args, **kwargs)  # It could not record the bridge.
+        tab = self._tabs(signature(self.planner.fn, args, kwargs))
+        if internals.saved_hooks_module() != "torch.utils.checkpoint":
+            return self._in_mode(mode, tab, (args, kwargs), None)
+        # A checkpoint runs the function again in backward, and must find the same tensors saved.
+        if tab.checkpointed and (tab.checkpointed[0] == asked or internals.in_backward()):
+            asked, mode = tab.checkpointed
+        tab.checkpointed = asked, mode
+        return self._in_mode(mode, tab, (args, kwargs), asked)
+
+    def _in_mode(self, mode: Mode, tab: _Tab, call: Arguments, checkpointed: Mode | None) -> Any:
+        if mode == "plain":
+            self._warn_of_cut()
+            return self.planner.fn(*call[0], **call[1])
+        is_new = tab.mode is None and mode == "auto"
+        owed = tab.owed if tab.mode == mode else self._owed_by_new if is_new else 0
+        if owed > 0 and checkpointed is None and not self._judge.must_watch:
+            return self._run_plain(tab, call)
+
+        start = time.perf_counter()
+        terms = Terms(mode == "auto", not self._strict, checkpointed is not None, tab.spent)
+        verdict = self._judge.decide(call, terms)
+        if verdict.is_compiled:
+            tab.mode, tab.owed = mode, 0
+            tab.spent = 0 if verdict.is_new else tab.spent
+            if checkpointed is not None:
+                tab.checkpointed = checkpointed, "compiled"
+            assert verdict.plan is not None and verdict.state is not None
+            outputs, error = execute.attempt(verdict.plan, verdict.state)
+            if error is None:
+                return execute.finish(verdict.plan, verdict.state, outputs)
+            # Nothing is written yet, so Python can raise it at its own line, after its own writes.
+            if not verdict.may_fall_back:
+                raise error
+            verdict = Verdict(refusal=str(error) if isinstance(error, CompileError) else None)
+        elif checkpointed is not None and (mode == "auto" or tab.mode is None):
+            tab.checkpointed = checkpointed, "plain"
+        return self._fall_back(verdict, tab, mode, call, terms, time.perf_counter() - start)
+
+    def _fall_back(
+        self, verdict: Verdict, tab: _Tab, mode: Mode, call: Arguments, terms: Terms, cost: float
+    ) -> Any:
+        is_jax = verdict.refusal is not None and has_jax_arrays(call)
+        if verdict.refusal is not None and not is_jax and not verdict.is_over_budget:
+            self._warn(verdict.refusal)
+        history = verdict.state and History(verdict.state, is_thorough=verdict.is_over_budget)
+        spent = tab.spent
+        try:
+            result = self._run_plain(tab, call)
+        except (TypeError, AttributeError) as error:
+            if not is_jax:
+                raise
+            raise CompileError(verdict.refusal) from error  # Its body is in torch's terms.
+        # The first choice is kept by the judge, so the second is cheap unless the state moves on.
+        is_costly = tab.was_plain or verdict.is_over_budget
+        is_by_rule = mode == "auto" and torch.are_deterministic_algorithms_enabled()
+        owed = _PATIENCE * cost - (tab.spent - spent) if is_costly and not is_by_rule else 0
+        tab.mode, tab.owed, tab.was_plain = mode, owed, True
+        self._owed_by_new = _PATIENCE * cost - (tab.spent - spent) if verdict.is_deferred else 0
+        if history and history.mark_kept_buffers(verdict.plan):
+            self._judge.must_watch = True
+        if history and verdict.is_over_budget and history.backward_would_raise(result):
+            self._judge.lift_budget()
+            if history.is_untouched():
+                verdict = self._judge.decide(call, terms)
+                if verdict.is_compiled:
+                    return self._in_mode("compiled", tab, call, None)
+        if verdict.refusal is not None:
+            self._warn(verdict.refusal)
+        return result
+
+    def _run_plain(self, tab: _Tab, call: Arguments) -> Any:
+        start = time.perf_counter()
+        result = self.planner.fn(*call[0], **call[1])
+        seconds = time.perf_counter() - start
+        tab.owed, tab.spent = tab.owed - seconds, tab.spent + seconds
+        self._owed_by_new -= seconds
+        return result
+
+    def _warn(self, refusal: str) -> None:
+        """Once for each line, since a cause may hold sizes that change."""
+        line = next((x for x in refusal.splitlines() if x.startswith('  File "')), refusal)
+        if line not in self._warned:
+            self._warned.add(line)
+            warn(f"`{self.planner.name}` runs as plain Python, because {refusal}", CompileWarning)
+
+    def _warn_of_cut(self) -> None:
+        if self.planner.through_numpy and torch.is_grad_enabled():
+            self._warn(
+                'the mode is "plain". There `through_numpy` has no effect, so the gradient is cut '
+                f"wherever a tensor goes to NumPy or Python\n{start_of(self.planner.fn)}\n"
+                "Leave that mode before you train."
+            )

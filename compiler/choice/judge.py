@@ -1,0 +1,250 @@
+"""Decide whether a call runs compiled: its program must exist, be right, and in "auto" pay."""
+
+import collections
+import contextlib
+import sys
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+from loopgrad.compiler.budget import Budget, OverBudget, affordable
+from loopgrad.compiler.choice import forecast
+from loopgrad.compiler.choice.planner import LOCK, Arguments, Found, Irreversible, Planner
+from loopgrad.compiler.choice.rehearsal import can_rehearse
+from loopgrad.compiler.choice.signature import torch_settings
+from loopgrad.compiler.choice.trial import REPORT, Trial
+from loopgrad.compiler.elements import execute
+from loopgrad.compiler.elements.admission.catching import site_of
+from loopgrad.compiler.elements.plan import Plan
+from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.guards.state import NewName, State
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.runtime.handoff import jax_device
+from loopgrad.interop.runtime.process import check_not_forked, is_forked
+from loopgrad.interop.runtime.progress import logger, working_on
+
+# What a trace may take in "auto". Once the plain function has run for ten times as long, it grows.
+SECONDS, MEMORY = 10.0, 2e9
+_AT_ONCE = 2  # Further variants wait until their plain runs have taken as long as a compile.
+_FREE_PROGRAMS = 3  # Padded tables settle after a few compiles. Later ones count as tracing does.
+_MOST_SEEN = 1024
+
+
+class Terms(NamedTuple):
+    for_speed: bool  # The plain way may be taken because it is quicker,
+    may_fall_back: bool  # or because the other cannot be.
+    is_final: bool  # The way cannot change later.
+    spent: float  # seconds, on plain runs of calls like this one
+
+
+class Verdict(NamedTuple):
+    is_compiled: bool = False
+    plan: Plan | None = None
+    state: State | None = None
+    refusal: str | None = None
+    may_fall_back: bool = False  # if the program finds that this call raises
+    is_new: bool = False
+    is_deferred: bool = False
+    is_over_budget: bool = False
+
+
+class Judge:
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        # Some calls may mean something else when plain, so none may go plain unexamined.
+        self.must_watch = False
+        self._has_budget = True
+        self._attempts: collections.Counter[Any] = collections.Counter()  # by torch's settings
+        self._attempt_seconds = 0.0  # of the last
+        self._seen: set[int] = set()  # the hashes of keys that were deferred
+
+    def lift_budget(self) -> None:
+        self.must_watch, self._has_budget = True, False
+
+    def decide(self, call: Arguments, terms: Terms) -> Verdict:
+        """It raises `CompileError` where the plain function is no way out."""
+        while True:
+            with LOCK, contextlib.suppress(NewName):
+                return self._decide(call, terms)
+
+    def _decide(self, call: Arguments, terms: Terms) -> Verdict:
+        planner, found = self._planner, None
+        may_fall_back = terms.may_fall_back and not planner.through_numpy
+        try:
+            found = planner.look_up(call)
+            if found.variant.record.refusal is not None:
+                return Verdict(refusal=found.variant.record.refusal)
+            return self._weigh(call, found, terms._replace(may_fall_back=may_fall_back))
+        except OverBudget as over:
+            assert found is not None
+            cure = 'Use `loopgrad.mode("compiled")` to wait for it, or call it on smaller parts.'
+            cause = refusal(f"tracing it takes {over}", site_of(over) or start_of(planner.fn), cure)
+            return Verdict(state=found.state, refusal=str(cause), is_over_budget=True)
+        except Exception as error:
+            cause = self._as_refusal(error)
+            is_pinned = found is not None and found.variant.record.is_pinned
+            if not may_fall_back or is_pinned or isinstance(error, Irreversible):
+                if cause is error:
+                    raise
+                raise cause from error
+            # A transform hides values that the same variant has on its other calls.
+            if found is not None and not (found.state.has_jax_arrays or is_transformed()):
+                planner.refuse(found.variant, str(cause))
+            return Verdict(refusal=str(cause))
+
+    def _as_refusal(self, error: Exception) -> CompileError:
+        if isinstance(error, CompileError):
+            return error
+        return refusal(f"compiling it raises {error!r}", start_of(self._planner.fn), REPORT)
+
+    def _weigh(self, call: Arguments, found: Found, terms: Terms) -> Verdict:
+        state, variant, plan = found
+        record, is_steady = variant.record, False
+        has_plain_way = terms.may_fall_back and not state.has_jax_arrays and not record.is_pinned
+        is_kept = self.must_watch and any(map(execute.has_our_history, state.arrays))
+        terms = terms._replace(for_speed=terms.for_speed and has_plain_way and not is_kept)
+        if has_plain_way and (plan is None or is_forked()):
+            self._check_runtime(state)
+        if terms.for_speed and record.slower:
+            is_steady = record.reconsider(state, terms.spent)
+            if not is_steady:
+                return Verdict(plan=plan, state=state)
+        is_new = not (variant.fixed or variant.latest)
+        if terms.for_speed and is_new and self._defers(variant.hashed, terms):
+            return Verdict(state=state, is_deferred=True)
+        if plan is None or self._needs_trial(plan, found, terms):
+            start = time.perf_counter()
+            try:
+                with working_on(f"compiling `{self._planner.name}`"):
+                    plan = self._prepare(call, found, terms, is_steady)
+            finally:
+                if is_new and not isinstance(sys.exception(), NewName):
+                    self._attempts[torch_settings()] += 1
+                    self._attempt_seconds = time.perf_counter() - start
+        if is_kept and any(execute.is_stale(w, state.arrays[w.position]) for w in plan.writes):
+            record.is_pinned = True
+        has_plain_way &= not record.is_pinned
+        if has_plain_way and plan.error is not None:
+            return Verdict()
+        if has_plain_way and terms.for_speed and record.slower:
+            logger.info("`%s` runs as plain Python, because %s", self._planner.name, record.slower)
+            return Verdict(plan=plan, state=state)
+        record.count_call()
+        return Verdict(True, plan, state, may_fall_back=has_plain_way, is_new=is_new)
+
+    def _check_runtime(self, state: State) -> None:
+        """The bridge's own errors name their cures."""
+        try:
+            check_not_forked()
+            for device in {x.device for x in state.described} - {torch.device("meta")}:
+                jax_device(device)
+        except (RuntimeError, ValueError) as error:
+            raise refusal("XLA cannot run it", start_of(self._planner.fn), str(error)) from None
+
+    def _defers(self, hashed: int, terms: Terms) -> bool:
+        """A variant that never comes again, as one with a counter in it, is never compiled."""
+        if self.must_watch or terms.is_final or torch.are_deterministic_algorithms_enabled():
+            return False
+        if self._attempts[torch_settings()] < _AT_ONCE:
+            return False
+        if hashed in self._seen:
+            return terms.spent < self._attempt_seconds
+        if len(self._seen) >= _MOST_SEEN:
+            self._seen.clear()
+        self._seen.add(hashed)
+        return True
+
+    def _needs_trial(self, plan: Plan, found: Found, terms: Terms) -> bool:
+        record = found.variant.record
+        is_untimed = terms.for_speed and not record.is_timed and not is_transformed()
+        return is_untimed or plan.error is not None or plan.program not in record.checked
+
+    def _prepare(self, call: Arguments, found: Found, terms: Terms, is_steady: bool) -> Plan:
+        """Trace the call unless a plan fits it, and try the program unless that has been done."""
+        state, variant, plan = found
+        record, seconds = variant.record, 0.0
+        is_charged = terms.for_speed and not is_steady
+        if plan is None:
+            start, is_retrace = time.perf_counter(), bool(variant.fixed or variant.latest)
+            with working_on("tracing its loops"):
+                plan = self._planner.make(call, found, self._budget(terms), not terms.for_speed)
+            seconds = time.perf_counter() - start
+            if is_retrace and is_charged and plan.error is None:
+                record.count_trace(seconds, plan, state)
+                if record.slower:
+                    return plan
+        if any(w.has_gradient and not state.arrays[w.position].requires_grad for w in plan.writes):
+            self.must_watch = True
+            record.is_pinned |= terms.is_final
+        if plan.reads_unset:  # Its zeros are kept while it compiles, whatever the clock says.
+            record.is_timed = self.must_watch = True
+        if self._needs_trial(plan, found, terms):
+            start = time.perf_counter()
+            self._try(call, found._replace(plan=plan), terms, seconds if is_charged else 0)
+            if record.programs > _FREE_PROGRAMS and is_charged:
+                record.count_trace(time.perf_counter() - start, plan, state)
+        self.must_watch |= record.is_pinned
+        return plan
+
+    def _budget(self, terms: Terms) -> Budget:
+        if not terms.for_speed or not self._has_budget:
+            return Budget()
+        if torch.are_deterministic_algorithms_enabled():
+            return Budget(memory=MEMORY, is_measured=False)
+        scale = max(1, terms.spent / (10 * SECONDS))
+        return Budget(scale * SECONDS, affordable(scale * MEMORY))
+
+    def _try(self, call: Arguments, found: Found, terms: Terms, trace_seconds: float) -> None:
+        (state, variant, plan), planner = found, self._planner
+        assert plan is not None
+        record = variant.record
+        if not can_rehearse(state):
+            record.checked.add(plan.program)
+            record.is_timed = True
+            return
+        if execute.overlap(plan, state) is not None:
+            return
+        with working_on("running the plain function to compare"):
+            to_beat = 1.5 * trace_seconds * plan.is_steered_by_arguments
+            trial = Trial(planner.fn, call, state, plan, planner.through_numpy, to_beat)
+        if plan.error is not None:
+            return trial.check_error()
+        record.is_pinned |= trial.plain_backward_raises
+        is_timed = terms.for_speed and not (record.is_timed or record.is_pinned or is_transformed())
+        if is_timed and torch.are_deterministic_algorithms_enabled():
+            record.is_timed, record.slower, is_timed = True, forecast.slower_by_rule(plan), False
+        elif is_timed and trial.is_plain_whole:
+            self._spare_compile(call, found, trial.plain_seconds(), trace_seconds)
+        if terms.for_speed and record.slower and not record.is_pinned:
+            return
+        with working_on("checking its program"):
+            if not trial.check():
+                return
+            record.checked.add(plan.program)
+            record.programs += 1
+            if is_timed:
+                ours = trial.compiled_seconds() + planner.walk_seconds(call)
+                plain = trial.plain_seconds(at_least=1.5 * ours)
+                record.set_times(plain if trial.is_plain_whole else None, ours)
+        record.is_pinned |= trial.plain_backward_raises
+        self.must_watch |= not trial.is_plain_whole
+        return None
+
+    def _spare_compile(self, call: Arguments, found: Found, plain: float, seconds: float) -> None:
+        """Find against a program before XLA compiles it, if it cannot win."""
+        state, variant, plan = found
+        assert plan is not None
+        record, is_steered = variant.record, plan.is_steered_by_arguments
+        if plain < (least := forecast.BRIDGE_SECONDS + self._planner.walk_seconds(call)):
+            record.set_times(plain, least)
+            return
+        again = seconds
+        if is_steered and plain < seconds < 30 * plain and plan is variant.latest:
+            start = time.perf_counter()  # The first trace also found out how to trace.
+            self._planner.make(call, found, Budget(), is_told=False)
+            again = time.perf_counter() - start
+        if is_steered and again > plain:
+            record.await_values(again, plain, plan, state)
+        elif not record.price and forecast.is_doubtful(plan, state, seconds, plain):
+            record.await_payment(forecast.compile_seconds(plan))

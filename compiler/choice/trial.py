@@ -1,0 +1,120 @@
+"""Try a new program beside the plain function: is it right, and how long does each take?"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loopgrad.compiler.budget import Budget, affordable
+from loopgrad.compiler.choice.check import Seen, mismatch, variations
+from loopgrad.compiler.choice.rehearsal import Run, Stage
+from loopgrad.compiler.elements.admission.catching import site_of, unsupported
+from loopgrad.compiler.elements.plan import Plan
+from loopgrad.compiler.errors import refusal, start_of
+from loopgrad.compiler.guards.state import State
+
+SECONDS = 2.0  # for one run of the plain function, forward and backward
+_MEMORY = 2e9
+# No step of the plain function is quicker than this. Steps in NumPy could not be stopped.
+_SECONDS_PER_STEP = 5e-7
+_MOST_REPEATS, _SECONDS_OF_REPEATS = 4, 0.25
+
+REPORT = "This is a bug in loopgrad. Please report it, with the function and its arguments."
+
+
+class Trial:
+    """It starts with a run of the plain function, which may take `seconds`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], call: Any, state: State, plan: Plan, through_numpy: bool,
+        seconds: float = 0,
+    ) -> None:  # fmt: skip
+        self._fn, self._state, self._plan, self._through_numpy = fn, state, plan, through_numpy
+        # The plain function's gradient is cut where that of `through_numpy` is not.
+        self._stage = Stage(fn, call, state, plan, with_gradients=not through_numpy)
+        self._seconds = max(SECONDS, seconds)
+        least = plan.effort.eager_steps * _SECONDS_PER_STEP
+        self._plain = self._run() if least < self._seconds else Run(seconds=least, was_stopped=True)
+        self.plain_backward_raises = self._plain.backward_error is not None
+        if self.plain_backward_raises:
+            self._plain = self._run(copies=True)
+
+    @property
+    def is_plain_whole(self) -> bool:
+        """Whether the plain function was seen to its end, and can stand in for the program."""
+        run = self._plain
+        return not (run.was_stopped or run.error or self.plain_backward_raises)
+
+    def check_error(self) -> None:
+        """The trace has raised. Refuse the function unless Python does so too."""
+        error, plain = self._plan.error, self._plain
+        assert error is not None
+        if not plain.was_stopped and type(plain.error) is not type(error):
+            cause, cure = unsupported(error)
+            raise refusal(cause, site_of(error) or start_of(self._fn), cure) from error
+
+    def check(self) -> bool:
+        """Refuse a program that differs. False if this call's data raises, and so shows nothing."""
+        plain, ours, start = self._plain, self._compiled, start_of(self._fn)
+        if ours.was_stopped or (ours.error is not None and self._plan.is_own_check(ours.error)):
+            return False
+        if plain.error is not None and not self._through_numpy:  # which takes more than Python does
+            cause = f"the plain function raises {plain.error!r}, which its trace does not"
+            raise refusal(cause, site_of(plain.error) or start, "Mend this line.") from plain.error
+        if (error := ours.error or ours.backward_error) is not None:
+            raise refusal(f"its program raises {error!r}", start, REPORT) from error
+        if plain.seen is None or ours.seen is None or self._plan.reads_unset:
+            return True
+        coarsest = self._plan.coarsest
+        if part := mismatch(ours.seen, plain.seen, self._varied(), coarsest, self._state):
+            cause = f"its program and the plain function disagree on {part}"
+            raise refusal(cause, start, REPORT)
+        return True
+
+    def plain_seconds(self, at_least: float = 0) -> float:
+        """One step's time. If it had to be stopped, that was only after `at_least` seconds."""
+        if self._plain.was_stopped and self._seconds < at_least:
+            self._seconds, self._plain = at_least, self._run(seconds=at_least)
+            self.plain_backward_raises = self._plain.backward_error is not None
+        if not self.is_plain_whole:
+            return self._plain.seconds
+        return self._quickest_plain
+
+    @functools.cached_property
+    def _quickest_plain(self) -> float:
+        """Swapping slows forward by more than it can measure, so it is left out where it can be."""
+        run = _quickest(self._run, self._plain)
+        if run.seen is None or run.seen.has_writes:
+            return run.seconds
+        forward = min(run.forward_seconds, self._stage.bare_forward_seconds())
+        return run.seconds - run.forward_seconds + forward
+
+    def compiled_seconds(self) -> float:
+        """One step's time, once XLA has compiled it."""
+        return _quickest(self._stage.compiled, self._compiled).seconds
+
+    @functools.cached_property
+    def _compiled(self) -> Run:
+        return self._stage.compiled()
+
+    def _run(self, seconds: float = 0, **options: Any) -> Run:
+        return self._stage.plain(Budget(seconds or self._seconds, affordable(_MEMORY)), **options)
+
+    def _varied(self) -> Iterator[Seen]:
+        """These are slower than the first run, and must not be stopped where it was not."""
+        for variation in variations():
+            run = self._run(
+                4 * self._seconds, variation=variation, copies=self.plain_backward_raises
+            )
+            if run.seen is not None:
+                yield run.seen
+
+
+def _quickest(step: Callable[[], Run], first: Run) -> Run:
+    """A first run pays for what torch sets up lazily, and any may be disturbed."""
+    best, seconds = first, 0.0
+    for _ in range(_MOST_REPEATS):
+        run = step()
+        best, seconds = run if run.seconds < best.seconds else best, seconds + run.seconds
+        if seconds > _SECONDS_OF_REPEATS:
+            break
+    return best

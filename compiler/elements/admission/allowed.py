@@ -1,0 +1,128 @@
+"""The library code that a trace may run. It runs as it is, so it must be known to be harmless.
+
+Harmless code gives the same result each time, changes only what it is handed, and does nothing
+with a tensor but call torch functions on it.
+"""
+
+import sys
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from loopgrad.compiler.guards.names import is_library
+
+_PURE = frozenset((
+    "builtins", "math", "cmath", "itertools", "functools", "operator", "_operator", "_functools",
+    "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "typing", "enum", "copy",
+    "contextlib", "dataclasses", "types", "statistics", "fractions", "numpy", "scipy", "array",
+    "abc",
+))  # fmt: skip
+_IMPURE = frozenset((
+    "open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
+    "load", "save", "savez", "savez_compressed", "savetxt", "loadtxt", "genfromtxt", "fromfile",
+    "tofile", "dump", "memmap", "seed", "rvs", "samples", "seterr", "set_printoptions", "help",
+    "redirect_stdout", "redirect_stderr", "chdir", "methodcaller", "frompyfunc",
+))  # fmt: skip
+
+# Torch's own switches are many and new ones come, so here the harmless part is what is listed.
+_TORCH_MODULES = (
+    "torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._tensor",
+    "torch.functional", "torch.nn.functional", "torch.nn.init", "torch.nn.modules.utils",
+    "torch.nn.utils.rnn", "torch.distributions",
+)  # fmt: skip
+_TORCH_NAMES = frozenset((
+    "no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "autocast", "device", "Size",
+    "finfo", "iinfo", "get_default_dtype", "get_default_device", "is_autocast_enabled",
+    "get_autocast_dtype", "is_available", "is_scripting", "is_tracing", "is_compiling", "annotate",
+    "is_exporting", "is_dynamo_compiling", "is_in_onnx_export", "_assert", "_check",
+    "inference_mode", "synchronize", "empty_cache",
+))  # fmt: skip
+_TORCH_OWNERS = ("_VariableFunctionsClass.", "TensorBase.")
+_LAYER_READS = frozenset((
+    "parameters", "children", "buffers", "modules", "named_parameters", "named_children",
+    "named_buffers", "named_modules", "get_submodule", "get_parameter", "get_buffer", "items",
+    "keys", "values", "get", "_conv_forward", "__getattr__", "__getitem__", "__iter__", "__len__",
+    "__init__", "__setattr__",
+))  # fmt: skip
+# Of a tensor's members, ATen's operators are about values. These are the exceptions, either way.
+_ABOUT_IDENTITY = frozenset((
+    "grad", "is_leaf", "retain_grad", "retains_grad", "backward", "output_nr", "_version",
+    "storage_offset", "is_set_to", "is_pinned", "pin_memory", "is_inference", "is_contiguous",
+    "record_stream", "dim_order", "flags", "strides", "base", "ctypes",
+    "shares_memory", "may_share_memory",
+))  # fmt: skip
+_ABOUT_VALUES = frozenset(("char", "itemsize", "nbytes", "__contains__"))
+_IN_PYTHON = (FunctionType, staticmethod, classmethod)  # overrides that `super()` has gone past
+# These call the function that they wrap once, inside a context that is listed above.
+_WRAPPERS = ("context_decorator.", "_wrap_generator.", "autocast_decorator.", "contextmanager.")
+
+
+def module_of(fn: Any, owner: Any) -> str:
+    """Where a function, or a method of `owner`, is from."""
+    if isinstance(fn, MethodType | FunctionType):
+        return fn.__module__ or "builtins"
+    if owner is None:
+        home = getattr(fn, "__objclass__", fn)
+        return getattr(home, "__module__", None) or type(fn).__module__
+    kind = owner if isinstance(owner, type) else type(owner)
+    members = ((base, vars(base).get(getattr(fn, "__name__", ""))) for base in kind.__mro__)
+    in_c = (base for base, member in members if member and not isinstance(member, _IN_PYTHON))
+    return next(in_c, kind).__module__
+
+
+def may_call(fn: Any, owner: Any, module: str) -> bool:
+    name, package = getattr(fn, "__name__", ""), module.partition(".")[0]
+    if package == "torch":
+        return _may_call_in_torch(fn, owner, module, name)
+    if package == "loopgrad":
+        return module.startswith(("loopgrad.compiler", "loopgrad.ops.taps")) or name == "TapTable"
+    is_pure = package in _PURE and name not in _IMPURE and ".random" not in module
+    return is_pure and not module.startswith("scipy.io") and not holds_users_code(fn)
+
+
+def _may_call_in_torch(fn: Any, owner: Any, module: str, name: str) -> bool:
+    if isinstance(owner, torch.nn.Module):
+        return name in _LAYER_READS
+    if isinstance(fn, type) and issubclass(fn, torch.nn.Module | tuple):
+        return True
+    if name in ("__enter__", "__exit__"):
+        name = type(owner).__name__
+    is_op = getattr(fn, "__qualname__", "").startswith(_TORCH_OWNERS)
+    is_listed = module.startswith(_TORCH_MODULES) or name in _TORCH_NAMES
+    return is_op or is_listed or isinstance(owner, torch.Tensor | tuple)
+
+
+def is_about_values(name: str) -> bool:
+    """Whether a function that has no handler gives the same for a copy of its arguments' values."""
+    if name in _ABOUT_IDENTITY or (name.endswith("_") and not name.endswith("__")):
+        return False
+    is_only_a_member = hasattr(torch.Tensor, name) and not hasattr(torch, name)
+    return not is_only_a_member or hasattr(torch.ops.aten, name) or name in _ABOUT_VALUES
+
+
+def may_read(module: ModuleType, member: Any) -> bool:
+    """Whether a member of a library's module stays as it is. The guards do not follow it."""
+    if callable(member) or isinstance(member, ModuleType):
+        return True
+    package = module.__name__.partition(".")[0]
+    if package == "torch":
+        return not module.__name__.startswith("torch.backends")
+    if member is sys.modules:  # `access` refuses a module of the user's that is found there.
+        return True
+    return package in _PURE or isinstance(member, int | float | str | tuple)
+
+
+def is_plain_wrapper(fn: FunctionType) -> bool:
+    return fn.__code__.co_qualname.startswith(_WRAPPERS) and hasattr(fn, "__wrapped__")
+
+
+def is_users_function(value: Any) -> bool:
+    is_function = isinstance(value, FunctionType | MethodType)
+    return is_function and not is_library(getattr(value, "__globals__", {}).get("__name__"))
+
+
+def holds_users_code(holder: Any) -> bool:
+    """Whether a library's object keeps a function of the user's, which it would call unseen."""
+    is_object = not isinstance(holder, type | MethodType)
+    return is_object and any(map(is_users_function, getattr(holder, "__dict__", {}).values()))

@@ -1,0 +1,203 @@
+"""Run a plan on one call's arrays, and hand its results and writes back to the caller."""
+
+import copy
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from numpy.lib.array_utils import byte_bounds
+from torch import Tensor
+
+from loopgrad.compiler.elements.plan import Alias, Fresh, Part, Plan, Write
+from loopgrad.compiler.elements.tracing.memory import extent
+from loopgrad.compiler.elements.tracing.proxy import TracedTensor
+from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.guards import effects
+from loopgrad.compiler.guards.state import State, Table
+from loopgrad.interop.bridge.entry import call_with_tensors
+from loopgrad.interop.bridge.op import is_concrete, is_transformed
+from loopgrad.interop.torch_internals import is_view
+
+_LINKED = "loopgrad: the elements that this write gave a gradient"
+
+
+def attempt(plan: Plan, state: State) -> tuple[Any, Exception | None]:
+    """The program's outputs, or what this call must raise. Nothing is changed yet."""
+    if (refused := overlap(plan, state)) is not None:
+        return None, refused
+    on_jax = state.has_jax_arrays
+    outputs = _run_on_jax(plan, state) if on_jax else _run_on_torch(plan, state)
+    for output, shape in plan.emitted.trimmed.items():
+        outputs[output] = outputs[output][: math.prod(shape)].reshape(shape)
+    for output, error in plan.checks:
+        flags = outputs[output]
+        readable = not isinstance(flags, jax.core.Tracer) if on_jax else is_concrete(flags)
+        # An error that the function would catch changes its result, so it cannot be passed over.
+        if flags.any() if readable else isinstance(error, CompileError):
+            return None, copy.copy(error)
+    return outputs, None
+
+
+def finish(plan: Plan, state: State, outputs: Any) -> Any:
+    """Do what the function would do for the arguments that `state` was captured from."""
+    result, changes = deliver(plan, state, outputs)
+    for position, contents in changes:
+        effects.apply(state.objects[position], contents)
+    if plan.error is not None:
+        raise plan.error
+    return result
+
+
+def deliver(plan: Plan, state: State, outputs: Any) -> tuple[Any, list[effects.Change]]:
+    """Write to the tensors, and build the result and the changes to other objects."""
+    for write in plan.writes:
+        _write_back(write, state.arrays[write.position], outputs[write.output])
+    values: list[Any] = [
+        isinstance(x, Fresh) and _fresh(x, outputs[x.output]) for x in plan.results
+    ]
+    for i, result in enumerate(plan.results):
+        if not isinstance(result, Fresh):
+            is_alias = isinstance(result, Alias)
+            values[i] = _view(result, (state.arrays if is_alias else values)[result[0]])
+    return plan.template.fill(values, state)
+
+
+def as_jax(state: State, position: int) -> jax.Array:
+    """An input as a JAX array, with no link to torch's autograd."""
+    array = state.arrays[position]
+    if not isinstance(array, Tensor):
+        return array
+    value = state.value(position)
+    assert value is not None
+    return jnp.from_dlpack(value.contiguous())
+
+
+def _run_on_jax(plan: Plan, state: State) -> Any:
+    for position in plan.touched:
+        about = state.described[position]
+        if not about.is_jax and (
+            about.differentiable or any(w.position == position for w in plan.writes)
+        ):
+            raise TypeError(
+                f"`{state.paths[position]}` is a torch tensor that needs a gradient or is written "
+                "to, but the call has JAX arrays. Pass one framework's arrays."
+            )
+    inputs = [as_jax(state, position) for position in plan.emitted.inputs]
+    return plan.emitted.executable.jitted(*inputs, *map(jnp.from_dlpack, plan.emitted.extras))
+
+
+def _run_on_torch(plan: Plan, state: State) -> Any:
+    tensors = [state.arrays[position] for position in plan.touched]
+    device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+    written = {write.position for write in plan.writes}
+    # Backward may read an input, and must not find what this call has written there.
+    inputs = [
+        (_without_stale_history(plan, p, state).clone() if p in written else state.arrays[p]).to(
+            device
+        )
+        for p in plan.emitted.inputs
+    ]
+    inputs += [extra.to(device) for extra in plan.emitted.extras]
+    if plan.emitted.has_64_bits or not inputs:  # The bridge takes its mode and device from tensors.
+        inputs.append(torch.zeros((), dtype=torch.float64, device=device))
+    return call_with_tensors(plan.emitted.executable.function, inputs, {})
+
+
+def is_stale(write: Write, target: Tensor) -> bool:
+    """Whether a buffer's history is an earlier call's, and covers only what is overwritten unread.
+
+    Eager torch would keep that history, and fail in its second backward.
+    """
+    linked = _linked(target)
+    return linked is not None and (write.kept is None or not (write.kept & linked).any())
+
+
+def has_our_history(array: Any) -> bool:
+    return isinstance(array, Tensor) and _linked(array) is not None
+
+
+def mark_history(target: Tensor, linked: np.ndarray) -> bool:
+    """Note that all of a tensor's history, if it has one, is from the call that has just run."""
+    if target.grad_fn is None or is_view(target) or is_transformed():
+        return False
+    target.grad_fn.metadata[_LINKED] = linked  # type: ignore[index]
+    return True
+
+
+def _linked(target: Tensor) -> np.ndarray | None:
+    node = target.grad_fn
+    return None if node is None else node.metadata.get(_LINKED)  # type: ignore[attr-defined]
+
+
+def _without_stale_history(plan: Plan, position: int, state: State) -> Tensor:
+    (write,) = (write for write in plan.writes if write.position == position)
+    target = state.arrays[position]
+    return target.detach() if is_stale(write, target) else target
+
+
+def _write_back(write: Write, target: Tensor, values: Tensor) -> None:
+    if is_stale(write, target):
+        target.detach_()
+    is_ours = not target.requires_grad
+    target.copy_(values if write.has_gradient else values.detach())
+    if is_ours:
+        mark_history(target, write.linked)
+
+
+def overlap(plan: Plan, state: State) -> CompileError | None:
+    """The refusal of a call that writes to memory which the trace knows under two names."""
+    arrays = [p for p in plan.changed if isinstance(state.objects[p], np.ndarray | Table)]
+    if not plan.writes and not arrays:
+        return None
+    tensors = [(state.paths[p], state.arrays[p], p) for p in plan.touched]
+    spans = {
+        p: (f"`{name}`", *_bytes_spanned(x))
+        for name, x, p in tensors
+        if isinstance(x, Tensor) and is_concrete(x)
+    }
+
+    def in_numpy(holders: Any) -> list[tuple[str, int, int]]:
+        found = (x for x in holders if isinstance(x, np.ndarray | Table))
+        return [("a NumPy array", *byte_bounds(a)) for x in found for a in effects.arrays_of(x)]
+
+    written = [spans[write.position] for write in plan.writes if write.position in spans]
+    others = [*spans.values(), *in_numpy(state.objects if written else ())]
+    pairs = itertools.chain(
+        itertools.product(written, others),
+        itertools.product(in_numpy(state.objects[p] for p in arrays), spans.values()),
+    )
+    for a, b in pairs:
+        if a is not b and a[1] < b[2] and b[1] < a[2]:
+            site = next((site for site, _ in reversed(plan.emitted.notes) if site), None)
+            return refusal(
+                f"{a[0]} is written to, and shares memory with {b[0]}",
+                site or start_of(state.fn),
+                "Pass the whole tensor once and slice it inside, or clone one of the two.",
+            )
+    return None
+
+
+def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:
+    _, cells = extent(tensor.shape, tensor.stride())
+    return tensor.data_ptr(), tensor.data_ptr() + cells * tensor.element_size()
+
+
+def _view(alias: Alias | Part, tensor: Tensor) -> Tensor:
+    if alias.view is not None:
+        shape, strides, offset = alias.view
+        tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+    return tensor.detach() if alias.detached else tensor
+
+
+def _fresh(result: Fresh, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if result.cls is TracedTensor:
+        if result.has_gradient and not value.requires_grad and not is_transformed():
+            value = value.requires_grad_()
+        return (value if result.has_gradient else value.detach()).to(result.device)
+    return result.cls.from_array(value.numpy(force=True))

@@ -1,0 +1,44 @@
+"""Recognise a sum of products as dot products of rows that many of them share."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from loopgrad.compiler.elements.lower.tables import factor
+from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.gather import Gather
+from loopgrad.ops.pieces.pairs import PairedDots
+
+# With less than this, the gathered rows fit in the cache anyway, or are too short to pay.
+_FEWEST_PRODUCTS, _SHORTEST_ROW, _FEWEST_USES = 1 << 16, 8, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Dots:
+    """The tables of each side's distinct rows, (rows, planes, terms), and how they pair up."""
+
+    tables: tuple[np.ndarray, ...]
+    form: PairedDots
+
+    def __call__(self, *sides: Array) -> Array:
+        pairs = zip(sides, self.tables, strict=True)
+        return multilinear.apply(self.form, *(jnp.broadcast_to(x, t.shape) for x, t in pairs))
+
+
+def find_dots(left: np.ndarray, right: np.ndarray) -> Dots | None:
+    """Both tables are (pairs, planes, terms)."""
+    if left.size < _FEWEST_PRODUCTS or left[0].size < _SHORTEST_ROW:
+        return None
+    factors = [factor(side[:, 0, 0])[0] for side in (left, right)]
+    if all(stride is not None for own in factors for _, stride in own):
+        return None  # Affine tables are broadcasts, which XLA fuses.
+    tables, gathers = [], []
+    for side in (left, right):
+        _, firsts, index = np.unique(side[:, 0, 0], return_index=True, return_inverse=True)
+        if len(firsts) * _FEWEST_USES > len(side) or not np.array_equal(side[firsts][index], side):
+            return None
+        tables.append(side[firsts])
+        gathers.append(Gather(index, len(firsts)))
+    return Dots(tuple(tables), PairedDots(*gathers))

@@ -1,0 +1,167 @@
+"""A recurrence as one `lax.scan`, which carries only the steps that later ones still read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from loopgrad.compiler.elements.ir.exact import convert
+from loopgrad.compiler.elements.ir.log import CUT, PAD, ZERO, Kind, without_broadcasts
+from loopgrad.compiler.elements.ir.rules import identity
+from loopgrad.compiler.elements.lower.reads import Reader
+from loopgrad.compiler.elements.lower.steps import Compute, Step, Values, in_jax
+from loopgrad.compiler.elements.lower.tables import EMPTY, Read, plan_read
+from loopgrad.compiler.elements.schedule.graph import Op
+from loopgrad.compiler.elements.schedule.stages import Node
+from loopgrad.ops.pieces.gather import take
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The entries of an operand that come from one node of the cycle. Ints name streams."""
+
+    source: int
+    is_past: bool  # They are in its ring of earlier steps, and not in this step.
+    is_cut: bool
+    index: int | Read
+    mask: int | None
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A node of the cycle. An operand is a stream from outside, overlaid with parts."""
+
+    compute: Compute
+    operands: tuple[tuple[int | None, tuple[_Part, ...]], ...]
+    dtype: torch.dtype
+    ring: tuple[int, int]  # how many steps are kept, and the size of one
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A stream is an array that has an entry for each step, or one for all of them."""
+
+    length: int
+    streams: tuple[Step, ...]
+    members: tuple[_Member, ...]
+
+    def __call__(self, values: Values) -> list[Array]:
+        streams = [stream(values) for stream in self.streams]
+        shared = {i: x[0] for i, x in enumerate(streams) if len(x) == 1}
+
+        def step(rings: list[Array], given: Any) -> tuple[list[Array], list[Array]]:
+            time, own = given[0], shared | given[1]
+            results: list[Array] = []
+            for member in self.members:
+                dtype = in_jax(member.compute.rule.compute)
+                operands = [_operand(*x, own, rings, results, dtype) for x in member.operands]
+                results.append(member.compute(*operands).astype(in_jax(member.dtype)).ravel())
+            return [_pushed(*pair, time) for pair in zip(rings, results, strict=True)], results
+
+        rings = [jnp.zeros(member.ring, in_jax(member.dtype)) for member in self.members]
+        varying = {i: x for i, x in enumerate(streams) if i not in shared}
+        return lax.scan(step, rings, (jnp.arange(self.length, dtype=jnp.int32), varying))[1]
+
+
+def _operand(
+    outside: int | None, parts: Any, streams: Any, rings: Any, results: Any, dtype: Any
+) -> Array:
+    value: Any = None if outside is None else streams[outside]
+    for part in parts:
+        flat = (rings if part.is_past else results)[part.source].ravel()
+        flat = lax.stop_gradient(flat) if part.is_cut else flat
+        picked = (
+            part.index(flat) if isinstance(part.index, Read) else take(flat, streams[part.index])
+        )
+        picked = convert(picked, dtype)
+        value = picked if part.mask is None else jnp.where(streams[part.mask] != 0, picked, value)
+    return value
+
+
+def _pushed(ring: Array, values: Array, time: Array) -> Array:
+    if len(ring) < 2:
+        return values[None][: len(ring)]
+    return lax.dynamic_update_index_in_dim(ring, values, time % len(ring), 0)
+
+
+def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
+    """The scan for nodes whose first two axes are the step and the slot."""
+    length, padded = nodes[0].shape[0], reader.sizes.padded
+    low, high = nodes[0].first, nodes[-1].first + nodes[-1].size
+    sizes = [node.size // length for node in nodes]
+    streams: list[Step] = []
+
+    def stream(step: Step) -> int:
+        streams.append(step)
+        return len(streams) - 1
+
+    tables = [[without_broadcasts(table) for table in node.operands] for node in nodes]
+    found = [[_inside(table, nodes) for table in own] for own in tables]
+    lags = [0] * len(nodes)
+    for source, _, _, _, lag, _ in (part for own in found for parts in own for part in parts):
+        lags[source] = max(lags[source], int(lag.max()))
+    depths = [
+        lag and reader.sizes.fit((node.op, "ring"), lag)
+        for node, lag in zip(nodes, lags, strict=True)
+    ]
+
+    def operand(node: Node, table: np.ndarray, inside: list[Any]) -> Any:
+        rule, places, parts = node.op.detail, table & ~CUT, []
+        is_inside = (places >= low) & (places < high)
+        is_whole = len(inside) == 1 and not padded and is_inside.all()
+        for source, is_past, is_cut, mask, lag, cell in inside:
+            index = np.full(table.shape, EMPTY, np.int32)
+            rows = (np.nonzero(mask)[0] - lag) % depths[source] if is_past else 0
+            index[mask] = rows * sizes[source] + cell
+            steady = index.max(0)
+            if not padded and ((index == steady) | ~mask).all():
+                pick: Any = plan_read(steady)
+            else:
+                pick = stream(reader.table(np.maximum(index, 0)))
+            where = None if is_whole else stream(reader.table(mask if padded else _lean(mask)))
+            parts.append(_Part(source, is_past, is_cut, pick, where))
+        if is_whole:
+            return None, tuple(parts)
+        fill = identity(rule.name, rule.compute) if node.op.kind is Kind.REDUCE else 1
+        others = np.where(is_inside, PAD if (table == PAD).any() else ZERO, table).astype(np.int32)
+        return stream(
+            reader.read(others if padded else _lean(others), rule.compute, fill)[0]
+        ), tuple(parts)
+
+    members = []
+    for node, own, insides, depth, size in zip(nodes, tables, found, depths, sizes, strict=True):
+        reader.dtypes |= {node.op.dtype, node.op.detail.compute}
+        shapes = tuple(table.shape[1:] for table in node.operands)
+        compute = Compute(node.op.detail, node.op.kind, shapes, node.op in spared)
+        operands = tuple(operand(node, *pair) for pair in zip(own, insides, strict=True))
+        members.append(_Member(compute, operands, node.op.dtype, (depth, size)))
+    return Scan(length, tuple(streams), tuple(members))
+
+
+def _inside(table: np.ndarray, nodes: list[Node]) -> list[Any]:
+    """For each way that a table reads the cycle: where, how many steps back, and which cells."""
+    places, parts = table & ~CUT, []
+    for source, node in enumerate(nodes):
+        own = (places >= node.first) & (places < node.first + node.size)
+        if own.any():
+            steps, cells = np.divmod(places[own] - node.first, node.size // node.shape[0])
+            lags, cuts = np.nonzero(own)[0] - steps, table[own] >= CUT
+            for is_past, is_cut in np.ndindex(2, 2):
+                if (chosen := ((lags > 0) == is_past) & (cuts == is_cut)).any():
+                    mask = own.copy()
+                    mask[own] = chosen
+                    parts.append(
+                        (source, bool(is_past), bool(is_cut), mask, lags[chosen], cells[chosen])
+                    )
+    return parts
+
+
+def _lean(table: np.ndarray) -> np.ndarray:
+    """The table with one entry along each axis on which it does not change."""
+    for axis in range(table.ndim):
+        first = table.take([0], axis) if table.size else table
+        table = first if (table == first).all() else table
+    return table

@@ -1,0 +1,215 @@
+"""Everything that a call needs once its function has been traced. It holds no tensor."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from loopgrad.compiler.elements.admission.caches import Lookup
+from loopgrad.compiler.elements.control.attempts import Trace
+from loopgrad.compiler.elements.control.template import Template
+from loopgrad.compiler.elements.ir.log import CUT
+from loopgrad.compiler.elements.lower.emit import Emitted, Output, Target, emit
+from loopgrad.compiler.elements.schedule import graph
+from loopgrad.compiler.elements.schedule.reach import partly_reached
+from loopgrad.compiler.elements.schedule.stages import schedule
+from loopgrad.compiler.elements.tracing import memory
+from loopgrad.compiler.elements.tracing.memory import Access, Grad, View
+from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
+from loopgrad.compiler.elements.tracing.tracer import Tracer
+from loopgrad.compiler.errors import Site, refusal
+from loopgrad.interop.specs import dense_strides
+
+_STEP_COST = 4  # A traced step takes about as long as this many eager ones.
+
+
+class Fresh(NamedTuple):
+    """A result that is one of the function's outputs."""
+
+    output: int
+    cls: type[Proxy]
+    device: torch.device
+    has_gradient: bool
+
+
+class Alias(NamedTuple):
+    """A result that is one of the caller's tensors, or a view of one."""
+
+    position: int
+    view: tuple[tuple[int, ...], tuple[int, ...], int] | None  # shape, strides and offset
+    detached: bool
+
+
+class Part(NamedTuple):
+    """A result that is a view of another result."""
+
+    result: int
+    view: tuple[tuple[int, ...], tuple[int, ...], int]
+    detached: bool
+
+
+class Effort(NamedTuple):
+    """Reads, writes and iterations: the trace's, and the plain function's."""
+
+    steps: int
+    eager_steps: int
+    values: int
+
+    @property
+    def is_slow_to_trace(self) -> bool:
+        return self.steps > self.eager_steps // _STEP_COST
+
+
+class Write(NamedTuple):
+    """An output that is copied into one of the caller's tensors."""
+
+    output: int
+    position: int
+    has_gradient: bool
+    kept: np.ndarray | None  # which of its old elements are still used, if any
+    linked: np.ndarray  # which of its new elements may have a gradient from this call
+
+
+@dataclass(frozen=True)
+class Plan:
+    emitted: Emitted
+    template: Template
+    results: list[Fresh | Alias | Part]  # one for each of the template's holes
+    writes: list[Write]
+    checks: list[tuple[int, Exception]]  # raise if the output has a true element
+    error: Exception | None
+    touched: list[int]  # the positions of all the arrays that the function used
+    steering: dict[int, bytes]  # the values that this plan is valid for
+    cuts: list[Site]  # where a gradient that reaches the outputs was lost to NumPy or Python
+    loops: list[tuple[Site, str]]
+    lookups: list[Lookup]  # the answers of cached helpers that it is valid for
+    changed: dict[int, tuple[Any, ...] | None]  # as in `Trace`
+    is_steered_by_arguments: bool
+    reads_unset: bool  # A result depends on what `empty` holds, which here is zero.
+    coarsest: torch.dtype  # of the floats that it computes
+    effort: Effort
+
+    @property
+    def program(self) -> Any:
+        """What plans that differ only in their tables have in common."""
+        return self.emitted.executable.function
+
+    def is_own_check(self, error: Exception) -> bool:
+        return any(repr(error) == repr(own) for _, own in self.checks)
+
+
+def make_plan(traced: Trace, target: Target, is_steered_by_arguments: bool) -> Plan:
+    """Schedule and lower a trace."""
+    tracer, state = traced.tracer, traced.tracer.state
+    tables: list[np.ndarray] = []
+    outputs: list[Output] = []
+
+    def output(view: View) -> int:
+        if view.storage.bypassed and view.access is Access.KEEP:
+            raise refusal(Tracer.BYPASS[0], tracer.last_writes.get(view.storage), Tracer.BYPASS[1])
+        tables.append(memory.read(view, tracer.nest.root)[0, ...])
+        outputs.append(Output(view.storage.dtype, tracer.last_writes.get(view.storage)))
+        return len(tables) - 1
+
+    parts = {} if state.has_jax_arrays else _parts(traced.proxies)
+    results = [
+        _alias(x, tracer)
+        or parts.get(i)
+        or Fresh(output(x.region), type(x), x.device, x.region.grad is Grad.LIVE)
+        for i, x in enumerate(traced.proxies)
+    ]
+    written = {p: view for p, view in tracer.inputs.items() if view.storage.writes}
+    for position in [p for p in written if state.described[p].is_jax]:
+        view = written.pop(position)
+        if not any(x.region.storage is view.storage for x in traced.proxies):
+            cause = f"`{state.paths[position]}` is written to, but a JAX array cannot change"
+            raise refusal(
+                cause, tracer.last_writes.get(view.storage), "Return it from the function."
+            )
+    copies = {position: output(view) for position, view in written.items()}
+
+    checks: dict[str, tuple[list[np.ndarray], Exception]] = {}
+    for frame, ids, error in tracer.checks:
+        checks.setdefault(repr(error), ([], error))[0].append(ids[frame.stayed()].ravel())
+    flags = [(len(tables) + i, error) for i, (_, error) in enumerate(checks.values())]
+    tables += [np.concatenate(ids) for ids, _ in checks.values()]
+    outputs += [Output(torch.bool, None)] * len(checks)
+
+    flow = graph.build(tracer.log, tables)
+    tracer.budget.check()
+    is_needed = copies or tracer.cuts or tracer.unset
+    used, used_cut = flow.usage() if is_needed else (np.zeros(0, bool),) * 2
+    writes = []
+    for position, index in copies.items():
+        ids, own = flow.outputs[index], tracer.input_ids[position]
+        kept = used[own]
+        linked = (ids != own) & (ids > 0) & (ids < CUT)
+        has_gradient = written[position].grad is Grad.LIVE
+        writes.append(Write(index, position, has_gradient, kept if kept.any() else None, linked))
+    overwritten = {write.position for write in writes if write.kept is None}
+    inputs = [position for position in sorted(tracer.inputs) if position not in overwritten]
+    lost = (s for s, cut in tracer.cuts if s and used_cut[flow.resolve(cut.ids) & ~CUT].any())
+    differentiable = [p for p in inputs if state.described[p].differentiable]
+    target.spared |= partly_reached(flow, [x.dtype for x in outputs], differentiable)
+    program = schedule(flow, target.sizes)
+    tracer.budget.check()
+    floats = {op.dtype for op in flow.batches} | {x.dtype for x in outputs} | {torch.float64}
+    return Plan(
+        emitted=emit(program, outputs, inputs, target),
+        template=traced.template,
+        results=results,
+        writes=writes,
+        checks=flags,
+        error=traced.error,
+        touched=sorted(tracer.inputs),
+        steering={position: state.bytes_of(position) or b"" for position in tracer.steering},
+        cuts=list(dict.fromkeys(lost)),
+        loops=[(site, _how_traced(tracer, site)) for site in tracer.iterations],
+        lookups=[lookup for lookup, *_ in tracer.lookups.values()],
+        changed=traced.changed,
+        is_steered_by_arguments=is_steered_by_arguments,
+        reads_unset=any(used[ids].any() for ids in tracer.unset.values()),
+        coarsest=max((d for d in floats if d.is_floating_point), key=lambda d: torch.finfo(d).eps),
+        effort=Effort(tracer.steps, tracer.eager_steps, tracer.log.size),
+    )
+
+
+def _parts(proxies: list[Proxy]) -> dict[int, Part]:
+    """The tensors whose whole storage is another result, so that each sees the other's changes."""
+    views = {i: x.region for i, x in enumerate(proxies) if isinstance(x, TracedTensor)}
+    wholes = {
+        view.storage: i
+        for i, view in reversed(views.items())
+        if view.access is Access.KEEP
+        and view.strides == dense_strides(view.shape)
+        and math.prod(view.shape) == view.storage.ids.size > 0
+    }
+    return {
+        i: Part(whole, (view.shape, view.strides, int(view.offset)), view.access is Access.CUT)
+        for i, view in views.items()
+        if (whole := wholes.get(view.storage, i)) != i and type(view.storage.origin) is not int
+    }
+
+
+def _alias(x: Proxy, tracer: Tracer) -> Alias | None:
+    for position, whole in tracer.inputs.items():
+        about = tracer.state.described[position]
+        if whole.storage is x.region.storage and isinstance(x, TracedTensor) and not about.is_jax:
+            detached = x.region.access is Access.CUT
+            if x.region[1:4] == whole[1:4]:
+                return Alias(position, None, detached)
+            if not about.overlaps:
+                return Alias(
+                    position, (x.region.shape, x.region.strides, int(x.region.offset)), detached
+                )
+    return None
+
+
+def _how_traced(tracer: Tracer, site: Site) -> str:
+    count = f"{tracer.iterations[site]:,} iterations, traced"
+    if site in tracer.as_lanes:
+        return f"{count} all at once"
+    reason = tracer.choices.refused.get(site)
+    return f"{count} one by one" + (f", because {reason}" if reason else "")

@@ -1,0 +1,131 @@
+"""Find the source of a user's function, and compile it again with hooks. Python still runs it.
+
+The new code shares the function's globals and cells, and keeps its file and line numbers.
+"""
+
+import __future__
+
+import ast
+import dis
+import functools
+import linecache
+import weakref
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from loopgrad.compiler.elements.source.instrument import instrument
+from loopgrad.compiler.elements.source.outline import HOOKS
+
+_NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+_OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "LOAD_SMALL_INT")
+_EXITS = ("POP_TOP", "JUMP_BACKWARD")  # All that shows of a `break` and a `continue`.
+
+_rewritten: weakref.WeakSet[CodeType] = weakref.WeakSet()  # with the functions defined inside
+
+
+def has_hooks(fn: FunctionType) -> bool:
+    return fn.__code__ in _rewritten
+
+
+def with_hooks(fn: FunctionType, hooks: Any) -> FunctionType | None:
+    """The function with calls to `hooks` in it, or None if its source is not to be had."""
+    code = fn.__code__
+    linecache.lazycache(code.co_filename, fn.__globals__)
+    hooked = _hooked_code(code, code.co_filename)
+    if hooked is None:
+        return None
+    cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+    cells[HOOKS] = CellType(hooks)
+    closure = tuple(cells[name] for name in hooked.co_freevars)
+    copy = FunctionType(hooked, fn.__globals__, fn.__name__, fn.__defaults__, closure)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy
+
+
+@functools.lru_cache(512)
+def _hooked_code(code: CodeType, file: str) -> CodeType | None:
+    if (hooked := _from_lines(code, file)) is not None:
+        return hooked
+    linecache.checkcache(file)  # The lines in memory may be from before a reload.
+    return _from_lines(code, file)
+
+
+def _from_lines(code: CodeType, file: str) -> CodeType | None:
+    try:
+        module = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return None
+    for node, owner in _definitions(module, None):
+        first = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
+        if first == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name:
+            # The file may have changed since it was imported, and a line may hold two lambdas.
+            own, wanted = _fingerprint(_compile(node, owner, code)), _fingerprint(code)
+            if own == wanted or "@pytest_ar" in repr(wanted):  # Pytest rewrites each `assert`.
+                return _noted(_compile(instrument(node), owner, code))
+    return None
+
+
+def _noted(code: CodeType) -> CodeType:
+    _rewritten.add(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            _noted(inner)
+    return code
+
+
+def _fingerprint(code: CodeType) -> Any:
+    """A function's names, constants, operators and exits, each with its place in the source.
+
+    The other instructions depend on the scope that it was compiled in.
+    """
+    found: set[Any] = set()
+    for instruction in dis.get_instructions(code):
+        _, line, _, column = instruction.positions or dis.Positions()
+        if line is not None and column is None:  # `PYTHONNODEBUGRANGES` leaves only their order.
+            column = len(found)
+        if instruction.opcode in dis.hasconst:
+            value = code.co_consts[instruction.arg or 0]
+            # The place of a call's keywords depends on the scope too.
+            is_keywords = isinstance(value, tuple) and all(isinstance(k, str) for k in value)
+            found.add((None if is_keywords else (line, column), _constant(value)))
+        elif instruction.opcode in _NAMED:
+            found.add((line, column, instruction.argval))
+        elif instruction.opname.startswith(_OPERATORS):
+            found.add((line, column, instruction.opname, instruction.arg))
+        elif instruction.opname in _EXITS:
+            found.add((line, column, instruction.opname))
+    return code.co_varnames, frozenset(found)
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, CodeType):
+        return _fingerprint(value)
+    if isinstance(value, str):  # An inner class holds its own name, with those of its scopes.
+        return repr(value.rpartition("<locals>.")[2])
+    return frozenset(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+
+def _definitions(node: ast.AST, owner: str | None) -> Iterator[tuple[Any, str | None]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef | ast.Lambda):
+            yield child, owner
+        yield from _definitions(child, child.name if isinstance(child, ast.ClassDef) else owner)
+
+
+def _compile(node: Any, owner: str | None, like: CodeType) -> CodeType:
+    """Compile a definition in a scope that has the original's free variables and class name."""
+    module: Any = ast.parse(
+        f"class {owner or '_'}:\n def _({', '.join((HOOKS, *like.co_freevars))}): pass"
+        if owner
+        else f"def _({', '.join((HOOKS, *like.co_freevars))}): pass"
+    )
+    scope = module.body[0].body[0] if owner else module.body[0]
+    scope.body = [ast.Expr(node) if isinstance(node, ast.Lambda) else node]
+    if like.co_name not in like.co_freevars and not isinstance(node, ast.Lambda):
+        scope.body.insert(0, ast.Global([like.co_name]))  # or a recursive call would need a cell
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    code = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, True)
+    for name in (*([owner] if owner else []), "_", like.co_name):
+        *_, code = (c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+    return code

@@ -1,0 +1,253 @@
+"""Which iterations are running.
+
+A `for` may run all its iterations at once, as lanes; a loop inside it multiplies them. Where
+Python must tell lanes apart, one group goes on and the others wait for a pass of their own
+through the loop's body. This only makes tracing faster: whatever lanes cannot do raises
+`Diverged`, and the trace starts again with that loop run one iteration at a time.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopgrad.compiler.elements.ir.log import stable_order
+from loopgrad.compiler.errors import Site
+
+
+class Restart(BaseException):
+    """Trace again, with another choice of loops. No `except Exception` of the user's catches it."""
+
+
+class Diverged(Restart):
+    """The iterations of a loop cannot run together."""
+
+    def __init__(self, site: Site, reason: str) -> None:
+        self.site, self.reason = site, reason
+
+
+class Unmasked(Restart):
+    """What this line does for the chosen side or elements cannot be done for all, and masked."""
+
+    def __init__(self, site: Site | None) -> None:
+        self.site = site
+
+
+@dataclass(eq=False)
+class Mask:
+    """One side of an `if`, while it runs."""
+
+    site: Site
+    condition: Any  # the view of a bool: this side is taken, and so is each one around it
+
+
+@dataclass(eq=False)
+class Loop:
+    """One run of a `for`, with a lane for each of its iterations in each lane of `entry`."""
+
+    site: Site
+    entry: "Frame"
+    moment: int  # on the clock of the pass that it runs in
+    parents: np.ndarray  # each lane's row in `entry`
+    iterations: np.ndarray
+    final_pass: np.ndarray  # the pass that took each lane to the end of the body
+    waiting: list[np.ndarray] = field(default_factory=list)
+    passes: int = 0
+    clock: int = 0
+    shared: dict[Any, Any] = field(default_factory=dict)  # `Traffic` to the storages of `entry`
+    # These are for `guesses`.
+    answers: list[Any] = field(default_factory=list)
+    has_guessed: bool = False
+    has_inner_guess: bool = False
+    is_sealed: bool = False  # What its lanes did has been passed on, so none can be recalled.
+    revisions: int = 0
+
+
+class Frame:
+    """Lanes that run together, from one split to the next. Outside all loops there is one lane."""
+
+    def __init__(
+        self, nest: "Nest", loop: Loop | None, lanes: np.ndarray, parent: Any, rows: Any
+    ) -> None:
+        self.nest, self.loop, self.lanes, self.parent = nest, loop, lanes, parent
+        self.size, self.depth = len(lanes), len(nest.loops)
+        self.in_pass = loop.passes if loop else 0
+        self._rows: dict[Frame, np.ndarray] = {parent: rows}
+        self.gates: tuple[Frame, ...] = parent.gates if parent else ()  # the way here
+        self.kept: np.ndarray | None = None  # of a gate: which lanes have not been recalled
+
+    def rows_in(self, other: "Frame") -> np.ndarray:
+        """Where each lane stands among those of an earlier frame."""
+        if other is self:
+            return np.arange(self.size)
+        if other not in self._rows:
+            if self.parent is None:
+                assert other.loop is not None
+                raise Diverged(other.loop.site, "a value lives on after its iteration")
+            self._rows[other] = self.parent.rows_in(other)[self._rows[self.parent]]
+        return self._rows[other]
+
+    def take(self, values: np.ndarray, other: "Frame") -> np.ndarray:
+        """This frame's rows of an array that has one for each lane of `other`."""
+        return values if other is self else values[self.rows_in(other)]
+
+    def loops_below(self, depth: int) -> list[tuple[Loop, int, np.ndarray]]:
+        """The enclosing loops, innermost first, each with its pass and our lanes' numbers in it."""
+        found, frame = [], self
+        while frame.loop is not None and frame.depth > depth:
+            found.append((frame.loop, frame.in_pass, self.take(frame.lanes, frame)))
+            frame = frame.loop.entry
+        return found
+
+    def times(self, moment: int, depth: int) -> list[Any]:
+        """Numbers, or one for each lane, whose order is that of the plain loops below a depth."""
+        times: list[Any] = []
+        for loop, _, lanes in self.loops_below(depth):
+            times[:0], moment = (loop.iterations[lanes], moment), loop.moment
+        return times
+
+    def finished(self, depth: int = 0) -> Any:
+        """An index of the lanes that no later pass has run again."""
+        return _all(self._in_final_passes(depth))
+
+    def unrecalled(self) -> Any:
+        """An index of the lanes that no gate has recalled."""
+        return _all(self._kept_by_gates())
+
+    def stayed(self, depth: int = 0) -> Any:
+        """An index of the lanes that count, because they are both."""
+        return _all(self._in_final_passes(depth) + self._kept_by_gates())
+
+    def _in_final_passes(self, depth: int) -> list[np.ndarray]:
+        return [
+            loop.final_pass[lanes] == number
+            for loop, number, lanes in self.loops_below(depth)
+            if loop.passes > 1
+        ]
+
+    def _kept_by_gates(self) -> list[np.ndarray]:
+        return [self.take(gate.kept, gate) for gate in self.gates if gate.kept is not None]
+
+
+def _all(masks: list[np.ndarray]) -> Any:
+    return functools.reduce(np.logical_and, masks) if masks else slice(None)
+
+
+class Groups(NamedTuple):
+    """Lanes sorted by a value."""
+
+    members: np.ndarray  # one lane of each group
+    numbers: np.ndarray  # each lane's group
+
+
+def group(values: np.ndarray) -> Groups:
+    """Group the rows that have the same bits."""
+    if values.ndim > 1:
+        rows = np.ascontiguousarray(values).reshape(len(values), -1)
+        values = rows.view(f"V{rows[0].nbytes}")[:, 0]
+    elif values.dtype.kind in "biu":
+        low = int(values.min())
+        span = int(values.max()) - low + 1
+        if span <= 4 * len(values) + 1024:  # no need to sort
+            codes = np.subtract(values, low, dtype=np.intp)
+            members = np.full(span, -1)
+            members[codes] = np.arange(len(values))
+            present = members >= 0
+            return Groups(members[present], (np.cumsum(present) - 1)[codes])
+    else:
+        values = values.view(f"i{values.itemsize}")
+    _, members, numbers = np.unique(values, return_index=True, return_inverse=True)
+    return Groups(members, numbers)
+
+
+class Nest:
+    """The loops that are running as lanes, the frame of the innermost, and the open masks."""
+
+    def __init__(self) -> None:
+        self.loops: list[Loop] = []
+        self.masks: list[Mask] = []
+        self._made: dict[int, tuple[Any, Any]] = {}  # containers, by id, with where they were made
+        self.root = self.top = Frame(self, None, np.zeros(1, np.intp), None, None)
+
+    def enter(self, site: Site, counts: np.ndarray) -> Loop:
+        """Start a loop that has `counts` iterations in each running lane."""
+        parents = np.repeat(np.arange(len(counts)), counts)
+        iterations = np.arange(len(parents)) - (np.cumsum(counts) - counts)[parents]
+        final_pass = np.zeros(len(parents), np.int32)
+        self.loops.append(Loop(site, self.top, self.tick(), parents, iterations, final_pass))
+        return self.loops[-1]
+
+    def start_pass(self, lanes: np.ndarray) -> None:
+        loop = self.loops[-1]
+        loop.passes, loop.clock = loop.passes + 1, 0
+        loop.final_pass[lanes] = loop.passes
+        self.top = Frame(self, loop, lanes, loop.entry, loop.parents[lanes])
+
+    def leave(self) -> None:
+        self.top = self.loops.pop().entry
+        if self.is_plain:
+            self._made.clear()
+
+    def tick(self) -> int:
+        """The next moment of the running pass."""
+        if not self.loops:
+            return 0
+        self.loops[-1].clock += 1
+        return self.loops[-1].clock
+
+    def narrow(self, rows: np.ndarray) -> None:
+        """Go on with some of the lanes. The others have finished their iteration, or wait."""
+        top = self.top
+        self.top = Frame(self, top.loop, top.lanes[rows], top, rows)
+
+    def gate(self, rows: np.ndarray) -> Frame:
+        """Narrow to lanes that may be recalled later."""
+        self.narrow(rows)
+        self.top.gates += (self.top,)
+        return self.top
+
+    def split(self, values: np.ndarray) -> None:
+        """Go on with the first lane, and those that have its row of `values`."""
+        if len(values) == 1 or values.size == 0:
+            return
+        members, numbers = group(values)
+        if len(members) > 1:
+            loop = self.loops[-1]
+            if 2 * (len(members) + len(loop.waiting)) > len(loop.parents):
+                raise Diverged(loop.site, "nearly each of its iterations takes a path of its own")
+            order = stable_order(numbers)
+            parts = np.split(order, np.cumsum(np.bincount(numbers))[:-1])
+            own = parts.pop(numbers[0])
+            loop.waiting += [self.top.lanes[rows] for rows in parts[::-1]]
+            self.narrow(own)
+
+    @property
+    def mask(self) -> Mask | None:
+        return self.masks[-1] if self.masks else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the running code is run just as Python would: once, and only if it is reached."""
+        return not self.loops and not self.masks
+
+    def note_made(self, container: Any) -> None:
+        self._made[id(container)] = container, self._place()
+
+    def owns(self, container: Any) -> bool:
+        """Whether this pass made a Python container, so that no other lane or side can see it."""
+        return id(container) in self._made and self._made[id(container)][1] == self._place()
+
+    def _place(self) -> Any:
+        return self.top.loop, self.top.in_pass, self.mask
+
+    def unmask(self) -> None:
+        """Give up on the innermost mask, if there is one."""
+        if self.masks:
+            raise Unmasked(self.masks[-1].site)
+
+    def diverge(self, reason: str) -> None:
+        """Give up on the innermost mask or running lanes, if there are any."""
+        self.unmask()
+        if self.loops:
+            raise Diverged(self.loops[-1].site, reason)
