@@ -80,4 +80,4 @@ class Compiled:
 
     def why_plain(self, args: Any, kwargs: Any) -> str | None:
         """What earlier calls have found against the plan for these arguments."""
-        return self._chooser.planner.look_up((args, kwargs)).variant.record.objection()
+        return self._chooser.planner.look_up((args, kwargs)).variant.standing.objection()

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 from loopgrad.compiler.elements.control import substitutes
 from loopgrad.compiler.elements.library import numpy_calls, torch_calls
-from loopgrad.compiler.elements.library.common import ALIASES, Handlers
+from loopgrad.compiler.elements.library.dispatch import ALIASES
+from loopgrad.compiler.elements.library.handlers import Handlers
 
 PAGE = Path(__file__).with_name("operations.md")
 

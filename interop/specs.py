@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,10 @@ class Spec(NamedTuple):
     def aval(self) -> jax.core.ShapedArray:
         # Unlike a ShapeDtypeStruct, this is not narrowed to 32 bits outside x64 mode.
         return jax.core.ShapedArray(tuple(self.shape), JAX_DTYPES[self.dtype])
+
+
+Specs = tuple[Spec, ...]
+Flat = Callable[..., Sequence[Any]]  # a function from arrays to arrays
 
 
 @functools.lru_cache(1024)

@@ -56,7 +56,7 @@ class _TensorFlowOp:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        call = _Call(self._model, args, kwargs)
+        call = _TapedCall(self._model, args, kwargs)
         if not call.tensors:
             return self._model(*args, **kwargs)
         first_order.check_inputs(call.name, call.tensors)
@@ -71,7 +71,7 @@ class _TensorFlowOp:
         return f"from_tensorflow({name_of(self._model)})"
 
 
-class _Call:
+class _TapedCall:
     """The model with every argument but the tensors filled in."""
 
     def __init__(self, model: Any, args: Any, kwargs: Any) -> None:

@@ -73,8 +73,8 @@ class Judge:
         may_fall_back = terms.may_fall_back and not planner.through_numpy
         try:
             found = planner.look_up(call)
-            if found.variant.record.refusal is not None:
-                return Verdict(refusal=found.variant.record.refusal)
+            if found.variant.standing.refusal is not None:
+                return Verdict(refusal=found.variant.standing.refusal)
             return self._weigh(call, found, terms._replace(may_fall_back=may_fall_back))
         except OverBudget as over:
             assert found is not None
@@ -83,7 +83,7 @@ class Judge:
             return Verdict(state=found.state, refusal=str(cause), is_over_budget=True)
         except Exception as error:
             cause = self._as_refusal(error)
-            is_pinned = found is not None and found.variant.record.is_pinned
+            is_pinned = found is not None and found.variant.standing.is_pinned
             if not may_fall_back or is_pinned or isinstance(error, Irreversible):
                 if cause is error:
                     raise
@@ -100,14 +100,14 @@ class Judge:
 
     def _weigh(self, call: Arguments, found: Found, terms: Terms) -> Verdict:
         state, variant, plan = found
-        record, is_steady = variant.record, False
-        has_plain_way = terms.may_fall_back and not state.has_jax_arrays and not record.is_pinned
+        standing, is_steady = variant.standing, False
+        has_plain_way = terms.may_fall_back and not state.has_jax_arrays and not standing.is_pinned
         is_kept = self.must_watch and any(map(execute.has_our_history, state.arrays))
         terms = terms._replace(for_speed=terms.for_speed and has_plain_way and not is_kept)
         if has_plain_way and (plan is None or is_forked()):
             self._check_runtime(state)
-        if terms.for_speed and record.slower:
-            is_steady = record.reconsider(state, terms.spent)
+        if terms.for_speed and standing.slower:
+            is_steady = standing.reconsider(state, terms.spent)
             if not is_steady:
                 return Verdict(plan=plan, state=state)
         is_new = not (variant.fixed or variant.latest)
@@ -123,14 +123,16 @@ class Judge:
                     self._attempts[torch_settings()] += 1
                     self._attempt_seconds = time.perf_counter() - start
         if is_kept and any(execute.is_stale(w, state.arrays[w.position]) for w in plan.writes):
-            record.is_pinned = True
-        has_plain_way &= not record.is_pinned
+            standing.is_pinned = True
+        has_plain_way &= not standing.is_pinned
         if has_plain_way and plan.error is not None:
             return Verdict()
-        if has_plain_way and terms.for_speed and record.slower:
-            logger.info("`%s` runs as plain Python, because %s", self._planner.name, record.slower)
+        if has_plain_way and terms.for_speed and standing.slower:
+            logger.info(
+                "`%s` runs as plain Python, because %s", self._planner.name, standing.slower
+            )
             return Verdict(plan=plan, state=state)
-        record.count_call()
+        standing.count_call()
         return Verdict(True, plan, state, may_fall_back=has_plain_way, is_new=is_new)
 
     def _check_runtime(self, state: State) -> None:
@@ -156,14 +158,14 @@ class Judge:
         return True
 
     def _needs_trial(self, plan: Plan, found: Found, terms: Terms) -> bool:
-        record = found.variant.record
-        is_untimed = terms.for_speed and not record.is_timed and not is_transformed()
-        return is_untimed or plan.error is not None or plan.program not in record.checked
+        standing = found.variant.standing
+        is_untimed = terms.for_speed and not standing.is_timed and not is_transformed()
+        return is_untimed or plan.error is not None or plan.program not in standing.checked
 
     def _prepare(self, call: Arguments, found: Found, terms: Terms, is_steady: bool) -> Plan:
         """Trace the call unless a plan fits it, and try the program unless that has been done."""
         state, variant, plan = found
-        record, seconds = variant.record, 0.0
+        standing, seconds = variant.standing, 0.0
         is_charged = terms.for_speed and not is_steady
         if plan is None:
             start, is_retrace = time.perf_counter(), bool(variant.fixed or variant.latest)
@@ -171,20 +173,20 @@ class Judge:
                 plan = self._planner.make(call, found, self._budget(terms), not terms.for_speed)
             seconds = time.perf_counter() - start
             if is_retrace and is_charged and plan.error is None:
-                record.count_trace(seconds, plan, state)
-                if record.slower:
+                standing.count_trace(seconds, plan, state)
+                if standing.slower:
                     return plan
         if any(w.has_gradient and not state.arrays[w.position].requires_grad for w in plan.writes):
             self.must_watch = True
-            record.is_pinned |= terms.is_final
+            standing.is_pinned |= terms.is_final
         if plan.reads_unset:  # Its zeros are kept while it compiles, whatever the clock says.
-            record.is_timed = self.must_watch = True
+            standing.is_timed = self.must_watch = True
         if self._needs_trial(plan, found, terms):
             start = time.perf_counter()
             self._try(call, found._replace(plan=plan), terms, seconds if is_charged else 0)
-            if record.programs > _FREE_PROGRAMS and is_charged:
-                record.count_trace(time.perf_counter() - start, plan, state)
-        self.must_watch |= record.is_pinned
+            if standing.programs > _FREE_PROGRAMS and is_charged:
+                standing.count_trace(time.perf_counter() - start, plan, state)
+        self.must_watch |= standing.is_pinned
         return plan
 
     def _budget(self, terms: Terms) -> Budget:
@@ -198,10 +200,10 @@ class Judge:
     def _try(self, call: Arguments, found: Found, terms: Terms, trace_seconds: float) -> None:
         (state, variant, plan), planner = found, self._planner
         assert plan is not None
-        record = variant.record
+        standing = variant.standing
         if not can_rehearse(state):
-            record.checked.add(plan.program)
-            record.is_timed = True
+            standing.checked.add(plan.program)
+            standing.is_timed = True
             return
         if execute.overlap(plan, state) is not None:
             return
@@ -210,24 +212,30 @@ class Judge:
             trial = Trial(planner.fn, call, state, plan, planner.through_numpy, to_beat)
         if plan.error is not None:
             return trial.check_error()
-        record.is_pinned |= trial.plain_backward_raises
-        is_timed = terms.for_speed and not (record.is_timed or record.is_pinned or is_transformed())
+        standing.is_pinned |= trial.plain_backward_raises
+        is_timed = terms.for_speed and not (
+            standing.is_timed or standing.is_pinned or is_transformed()
+        )
         if is_timed and torch.are_deterministic_algorithms_enabled():
-            record.is_timed, record.slower, is_timed = True, forecast.slower_by_rule(plan), False
+            standing.is_timed, standing.slower, is_timed = (
+                True,
+                forecast.slower_by_rule(plan),
+                False,
+            )
         elif is_timed and trial.is_plain_whole:
             self._spare_compile(call, found, trial.plain_seconds(), trace_seconds)
-        if terms.for_speed and record.slower and not record.is_pinned:
+        if terms.for_speed and standing.slower and not standing.is_pinned:
             return
         with working_on("checking its program"):
             if not trial.check():
                 return
-            record.checked.add(plan.program)
-            record.programs += 1
+            standing.checked.add(plan.program)
+            standing.programs += 1
             if is_timed:
                 ours = trial.compiled_seconds() + planner.walk_seconds(call)
                 plain = trial.plain_seconds(at_least=1.5 * ours)
-                record.set_times(plain if trial.is_plain_whole else None, ours)
-        record.is_pinned |= trial.plain_backward_raises
+                standing.set_times(plain if trial.is_plain_whole else None, ours)
+        standing.is_pinned |= trial.plain_backward_raises
         self.must_watch |= not trial.is_plain_whole
         return None
 
@@ -235,9 +243,9 @@ class Judge:
         """Find against a program before XLA compiles it, if it cannot win."""
         state, variant, plan = found
         assert plan is not None
-        record, is_steered = variant.record, plan.is_steered_by_arguments
+        standing, is_steered = variant.standing, plan.is_steered_by_arguments
         if plain < (least := forecast.BRIDGE_SECONDS + self._planner.walk_seconds(call)):
-            record.set_times(plain, least)
+            standing.set_times(plain, least)
             return
         again = seconds
         if is_steered and plain < seconds < 30 * plain and plan is variant.latest:
@@ -245,6 +253,6 @@ class Judge:
             self._planner.make(call, found, Budget(), is_told=False)
             again = time.perf_counter() - start
         if is_steered and again > plain:
-            record.await_values(again, plain, plan, state)
-        elif not record.price and forecast.is_doubtful(plan, state, seconds, plain):
-            record.await_payment(forecast.compile_seconds(plan))
+            standing.await_values(again, plain, plan, state)
+        elif not standing.price and forecast.is_doubtful(plan, state, seconds, plain):
+            standing.await_payment(forecast.compile_seconds(plan))

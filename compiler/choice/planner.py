@@ -14,15 +14,16 @@ import jax
 
 from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.choice.signature import torch_settings
-from loopgrad.compiler.choice.standing import Record
+from loopgrad.compiler.choice.standing import Standing
 from loopgrad.compiler.elements.control.attempts import Trace, trace
-from loopgrad.compiler.elements.lower.emit import Target
+from loopgrad.compiler.elements.lower.emit import Family
 from loopgrad.compiler.elements.plan import Plan, make_plan
 from loopgrad.compiler.elements.schedule.stages import Sizes
 from loopgrad.compiler.elements.tracing.tracer import Choices
 from loopgrad.compiler.errors import CompileError, Site, refusal, start_of, warn
 from loopgrad.compiler.guards import effects
-from loopgrad.compiler.guards.state import NewName, State, capture
+from loopgrad.compiler.guards.state import NewName, State
+from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.trees import leaves
 from loopgrad.interop.naming import name_of
 from loopgrad.interop.torch_internals import outside_transforms
@@ -51,9 +52,9 @@ class Variant:
     hashed: int
     fixed: Plan | None = None  # Its tables are part of its program.
     latest: Plan | None = None  # Its tables are padded, and passed to a program in `padded`.
-    padded: Target = field(default_factory=lambda: Target(Sizes(padded=True)))
+    padded: Family = field(default_factory=lambda: Family(Sizes(padded=True)))
     choices: Choices = field(default_factory=Choices)
-    record: Record = field(default_factory=Record)
+    standing: Standing = field(default_factory=Standing)
 
 
 class Found(NamedTuple):
@@ -99,7 +100,7 @@ class Planner:
         return time.perf_counter() - start
 
     def refuse(self, variant: Variant, cause: str) -> None:
-        variant.record.refusal, variant.fixed, variant.latest = cause, None, None
+        variant.standing.refusal, variant.fixed, variant.latest = cause, None, None
         self._keep(variant)
 
     def make(self, call: Arguments, found: Found, budget: Budget, is_told: bool) -> Plan:
@@ -113,8 +114,8 @@ class Planner:
         with outside_transforms():
             is_by_arguments = _is_steered_by_arguments(traced, named)
             is_padded = is_retrace or (is_by_arguments and _is_small(traced))
-            target = variant.padded if is_padded else Target(Sizes(padded=False))
-            plan = make_plan(traced, target, is_by_arguments)
+            family = variant.padded if is_padded else Family(Sizes(padded=False))
+            plan = make_plan(traced, family, is_by_arguments)
         self._report_cuts(plan)
         if is_retrace and is_told:
             self._report_slow_trace(traced, plan)

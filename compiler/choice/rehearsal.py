@@ -51,7 +51,7 @@ def can_rehearse(state: State) -> bool:
         )
 
 
-class Stage:
+class Rehearsal:
     """What the rehearsals of one call share."""
 
     def __init__(

@@ -14,7 +14,7 @@ _MOST_STEPS_SAVED = 50  # A long good run must not pay for a bad one without end
 
 
 @dataclass
-class Record:
+class Standing:
     """Times are in seconds, for a step forward and backward."""
 
     refusal: str | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from loopgrad.compiler.budget import Budget, affordable
 from loopgrad.compiler.choice.check import Seen, mismatch, variations
-from loopgrad.compiler.choice.rehearsal import Run, Stage
+from loopgrad.compiler.choice.rehearsal import Rehearsal, Run
 from loopgrad.compiler.elements.admission.catching import site_of, unsupported
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.errors import refusal, start_of
@@ -30,7 +30,7 @@ class Trial:
     ) -> None:  # fmt: skip
         self._fn, self._state, self._plan, self._through_numpy = fn, state, plan, through_numpy
         # The plain function's gradient is cut where that of `through_numpy` is not.
-        self._stage = Stage(fn, call, state, plan, with_gradients=not through_numpy)
+        self._rehearsal = Rehearsal(fn, call, state, plan, with_gradients=not through_numpy)
         self._seconds = max(SECONDS, seconds)
         least = plan.effort.eager_steps * _SECONDS_PER_STEP
         self._plain = self._run() if least < self._seconds else Run(seconds=least, was_stopped=True)
@@ -85,19 +85,21 @@ class Trial:
         run = _quickest(self._run, self._plain)
         if run.seen is None or run.seen.has_writes:
             return run.seconds
-        forward = min(run.forward_seconds, self._stage.bare_forward_seconds())
+        forward = min(run.forward_seconds, self._rehearsal.bare_forward_seconds())
         return run.seconds - run.forward_seconds + forward
 
     def compiled_seconds(self) -> float:
         """One step's time, once XLA has compiled it."""
-        return _quickest(self._stage.compiled, self._compiled).seconds
+        return _quickest(self._rehearsal.compiled, self._compiled).seconds
 
     @functools.cached_property
     def _compiled(self) -> Run:
-        return self._stage.compiled()
+        return self._rehearsal.compiled()
 
     def _run(self, seconds: float = 0, **options: Any) -> Run:
-        return self._stage.plain(Budget(seconds or self._seconds, affordable(_MEMORY)), **options)
+        return self._rehearsal.plain(
+            Budget(seconds or self._seconds, affordable(_MEMORY)), **options
+        )
 
     def _varied(self) -> Iterator[Seen]:
         """These are slower than the first run, and must not be stopped where it was not."""

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.admission.caches import Lookup
+from loopgrad.compiler.elements.admission.caches import CachedCall
 from loopgrad.compiler.elements.control.attempts import Trace
 from loopgrad.compiler.elements.control.template import Template
-from loopgrad.compiler.elements.ir.log import CUT
-from loopgrad.compiler.elements.lower.emit import Emitted, Output, Target, emit
+from loopgrad.compiler.elements.ir.ids import CUT
+from loopgrad.compiler.elements.lower.emit import Emitted, Family, Output, emit
 from loopgrad.compiler.elements.schedule import graph
 from loopgrad.compiler.elements.schedule.reach import partly_reached
 from loopgrad.compiler.elements.schedule.stages import schedule
@@ -84,7 +84,7 @@ class Plan:
     steering: dict[int, bytes]  # the values that this plan is valid for
     cuts: list[Site]  # where a gradient that reaches the outputs was lost to NumPy or Python
     loops: list[tuple[Site, str]]
-    lookups: list[Lookup]  # the answers of cached helpers that it is valid for
+    lookups: list[CachedCall]  # the answers of cached helpers that it is valid for
     changed: dict[int, tuple[Any, ...] | None]  # as in `Trace`
     is_steered_by_arguments: bool
     reads_unset: bool  # A result depends on what `empty` holds, which here is zero.
@@ -100,7 +100,7 @@ class Plan:
         return any(repr(error) == repr(own) for _, own in self.checks)
 
 
-def make_plan(traced: Trace, target: Target, is_steered_by_arguments: bool) -> Plan:
+def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> Plan:
     """Schedule and lower a trace."""
     tracer, state = traced.tracer, traced.tracer.state
     tables: list[np.ndarray] = []
@@ -152,12 +152,12 @@ def make_plan(traced: Trace, target: Target, is_steered_by_arguments: bool) -> P
     inputs = [position for position in sorted(tracer.inputs) if position not in overwritten]
     lost = (s for s, cut in tracer.cuts if s and used_cut[flow.resolve(cut.ids) & ~CUT].any())
     differentiable = [p for p in inputs if state.described[p].differentiable]
-    target.spared |= partly_reached(flow, [x.dtype for x in outputs], differentiable)
-    program = schedule(flow, target.sizes)
+    family.spared |= partly_reached(flow, [x.dtype for x in outputs], differentiable)
+    program = schedule(flow, family.sizes)
     tracer.budget.check()
     floats = {op.dtype for op in flow.batches} | {x.dtype for x in outputs} | {torch.float64}
     return Plan(
-        emitted=emit(program, outputs, inputs, target),
+        emitted=emit(program, outputs, inputs, family),
         template=traced.template,
         results=results,
         writes=writes,

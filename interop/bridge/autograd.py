@@ -15,7 +15,7 @@ from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.graph_op import kernel_of, launch, library
-from loopgrad.interop.kernels.derivations import Jvp, Mask, Vmap, spread
+from loopgrad.interop.kernels.derivations import Flags, Jvp, Vmap, spread
 from loopgrad.interop.kernels.sketch import AnyKernel, Sketch
 
 
@@ -51,7 +51,7 @@ def _only(tensors: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
 _is_given = functools.partial(operator.is_not, None)
 
 
-def _asked_for(ctx: Any) -> Mask:
+def _asked_for(ctx: Any) -> Flags:
     """The inputs whose gradients this backward pass will use."""
     wanted = ctx.needs_input_grad[1:]
     if ctx.passed is None or internals.dispatch_modes():
@@ -94,13 +94,13 @@ class JaxFunction(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         kernel = ctx.kernel
         pairs = zip(tangents, kernel.inputs, strict=True)
-        step = Jvp(tuple(t is not None and spec.differentiable for t, spec in pairs))
+        derivation = Jvp(tuple(t is not None and spec.differentiable for t, spec in pairs))
         # Torch lets a tangent's dtype differ from its primal's; JAX does not.
         given = [
             t.to(x.dtype)
-            for t, x in compress(zip(tangents, kernel.inputs, strict=True), step.given)
+            for t, x in compress(zip(tangents, kernel.inputs, strict=True), derivation.given)
         ]
-        pushed = _apply_derived(kernel.derive(step), (*ctx.saved_tensors, *given))
+        pushed = _apply_derived(kernel.derive(derivation), (*ctx.saved_tensors, *given))
         return tuple(spread(pushed, kernel.differentiable))
 
 
@@ -118,7 +118,9 @@ class _Transformable(JaxFunction):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], kernel: AnyKernel, *tensors: Any) -> Any:
         if isinstance(info.batch_size, torch.SymInt):
-            kernel = Sketch(kernel.call, kernel.steps, kernel.inputs, kernel.outputs, kernel.target)
+            kernel = Sketch(
+                kernel.call, kernel.derivations, kernel.inputs, kernel.outputs, kernel.target
+            )
         outputs = apply(kernel.derive(Vmap(in_dims[1:]), info.batch_size), tensors)
         return outputs, (0,) * len(outputs)
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.kernels.call import Call, specialise
-from loopgrad.interop.kernels.derivations import Mask, Specs, Step, spread
+from loopgrad.interop.kernels.derivations import Derivation, Flags, spread
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.kernels.sketch import AnyKernel, Sketch
 from loopgrad.interop.settings import Target, target_for
-from loopgrad.interop.specs import Spec
+from loopgrad.interop.specs import Spec, Specs
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
@@ -28,8 +28,8 @@ class _Recipe(NamedTuple):
     """A kernel without its sizes."""
 
     call: Call
-    steps: tuple[Step, ...]
-    passed: Mask  # the inputs that the operator gets
+    derivations: tuple[Derivation, ...]
+    passed: Flags  # the inputs that the operator gets
     kinds: tuple[tuple[int, torch.dtype], ...]  # the rank and dtype of each input, then output
 
 
@@ -50,7 +50,7 @@ def launch(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
         return kernel.run(tensors)
     specs = (*kernel.inputs, *kernel.outputs)
     kinds = tuple((len(shape), dtype) for shape, dtype in specs)
-    recipe = _Recipe(kernel.call, kernel.steps, tuple(t is not None for t in tensors), kinds)
+    recipe = _Recipe(kernel.call, kernel.derivations, tuple(t is not None for t in tensors), kinds)
     token = _tokens.setdefault(recipe, uuid.uuid4().hex)
     _recipes[token] = recipe
     sizes = [size for spec in specs for size in spec.shape]
@@ -67,7 +67,7 @@ def kernel_of(
     if all(isinstance(size, int) for size in sizes):
         kernel: AnyKernel = _rebuild(token, tuple(sizes), target)
     else:
-        kernel = Sketch(recipe.call, recipe.steps, *_signature(recipe, sizes), target)
+        kernel = Sketch(recipe.call, recipe.derivations, *_signature(recipe, sizes), target)
     return kernel, spread(tensors, recipe.passed)
 
 
@@ -90,7 +90,7 @@ def _signature(recipe: _Recipe, sizes: Sequence[Any]) -> tuple[Specs, Specs]:
 def _rebuild(token: str, sizes: tuple[int, ...], target: Target) -> Kernel:
     recipe = _recipe(token)
     inputs, promised = _signature(recipe, sizes)
-    kernel = _replay(recipe.call, recipe.steps, inputs, target)
+    kernel = _replay(recipe.call, recipe.derivations, inputs, target)
     if kernel.outputs != promised:
         raise RuntimeError(
             f"For inputs {list(inputs)}, the function returns {list(kernel.outputs)}, but the "
@@ -100,11 +100,13 @@ def _rebuild(token: str, sizes: tuple[int, ...], target: Target) -> Kernel:
     return kernel
 
 
-def _replay(call: Call, steps: tuple[Step, ...], inputs: Specs, target: Target) -> Kernel:
-    if not steps:
+def _replay(
+    call: Call, derivations: tuple[Derivation, ...], inputs: Specs, target: Target
+) -> Kernel:
+    if not derivations:
         return specialise(call, inputs, target)[0]
-    parent_inputs, batch = steps[-1].parent_inputs(inputs)
-    return _replay(call, steps[:-1], parent_inputs, target).derive(steps[-1], batch)
+    parent_inputs, batch = derivations[-1].parent_inputs(inputs)
+    return _replay(call, derivations[:-1], parent_inputs, target).derive(derivations[-1], batch)
 
 
 def _run(token: str, sizes: list[int], tensors: list[Tensor], device: torch.device) -> list[Tensor]:

@@ -12,7 +12,7 @@ from loopgrad.interop.bridge.arguments import check_tensor
 
 # From the outputs' cotangents (None where unused), and which inputs are wanted, to their gradients.
 Pullback = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]
-Run = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Pullback]]
+Forward = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Pullback]]
 
 
 @dataclass
@@ -20,7 +20,7 @@ class _Job:
     """One call. Under `vmap` it has a part for each sample."""
 
     name: str
-    run: Run
+    run: Forward
     pullback: Pullback | None = None
     parts: list["_Job"] = field(default_factory=list)
 
@@ -43,7 +43,7 @@ def check_inputs(name: str, tensors: dict[str, Any]) -> None:
             )
 
 
-def apply(name: str, run: Run, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def apply(name: str, run: Forward, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Call `run` as a differentiable op."""
     return _Forward.apply(_Job(name, run), *tensors)[1:]
 

@@ -10,10 +10,10 @@ import jax
 from loopgrad.interop.foreign import foreign_jax
 from loopgrad.interop.naming import name_of, pickled_name
 
-Vjp = Callable[..., Any] | Literal["numeric"]
+UsersVjp = Callable[..., Any] | Literal["numeric"]
 
 
-def foreign(fn: Callable[..., Any], vjp: Vjp) -> Callable[..., Any]:
+def foreign(fn: Callable[..., Any], vjp: UsersVjp) -> Callable[..., Any]:
     """Make a function of NumPy arrays take torch tensors or JAX arrays, and pass their gradients.
 
     `vjp(cotangent, *args, **kwargs)` returns a tuple with the gradient of each positional
@@ -37,7 +37,7 @@ def foreign(fn: Callable[..., Any], vjp: Vjp) -> Callable[..., Any]:
 class _Foreign:
     """A class, because a closure could not be pickled."""
 
-    def __init__(self, fn: Callable[..., Any], vjp: Vjp) -> None:
+    def __init__(self, fn: Callable[..., Any], vjp: UsersVjp) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._vjp = fn, vjp
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import torch
 
-from loopgrad.interop.kernels.derivations import Flat, Specs
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.settings import Target, Width
+from loopgrad.interop.specs import Flat, Specs
 
 _WIDE_FLOATS = (torch.float64, torch.complex128)
 _WIDE_INTS = (torch.int64, torch.uint64)

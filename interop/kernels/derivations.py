@@ -1,9 +1,9 @@
 """The three ways to derive one flat function from another: its VJP, its JVP and its vmap.
 
-Each step gives the derived function, and its signature without tracing anything.
+Each derivation gives the derived function, and its signature without tracing anything.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -11,21 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from loopgrad.interop.specs import Spec
+from loopgrad.interop.specs import Flat, Spec, Specs
 
-Specs = tuple[Spec, ...]
-Mask = tuple[bool, ...]
-Flat = Callable[..., Sequence[Any]]
+Flags = tuple[bool, ...]
 
 
 @dataclass(frozen=True)
 class Vjp:
     """(*inputs, *cotangents of the `given` outputs) to the gradients of the `wanted` inputs."""
 
-    wanted: Mask
-    given: Mask
+    wanted: Flags
+    given: Flags
 
-    def needed(self, outputs: Specs) -> Mask:
+    def needed(self, outputs: Specs) -> Flags:
         # An unused output is dropped, not given a zero cotangent: zero times infinity is NaN.
         return self.given
 
@@ -50,9 +48,9 @@ class Vjp:
 class Jvp:
     """(*inputs, *tangents of the `given` inputs) to the tangents of the differentiable outputs."""
 
-    given: Mask
+    given: Flags
 
-    def needed(self, outputs: Specs) -> Mask:
+    def needed(self, outputs: Specs) -> Flags:
         return tuple(spec.differentiable for spec in outputs)
 
     def signature(self, inputs: Specs, outputs: Specs, batch: Any) -> tuple[Specs, Specs]:
@@ -77,7 +75,7 @@ class Vmap:
 
     axes: tuple[int | None, ...]
 
-    def needed(self, outputs: Specs) -> Mask:
+    def needed(self, outputs: Specs) -> Flags:
         return (True,) * len(outputs)
 
     def signature(self, inputs: Specs, outputs: Specs, batch: Any) -> tuple[Specs, Specs]:
@@ -100,7 +98,7 @@ class Vmap:
         return jax.vmap(parent, self.axes, axis_size=batch)
 
 
-Step = Vjp | Jvp | Vmap
+Derivation = Vjp | Jvp | Vmap
 
 
 def spread(values: Sequence[Any], mask: Sequence[bool]) -> Sequence[Any]:
@@ -111,7 +109,7 @@ def spread(values: Sequence[Any], mask: Sequence[bool]) -> Sequence[Any]:
     return [next(rest) if chosen else None for chosen in mask]
 
 
-def _varying(fn: Flat, inputs: Sequence[Any], mask: Mask) -> Flat:
+def _varying(fn: Flat, inputs: Sequence[Any], mask: Flags) -> Flat:
     """`fn` as a function of the masked inputs alone."""
 
     def partial(*chosen: Any) -> list[Any]:

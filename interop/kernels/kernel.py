@@ -10,18 +10,18 @@ import torch
 from jax.interpreters import partial_eval
 from torch import Tensor
 
-from loopgrad.interop.kernels.derivations import Flat, Mask, Specs, Step, Vjp
+from loopgrad.interop.kernels.derivations import Derivation, Flags, Vjp
 from loopgrad.interop.runtime import handoff
 from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import Target, Width, entered
-from loopgrad.interop.specs import spec_of_result
+from loopgrad.interop.specs import Flat, Specs, spec_of_result
 
 # How many entries each cache of kernels keeps.
 CACHE_SIZE = 256
 
 
 class Kernel:
-    """The traced form of `call`, or of what `steps` derive from it.
+    """The traced form of `call`, or of what `derivations` derive from it.
 
     Derivatives come from the trace, not from the Python function, so they always belong to the
     values that forward computed.
@@ -34,26 +34,26 @@ class Kernel:
         target: Target,
         width: Width,
         call: Any,
-        steps: tuple[Step, ...],
+        derivations: tuple[Derivation, ...],
     ) -> None:
         self.inputs, self.target, self.width = inputs, target, width
-        self.call, self.steps = call, steps
+        self.call, self.derivations = call, derivations
         with entered(target, width):
             self._traced = jax.make_jaxpr(fn)(*(spec.aval() for spec in inputs))
         self.outputs = tuple(map(spec_of_result, self._traced.out_avals))
         self.differentiable = tuple(spec.differentiable for spec in self.outputs)
         self._pruned, self.reads = self._prune((True,) * len(self.outputs))
-        self._saved: dict[Mask, Mask] = {}
+        self._saved: dict[Flags, Flags] = {}
 
-    def derive(self, step: Step, batch: int | None = None) -> "Kernel":
-        """The kernel that `step` makes of this one."""
-        return _derive(self, step, batch)
+    def derive(self, derivation: Derivation, batch: int | None = None) -> "Kernel":
+        """The kernel that `derivation` makes of this one."""
+        return _derive(self, derivation, batch)
 
-    def vjp(self, wanted: Mask, given: Mask) -> "Kernel":
+    def vjp(self, wanted: Flags, given: Flags) -> "Kernel":
         """`derive(Vjp(wanted, given))`, quick enough for every backward pass."""
         return _vjp(self, wanted, given)
 
-    def saved_for(self, wanted: Mask) -> Mask:
+    def saved_for(self, wanted: Flags) -> Flags:
         """Which inputs the gradients of the `wanted` ones read."""
         if wanted not in self._saved:
             try:
@@ -79,7 +79,7 @@ class Kernel:
             runner = handoff.build(self._pruned, read, outputs, device)
         return runner if narrow else functools.partial(_run_wide, runner)
 
-    def _prune(self, needed: Mask) -> tuple[Flat, Mask]:
+    def _prune(self, needed: Flags) -> tuple[Flat, Flags]:
         """The function from the inputs that the needed outputs read to those outputs."""
         jaxpr, constants, reads = partial_eval.dce_jaxpr_consts(self._traced.jaxpr, needed)
         kept = list(compress(self._traced.consts, constants))
@@ -93,14 +93,16 @@ def _run_wide(runner: handoff.Runner, tensors: Iterable[Tensor]) -> tuple[Tensor
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _vjp(parent: Kernel, wanted: Mask, given: Mask) -> Kernel:
+def _vjp(parent: Kernel, wanted: Flags, given: Flags) -> Kernel:
     return _derive(parent, Vjp(wanted, given), None)
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _derive(parent: Kernel, step: Step, batch: int | None) -> Kernel:
+def _derive(parent: Kernel, derivation: Derivation, batch: int | None) -> Kernel:
     check_not_forked()
-    pruned, reads = parent._prune(step.needed(parent.outputs))
-    fn = step.function(lambda *inputs: pruned(*compress(inputs, reads)), batch)
-    inputs, _ = step.signature(parent.inputs, parent.outputs, batch)
-    return Kernel(fn, inputs, parent.target, parent.width, parent.call, (*parent.steps, step))
+    pruned, reads = parent._prune(derivation.needed(parent.outputs))
+    fn = derivation.function(lambda *inputs: pruned(*compress(inputs, reads)), batch)
+    inputs, _ = derivation.signature(parent.inputs, parent.outputs, batch)
+    return Kernel(
+        fn, inputs, parent.target, parent.width, parent.call, (*parent.derivations, derivation)
+    )

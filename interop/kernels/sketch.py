@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from loopgrad.interop.kernels.call import Call
-from loopgrad.interop.kernels.derivations import Mask, Specs, Step, Vjp
+from loopgrad.interop.kernels.derivations import Derivation, Flags, Vjp
 from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.settings import Target
+from loopgrad.interop.specs import Specs
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,28 +17,28 @@ class Sketch:
     """
 
     call: Call
-    steps: tuple[Step, ...]
+    derivations: tuple[Derivation, ...]
     inputs: Specs
     outputs: Specs
     target: Target
 
     @property
-    def reads(self) -> Mask:
+    def reads(self) -> Flags:
         return (True,) * len(self.inputs)
 
     @property
-    def differentiable(self) -> Mask:
+    def differentiable(self) -> Flags:
         return tuple(spec.differentiable for spec in self.outputs)
 
-    def vjp(self, wanted: Mask, given: Mask) -> "Sketch":
+    def vjp(self, wanted: Flags, given: Flags) -> "Sketch":
         return self.derive(Vjp(wanted, given))
 
-    def saved_for(self, wanted: Mask) -> Mask:
+    def saved_for(self, wanted: Flags) -> Flags:
         return self.reads
 
-    def derive(self, step: Step, batch: int | None = None) -> "Sketch":
-        inputs, outputs = step.signature(self.inputs, self.outputs, batch)
-        return Sketch(self.call, (*self.steps, step), inputs, outputs, self.target)
+    def derive(self, derivation: Derivation, batch: int | None = None) -> "Sketch":
+        inputs, outputs = derivation.signature(self.inputs, self.outputs, batch)
+        return Sketch(self.call, (*self.derivations, derivation), inputs, outputs, self.target)
 
 
 AnyKernel = Kernel | Sketch

@@ -11,11 +11,10 @@ import jax
 import torch
 
 from loopgrad.interop.kernels.call import Call, Results, flatten, specialise
-from loopgrad.interop.kernels.derivations import Specs
 from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.kernels.sketch import AnyKernel, Sketch
 from loopgrad.interop.settings import Target, entered
-from loopgrad.interop.specs import Spec
+from loopgrad.interop.specs import Spec, Specs
 from loopgrad.interop.torch_internals import size_hint
 
 # The functions in which JAX spells a symbolic dimension.

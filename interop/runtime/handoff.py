@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from loopgrad.interop.kernels.derivations import Flat, Specs
 from loopgrad.interop.runtime import disk_cache, recycling, streams
 from loopgrad.interop.runtime.progress import working_on
-from loopgrad.interop.specs import dense_strides
+from loopgrad.interop.specs import Flat, Specs, dense_strides
 from loopgrad.interop.torch_internals import capsule_to_tensor
 from loopgrad.ops.pieces.jax_internals import array_to_capsule, capsule_to_array
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from loopgrad.bench.activations import Training
 from loopgrad.bench.floor import floor_s
 from loopgrad.bench.memory import peak_bytes
-from loopgrad.bench.steps import Batch, Stepper, draw
+from loopgrad.bench.stepper import Batch, Stepper, draw
 from loopgrad.bench.workload import Workload
 from loopgrad.bench.workloads import WORKLOADS
 from loopgrad.interop.runtime import disk_cache

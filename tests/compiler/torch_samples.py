@@ -14,7 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import loopgrad as lg
-from loopgrad.compiler.elements.library.common import ALIASES
+from loopgrad.compiler.elements.library.dispatch import ALIASES
 from loopgrad.compiler.elements.library.torch_calls import HANDLERS
 
 DEVICE, AMOUNT, *NAMES = sys.argv[1:]

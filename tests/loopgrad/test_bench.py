@@ -14,7 +14,7 @@ from loopgrad import cli, doctor
 from loopgrad.bench import measure, memory, report
 from loopgrad.bench.loops import CASES
 from loopgrad.bench.op_workloads import OPS
-from loopgrad.bench.steps import Stepper, draw
+from loopgrad.bench.stepper import Stepper, draw
 from loopgrad.bench.workload import Workload, normal
 from loopgrad.bench.workloads import WORKLOADS
 

@@ -45,14 +45,6 @@ _LAYER_READS = frozenset((
     "keys", "values", "get", "_conv_forward", "__getattr__", "__getitem__", "__iter__", "__len__",
     "__init__", "__setattr__",
 ))  # fmt: skip
-# Of a tensor's members, ATen's operators are about values. These are the exceptions, either way.
-_ABOUT_IDENTITY = frozenset((
-    "grad", "is_leaf", "retain_grad", "retains_grad", "backward", "output_nr", "_version",
-    "storage_offset", "is_set_to", "is_pinned", "pin_memory", "is_inference", "is_contiguous",
-    "record_stream", "dim_order", "flags", "strides", "base", "ctypes",
-    "shares_memory", "may_share_memory",
-))  # fmt: skip
-_ABOUT_VALUES = frozenset(("char", "itemsize", "nbytes", "__contains__"))
 _IN_PYTHON = (FunctionType, staticmethod, classmethod)  # overrides that `super()` has gone past
 # These call the function that they wrap once, inside a context that is listed above.
 _WRAPPERS = ("context_decorator.", "_wrap_generator.", "autocast_decorator.", "contextmanager.")
@@ -91,14 +83,6 @@ def _may_call_in_torch(fn: Any, owner: Any, module: str, name: str) -> bool:
     is_op = getattr(fn, "__qualname__", "").startswith(_TORCH_OWNERS)
     is_listed = module.startswith(_TORCH_MODULES) or name in _TORCH_NAMES
     return is_op or is_listed or isinstance(owner, torch.Tensor | tuple)
-
-
-def is_about_values(name: str) -> bool:
-    """Whether a function that has no handler gives the same for a copy of its arguments' values."""
-    if name in _ABOUT_IDENTITY or (name.endswith("_") and not name.endswith("__")):
-        return False
-    is_only_a_member = hasattr(torch.Tensor, name) and not hasattr(torch, name)
-    return not is_only_a_member or hasattr(torch.ops.aten, name) or name in _ABOUT_VALUES
 
 
 def may_read(module: ModuleType, member: Any) -> bool:

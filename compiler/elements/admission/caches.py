@@ -16,7 +16,7 @@ from loopgrad.compiler.guards import effects
 _CURE = "Call it outside the compiled function, and pass its result in."
 
 
-class Lookup(NamedTuple):
+class CachedCall(NamedTuple):
     """One call of a cached helper. A plan is valid for as long as that gives the same answer."""
 
     fn: Callable[..., Any]
@@ -45,7 +45,7 @@ def look_up(fn: Any, hooked: Callable[..., Any], /, *args: Any, **kwargs: Any) -
             tracer.refuse(f"`{fn.__name__}` is cached, and has a side effect", _CURE)
         with tracer.suspended():
             answer = fn(*args, **kwargs)
-            lookup, lent = Lookup(fn, args, kwargs, _as_data(answer)), copy.deepcopy(answer)
+            lookup, lent = CachedCall(fn, args, kwargs, _as_data(answer)), copy.deepcopy(answer)
         tracer.lookups[key] = lookup, lent, _as_data(lent), tracer.site()
     return tracer.lookups[key][1]
 

@@ -15,14 +15,14 @@ from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
 from loopgrad.compiler.guards.names import inherited_names, is_generated, is_library
 from loopgrad.compiler.guards.state import State
 
-Gate = Callable[[Any], Any]  # gives what to call in place of a function
+Admit = Callable[[Any], Any]  # gives what to call in place of a function
 
 _LOOKUPS = ("__getattr__", "__getattribute__")
 
 
 @contextlib.contextmanager
-def relayed(state: State, gate: Gate) -> Iterator[None]:
-    """Send the implicit methods of each class that the guards have found through `gate`."""
+def relayed(state: State, admit: Admit) -> Iterator[None]:
+    """Send the implicit methods of each class that the guards have found through `admit`."""
     classes = (kind for kind in state.objects if isinstance(kind, type))
     names: dict[type, set[str]] = {}
     for kind in classes:
@@ -33,7 +33,7 @@ def relayed(state: State, gate: Gate) -> Iterator[None]:
             for name, member in list(vars(base).items()):
                 is_implicit = name in overridden or (name[:2] == "__" and name != "__del__")
                 if is_implicit or not isinstance(member, FunctionType | staticmethod):
-                    relay = _relay_for(member, functools.partial(_relay, gate, name))
+                    relay = _relay_for(member, functools.partial(_relay, admit, name))
                     if relay is not member:
                         stack.callback(type.__setattr__, base, name, member)
                         type.__setattr__(base, name, relay)
@@ -59,7 +59,7 @@ def _store(member: functools.cached_property[Any], fn: Callable[..., Any], holde
     return fn(holder)
 
 
-def _relay(gate: Gate, name: str, fn: Any) -> Any:
+def _relay(admit: Admit, name: str, fn: Any) -> Any:
     if fn is None or is_library(getattr(fn, "__module__", None)) or is_generated(fn):
         return fn
 
@@ -68,6 +68,6 @@ def _relay(gate: Gate, name: str, fn: Any) -> Any:
         # The tracer's own `isinstance` looks up `__class__`, and would come back here for ever.
         if not is_tracing() or (name in _LOOKUPS and args[1][:2] == "__"):
             return fn(*args, **kwargs)
-        return gate(fn)(*args, **kwargs)
+        return admit(fn)(*args, **kwargs)
 
     return relay

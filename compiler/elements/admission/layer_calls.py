@@ -7,24 +7,24 @@ from typing import Any, NoReturn
 import torch
 
 from loopgrad.compiler.elements.admission import allowed
-from loopgrad.compiler.elements.admission.implicit import Gate
+from loopgrad.compiler.elements.admission.implicit import Admit
 from loopgrad.compiler.elements.admission.library_calls import OUTSIDE, refuse_call
 from loopgrad.compiler.elements.tracing.tracer import current
 from loopgrad.compiler.guards.names import inherited_names, is_library
-from loopgrad.compiler.guards.state import has_hooks
+from loopgrad.compiler.guards.walk import has_hooks
 
 
 def is_of_layer(fn: FunctionType) -> bool:
     return fn.__name__ in ("forward", "_wrapped_call_impl") and fn.__module__.startswith("torch.nn")
 
 
-def run(gate: Gate, fn: FunctionType, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run(admit: Admit, fn: FunctionType, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if fn.__name__ != "forward":
         _check_no_hooks(layer)
-        return gate(layer.forward)(*args, **kwargs)
+        return admit(layer.forward)(*args, **kwargs)
     if fn is torch.nn.Sequential.forward:
         (x,) = (*args, *kwargs.values())
-        return functools.reduce(lambda y, part: gate(part)(y), layer, x)
+        return functools.reduce(lambda y, part: admit(part)(y), layer, x)
     if not fn.__module__.startswith("torch.nn.modules"):
         refuse_call(type(layer).__name__)
     called = inherited_names(layer.__class__) | {"parametrizations"}

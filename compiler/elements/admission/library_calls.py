@@ -8,7 +8,7 @@ import torch
 
 from loopgrad.compiler.elements.admission import allowed
 from loopgrad.compiler.elements.admission.access import set_attribute, settable
-from loopgrad.compiler.elements.admission.implicit import Gate
+from loopgrad.compiler.elements.admission.implicit import Admit
 from loopgrad.compiler.elements.library.draws import without_draws
 from loopgrad.compiler.elements.tracing.lanes import apply, singles
 from loopgrad.compiler.elements.tracing.proxy import Proxy
@@ -36,7 +36,7 @@ _CALLS_BACK = frozenset((
 
 
 def constructor(kind: type) -> type:
-    """A class of the user's. `implicit` brings its own methods through the gate."""
+    """A class of the user's. `implicit` brings its own methods to `admit`."""
     current().nest.diverge("it makes an object")
     for base in kind.__mro__:
         if "__del__" in vars(base):
@@ -69,7 +69,7 @@ def check_allowed(fn: Any, bound: Any, module: str) -> None:
         refuse_call(getattr(fn, "__name__", type(fn).__name__))
 
 
-def checked(gate: Gate, fn: Any, bound: Any) -> Any:
+def checked(admit: Admit, fn: Any, bound: Any) -> Any:
     """A library's function, or a method of `bound`."""
     if not callable(fn):
         return fn  # Python will say so.
@@ -80,7 +80,7 @@ def checked(gate: Gate, fn: Any, bound: Any) -> Any:
         return fn
     if tracer.nest.is_plain:
         is_inert = name in _READ_ONLY and name not in _CALLS_BACK
-        return fn if is_inert else functools.partial(_in_library, gate, fn, bound, package)
+        return fn if is_inert else functools.partial(_in_library, admit, fn, bound, package)
     if name in _CHANGES_OWNER and tracer.nest.owns(bound):
         return fn
     is_free = package in ("math", "numpy") and bound is None and name not in _WRITES_ARRAYS
@@ -88,10 +88,12 @@ def checked(gate: Gate, fn: Any, bound: Any) -> Any:
         tracer.nest.diverge(f"it calls `{name}`")
     if is_free or name in _ON_DATA:
         return functools.partial(_in_each_lane, fn)
-    return functools.partial(_in_library, gate, fn, bound, package) if name in _CALLS_BACK else fn
+    return functools.partial(_in_library, admit, fn, bound, package) if name in _CALLS_BACK else fn
 
 
-def _in_library(gate: Gate, fn: Any, bound: Any, package: str, /, *args: Any, **kwargs: Any) -> Any:
+def _in_library(
+    admit: Admit, fn: Any, bound: Any, package: str, /, *args: Any, **kwargs: Any
+) -> Any:
     """Call a function that may change what it is handed, or call a function among that."""
     name, writes = getattr(fn, "__name__", ""), current().writes
     if name in ("setattr", "delattr", "__setattr__", "__delattr__"):
@@ -107,24 +109,26 @@ def _in_library(gate: Gate, fn: Any, bound: Any, package: str, /, *args: Any, **
             writes.note(value)
     if name in _CALLS_BACK or package in ("numpy", "scipy"):
         kept = () if name in _CALLS_BACK and package != "numpy" else type  # which is a dtype there
-        args = tuple(x if isinstance(x, kept) else _gated(gate, x) for x in args)
-        kwargs = {key: x if isinstance(x, kept) else _gated(gate, x) for key, x in kwargs.items()}
+        args = tuple(x if isinstance(x, kept) else _admitted(admit, x) for x in args)
+        kwargs = {
+            key: x if isinstance(x, kept) else _admitted(admit, x) for key, x in kwargs.items()
+        }
     if package != "scipy":
         return fn(*args, **kwargs)
     with without_draws(name, (args, kwargs), in_numpy=True):
         return fn(*args, **kwargs)
 
 
-def _gated(gate: Gate, value: Any) -> Any:
+def _admitted(admit: Admit, value: Any) -> Any:
     """A function that a library will call, perhaps later. A Sequential is there for its parts."""
     if not callable(value) or hasattr(type(value), "__iter__"):
         return value
-    return lambda *args, **kwargs: gate(value)(*args, **kwargs)
+    return lambda *args, **kwargs: admit(value)(*args, **kwargs)
 
 
-def with_gated_key(gate: Gate, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def with_admitted_key(admit: Admit, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if "key" in kwargs:
-        kwargs["key"] = _gated(gate, kwargs["key"])
+        kwargs["key"] = _admitted(admit, kwargs["key"])
     return fn(*args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""What rewritten code calls. This file has the gate for every call, and gathers the other hooks."""
+"""What rewritten code calls, each with the tracer first. `callee` is here, and the rest gathered."""
 
 import functools
 import sys
@@ -65,7 +65,7 @@ def callee(fn: Any) -> Any:
     if fn is getattr or fn is hasattr:
         return functools.partial(_by_name, library_calls.checked(callee, fn, None))
     if fn is max or fn is min:
-        return functools.partial(library_calls.with_gated_key, callee, substitute_for(fn))
+        return functools.partial(library_calls.with_admitted_key, callee, substitute_for(fn))
     bound = None if isinstance(bound, ModuleType) else bound
     return substitute_for(fn) or library_calls.checked(callee, fn, bound)
 
@@ -119,7 +119,7 @@ def _function(fn: FunctionType) -> Callable[..., Any]:
 
 
 def _with_hooks(fn: FunctionType) -> Callable[..., Any]:
-    if rewrite.has_hooks(fn):
+    if rewrite.is_rewritten(fn):
         return fn
     if is_generated(fn):
         current().nest.diverge("it makes an object")
@@ -143,7 +143,7 @@ def _with_hooks(fn: FunctionType) -> Callable[..., Any]:
 
 
 def _around_hooks(wrapper: FunctionType) -> Callable[..., Any]:
-    """A copy of a decorator's wrapper, whose function goes through the gate."""
+    """A copy of a decorator's wrapper, whose function goes through `callee`."""
     inner, cells = vars(wrapper)["__wrapped__"], wrapper.__closure__ or ()
     cells = tuple(CellType(callee(inner)) if cell_value(c) is inner else c for c in cells)
     return FunctionType(wrapper.__code__, wrapper.__globals__, closure=cells)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.elements.control import extremes
-from loopgrad.compiler.elements.library import common, numpy_calls, torch_calls
+from loopgrad.compiler.elements.library import numpy_calls, torch_calls
+from loopgrad.compiler.elements.library.leaving import item
 from loopgrad.compiler.elements.operations import arithmetic
 from loopgrad.compiler.elements.operations.standins import like_proxy, proxies_in
 from loopgrad.compiler.elements.tracing.lanes import Lanes, apply
@@ -56,7 +57,7 @@ def _float(value: Any = 0.0) -> Any:
     value = torch_calls.lift(value)
     if isinstance(value, TracedFloat):
         return value
-    number = common.item(None, value) if isinstance(value, Proxy) else value
+    number = item(value) if isinstance(value, Proxy) else value
     return number if isinstance(number, Proxy) else apply(float, number)
 
 

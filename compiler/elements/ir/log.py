@@ -1,8 +1,6 @@
 """The record of a trace: every value that the function computed.
 
-Each scalar has a number, its id. A tensor is an array of ids, so moving, viewing and overwriting
-data only moves ids and records nothing. Only arithmetic makes an `Event`, which takes ids and
-hands out new ones.
+Only arithmetic makes an `Event`, which takes ids and hands out new ones. Moving data makes none.
 """
 
 import math
@@ -14,13 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from loopgrad.compiler.elements.ir.ids import (
+    FIRST,
+    translate,
+)
 from loopgrad.compiler.errors import Site
 
-ZERO = 0  # the id of zero, in every dtype
-PAD = 1  # the id of whatever harmless value fills a table up
-FIRST = 2
-CUT = 1 << 30  # added to an id whose value is read without its gradient
-MOST_VALUES = 1 << 28
 BRANCH = "branch"  # the rule that picks a side of an `if`, where eager torch would run only one
 
 
@@ -99,33 +96,3 @@ class Log:
             final[own] = jumped = translate(targets, final)
             own = own[jumped != targets]
         return lambda table: translate(table, final)
-
-
-def without_broadcasts(table: np.ndarray) -> np.ndarray:
-    """The table with one entry along each axis that NumPy has broadcast."""
-    if 0 not in table.strides:
-        return table
-    return table[(..., *(slice(None if stride else 1) for stride in table.strides))]
-
-
-def spread(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """`np.broadcast_to`, which is slow even when it has nothing to do."""
-    return table if table.shape == shape else np.broadcast_to(table, shape)
-
-
-def stable_order(keys: np.ndarray) -> np.ndarray:
-    """A stable argsort of non-negative integers. NumPy sorts values several times as fast."""
-    bits = len(keys).bit_length()
-    if int(keys.max(initial=0)).bit_length() + bits > 63:
-        return np.argsort(keys, kind="stable")
-    packed = np.left_shift(keys, bits, dtype=np.int64) | np.arange(len(keys))
-    packed.sort()
-    return packed & ((1 << bits) - 1)
-
-
-def translate(table: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Replace each id by its entry in `new`. Cuts and broadcasts stay."""
-    lean = without_broadcasts(table)
-    if lean.size and lean.max() >= CUT:
-        return spread(new.take(lean & ~CUT) | (lean & CUT), table.shape)
-    return spread(np.asarray(new.take(lean)), table.shape)

@@ -206,3 +206,8 @@ def identity(name: str, dtype: torch.dtype) -> float:
         return is_minimum
     limits = jnp.iinfo(jax.dtypes.canonicalize_dtype(str(dtype).removeprefix("torch.")))
     return limits.max if is_minimum else limits.min
+
+
+def as_numpy(values: torch.Tensor) -> np.ndarray:
+    """A tensor's memory or, since NumPy has no bfloat16, a float32 copy."""
+    return (values.float() if values.dtype is torch.bfloat16 else values).detach().numpy()

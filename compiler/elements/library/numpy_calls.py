@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from loopgrad.compiler.elements.library import common
-from loopgrad.compiler.elements.library.common import Call, Handlers
+from loopgrad.compiler.elements.library.dispatch import dispatch
+from loopgrad.compiler.elements.library.handlers import Handlers, LibraryCall
 from loopgrad.compiler.elements.library.torch_calls import lift
 from loopgrad.compiler.elements.operations import arithmetic, movement
 from loopgrad.compiler.elements.operations.standins import like_proxy, probe, proxies_in
@@ -36,7 +37,7 @@ def _as_numpy(value: Any) -> Any:
 
 def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = replace((tuple(args), kwargs), _as_numpy)
-    return common.dispatch(HANDLERS, Call(name, fn, args, kwargs))
+    return dispatch(HANDLERS, LibraryCall(name, fn, args, kwargs))
 
 
 def convert(fn: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,13 +77,18 @@ def fill(fn: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _astype(call: Call, x: Any, dtype: Any, *, copy: bool = True) -> Any:
+def _astype(call: LibraryCall, x: Any, dtype: Any, *, copy: bool = True) -> Any:
     found = call.result()
     return x if not copy and found.dtype == x.region.storage.dtype else arithmetic.cast(x, found)
 
 
 def _pad(
-    call: Call, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+    call: LibraryCall,
+    array: Any,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: Any = 0,
 ) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         call.refuse(f" with mode {mode!r} and these values")
@@ -90,13 +96,21 @@ def _pad(
 
 
 def _clip(
-    call: Call, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    call: LibraryCall,
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
 ) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     return arithmetic.clamp(call.result(), a, low, high)
 
 
-def _norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(
+    call: LibraryCall, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False
+) -> Any:
     found = call.result()
     if ord is not None and (ord != 2 or (x.ndim > 1 and not isinstance(axis, int))):
         call.refuse(f" with ord={ord!r}")

@@ -13,8 +13,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from loopgrad.compiler.elements.library import common, torch_layers, torch_math, torch_scatters
-from loopgrad.compiler.elements.library.common import Call, Handlers, with_in_place, with_lanes
+from loopgrad.compiler.elements.library.dispatch import dispatch
 from loopgrad.compiler.elements.library.draws import refuse_draw
+from loopgrad.compiler.elements.library.handlers import (
+    Handlers,
+    LibraryCall,
+    with_in_place,
+    with_lanes,
+)
+from loopgrad.compiler.elements.library.leaving import item, leave_torch
+from loopgrad.compiler.elements.library.on_host import on_host
 from loopgrad.compiler.elements.operations import arithmetic, movement
 from loopgrad.compiler.elements.operations.arithmetic import pointwise
 from loopgrad.compiler.elements.operations.selections import Selection
@@ -100,10 +108,10 @@ def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.pop("inplace", False):
         name += "_"
     wants_gradient = kwargs.pop("requires_grad", False) if name != "requires_grad_" else False
-    call = Call(name, fn, args, kwargs)
+    call = LibraryCall(name, fn, args, kwargs)
     if name not in HANDLERS and _RANDOM.search(name):
         refuse_draw(name)
-    result = common.dispatch(HANDLERS, call)
+    result = dispatch(HANDLERS, call)
     return _requires_grad(call, result) if wants_gradient else result
 
 
@@ -117,7 +125,7 @@ def _device(given: Any, default: torch.device) -> torch.device:
 def _factory(fill: Callable[..., Any]) -> Callable[..., Any]:
     """A handler for a function that makes a tensor of one value, or of none."""
 
-    def handler(call: Call, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    def handler(call: LibraryCall, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         has_model = call.name.startswith("new_") or call.name.endswith("_like")
         model, rest = (args[:1], args[1:]) if has_model else ((), args)
         rest, kwargs = movement.known((rest, kwargs)) if "full" not in call.name else (rest, kwargs)
@@ -135,7 +143,7 @@ def _factory(fill: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_number(value: Any) -> Any:
-    return common.item(None, value) if isinstance(value, TracedTensor) else value
+    return item(value) if isinstance(value, TracedTensor) else value
 
 
 def _fill_value(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +159,7 @@ def _converted(x: Any, dtype: Any = None, device: Any = None, copy: bool = False
     return arithmetic.cast(x, wanted._replace(strides=strides))
 
 
-def _to(call: Call, x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+def _to(call: LibraryCall, x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
     if kwargs.get("memory_format") not in (None, torch.preserve_format):
         call.refuse(" with `memory_format=`")
     dtype, device = kwargs.get("dtype"), kwargs.get("device")
@@ -165,7 +173,7 @@ def _to(call: Call, x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> An
     return _converted(x, dtype, device, copy)
 
 
-def _type(call: Call, x: Any, dtype: Any) -> Any:
+def _type(call: LibraryCall, x: Any, dtype: Any) -> Any:
     if isinstance(dtype, str):
         call.refuse(" with a string")
     legacy = not isinstance(dtype, torch.dtype)
@@ -200,7 +208,7 @@ def tensor(data: Any, dtype: Any = None, device: Any = None, *, copy: bool = Tru
     found = probe("tensor", torch.tensor, (data,), {"dtype": dtype})._replace(device=device)
     # Torch reads tensors in a list as numbers, which cuts their gradient as `.item()` does.
     values = replace(
-        data, lambda x: TracedArray(common.leave_torch(x)) if isinstance(x, TracedTensor) else x
+        data, lambda x: TracedArray(leave_torch(x)) if isinstance(x, TracedTensor) else x
     )
     return movement.nested(values, found)
 
@@ -217,11 +225,11 @@ def legacy_tensor(dtype: torch.dtype, device: Any, *args: Any) -> Any:
 def variable(data: Any, requires_grad: bool = False) -> Any:
     """`torch.autograd.Variable` detaches, except as the way back under `through_numpy`."""
     x = lift(data) if current().through_numpy else _detach(None, lift(data))
-    call = Call("Variable", torch.autograd.Variable, (x,), {})
+    call = LibraryCall("Variable", torch.autograd.Variable, (x,), {})
     return _requires_grad(call, x) if requires_grad else x
 
 
-def _detach(call: Call | None, x: Any) -> Any:
+def _detach(call: LibraryCall | None, x: Any) -> Any:
     tracer = current()
     site = tracer.site()
     view = x.region._replace(access=Access.CUT, detach=Detach(site, tracer.nest.top.depth))
@@ -245,17 +253,17 @@ def _detach(call: Call | None, x: Any) -> Any:
     )
 
 
-def _numpy(call: Call | None, x: Any, *, force: bool = False) -> TracedArray:
+def _numpy(call: LibraryCall | None, x: Any, *, force: bool = False) -> TracedArray:
     if x.requires_grad and not (force or current().through_numpy or current().cuts_gradients()):
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy()."
         )
     if x.dtype is torch.bfloat16 or (x.device != CPU and not force):
         raise TypeError(f"can't convert a {x.dtype} tensor on {x.device} to numpy")
-    return TracedArray(common.leave_torch(x))
+    return TracedArray(leave_torch(x))
 
 
-def _requires_grad(call: Call, x: Any, requires_grad: bool = True) -> Any:
+def _requires_grad(call: LibraryCall, x: Any, requires_grad: bool = True) -> Any:
     """A tensor that the function made becomes a new leaf, or under `through_numpy` stays linked."""
     tracer = current()
     if x.requires_grad != requires_grad:
@@ -268,7 +276,7 @@ def _requires_grad(call: Call, x: Any, requires_grad: bool = True) -> Any:
 
 
 @with_lanes
-def _assign(call: Call, x: Any, value: Any, non_blocking: bool = False) -> Any:
+def _assign(call: LibraryCall, x: Any, value: Any, non_blocking: bool = False) -> Any:
     movement.assign(x.region, value)
     return x
 
@@ -277,7 +285,7 @@ def _like(name: str) -> Callable[..., Any]:
     return lambda call, x, other: getattr(x, name)(other.shape)
 
 
-def _pad(call: Call, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+def _pad(call: LibraryCall, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     if mode == "constant" and min(pad := movement.known(pad), default=0) >= 0:
         return movement.pad(
             input,
@@ -288,39 +296,39 @@ def _pad(call: Call, input: Any, pad: Any, mode: str = "constant", value: Any = 
     return movement.move(call.name, call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
 
 
-def _unfold(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _unfold(call: LibraryCall, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The method is a view. The function copies, and takes floats only."""
     kind = np.float64 if getattr(call.fn, "__module__", "") == "torch.nn.functional" else np.int32
     return movement.move(f"unfold {kind}", call.fn, x, *args, numbers=kind, **kwargs)
 
 
-def _view(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _view(call: LibraryCall, x: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         call.refuse(" with a dtype")
     return movement.move(call.name, call.fn, x, *args, **kwargs)
 
 
 @with_in_place
-def _masked_fill(call: Call, input: Any, mask: Any, value: Any) -> Any:
+def _masked_fill(call: LibraryCall, input: Any, mask: Any, value: Any) -> Any:
     return pointwise("choose", call.result(), mask, value, input)
 
 
 @with_lanes
-def _where(call: Call, *args: Any, **kwargs: Any) -> Any:
+def _where(call: LibraryCall, *args: Any, **kwargs: Any) -> Any:
     if call.fn is not torch.where and len(args) == 3:  # The method has the condition second.
         args = args[1], args[0], args[2]
     if len(args) + len(kwargs) == 1:
-        return common.on_host(call)
+        return on_host(call)
     return common.SHARED["where"](call, *args, **kwargs)
 
 
-def _dropout(call: Call, input: Any, p: float = 0.5, training: bool = True) -> Any:
+def _dropout(call: LibraryCall, input: Any, p: float = 0.5, training: bool = True) -> Any:
     if training and p:
         current().refuse("dropout is random", "Apply it outside the compiled function.")
     return input
 
 
-def _meshgrid(call: Call, *tensors: Any, indexing: str | None = None) -> Any:
+def _meshgrid(call: LibraryCall, *tensors: Any, indexing: str | None = None) -> Any:
     shape = call.result()[0].shape
     axes = (
         [1, 0, *range(2, len(shape))] if indexing == "xy" and len(shape) > 1 else range(len(shape))
@@ -331,7 +339,7 @@ def _meshgrid(call: Call, *tensors: Any, indexing: str | None = None) -> Any:
     )
 
 
-def _size(call: Call, x: Any, dim: int | None = None) -> Any:
+def _size(call: LibraryCall, x: Any, dim: int | None = None) -> Any:
     return x.shape if dim is None else x.shape[dim]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from loopgrad.compiler.elements.library import common
-from loopgrad.compiler.elements.library.common import Call, Handlers
+from loopgrad.compiler.elements.library.handlers import Handlers, LibraryCall
+from loopgrad.compiler.elements.library.on_host import on_host
 from loopgrad.compiler.elements.library.torch_math import compound, vector_norm
 from loopgrad.compiler.elements.operations import arithmetic, movement
 from loopgrad.compiler.elements.operations.arithmetic import shaped
@@ -158,7 +158,7 @@ def _cross_entropy(input: Any, *args: Any, label_smoothing: float = 0.0, **kwarg
 
 
 def _embedding(
-    call: Call, input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None,
+    call: LibraryCall, input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None,
     norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Any:  # fmt: skip
     if max_norm is not None or scale_grad_by_freq or sparse:
@@ -203,7 +203,7 @@ def _padded(x: Any, ends: Sequence[tuple[int, int]], fill: float = 0) -> Any:
 
 
 def _convolution(
-    call: Call, input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0,
+    call: LibraryCall, input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0,
     dilation: Any = 1, groups: int = 1,
 ) -> Any:  # fmt: skip
     found, rank = call.result(), weight.ndim - 2
@@ -220,7 +220,7 @@ def _convolution(
 
 
 def _windows(
-    call: Call, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, fill: float
+    call: LibraryCall, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, fill: float
 ) -> Any:
     """A pooling's windows, (..., *output, *size)."""
     rank = int(call.name[-2])
@@ -237,21 +237,21 @@ def _windows(
 
 
 def _max_pool(
-    call: Call, input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0,
+    call: LibraryCall, input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0,
     dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False,
 ) -> Any:  # fmt: skip
     if return_indices or not input.dtype.is_floating_point:
-        return common.on_host(call, " with these arguments")
+        return on_host(call, " with these arguments")
     windows = _windows(call, input, kernel_size, stride, padding, dilation, -math.inf)
     return arithmetic.reduce("first_max", call.result(), windows, range(input.ndim, windows.ndim))
 
 
 def _avg_pool(
-    call: Call, input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any,
+    call: LibraryCall, input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any,
     **options: Any,
 ) -> Any:  # fmt: skip
     if not input.dtype.is_floating_point:
-        return common.on_host(call)
+        return on_host(call)
     found, rank = call.result(), int(call.name[-2])
     windows = _windows(call, input, kernel_size, stride, padding, 1, 0)
     axes = range(input.ndim, windows.ndim)
@@ -268,7 +268,7 @@ def _avg_pool(
     return arithmetic.pointwise("multiply", found, total, factor)
 
 
-def _separable(call: Call, input: Any, rank: int, resample: Callable[..., Any]) -> Any:
+def _separable(call: LibraryCall, input: Any, rank: int, resample: Callable[..., Any]) -> Any:
     """Resample each of the last axes with the weights that torch gives to the unit vectors."""
     found, x = call.result(), input.to(arithmetic.wide(input.dtype))
     for axis in range(-rank, 0):
@@ -286,21 +286,22 @@ def _separable(call: Call, input: Any, rank: int, resample: Callable[..., Any]) 
     return arithmetic.cast(x, found)
 
 
-def _adaptive_avg_pool(call: Call, input: Any, output_size: Any) -> Any:
+def _adaptive_avg_pool(call: LibraryCall, input: Any, output_size: Any) -> Any:
     return _separable(call, input, int(call.name[-2]), lambda x, n, _: F.adaptive_avg_pool1d(x, n))
 
 
 def _interpolate(
-    call: Call, input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest",
+    call: LibraryCall, input: Any, size: Any = None, scale_factor: Any = None,
+    mode: str = "nearest",
     align_corners: Any = None, recompute_scale_factor: Any = None, antialias: bool = False,
 ) -> Any:  # fmt: skip
     if mode.startswith("nearest"):
         args = size, scale_factor, mode, align_corners, recompute_scale_factor
         return movement.move(call.name, call.fn, input, *args, numbers="float64")
     if not input.dtype.is_floating_point:
-        return common.on_host(call, " on integers")
+        return on_host(call, " on integers")
     if mode not in ("linear", "bilinear", "trilinear", "bicubic", "lanczos", "area"):
-        return common.on_host(call, f" with mode={mode!r}")  # It may not be separable.
+        return on_host(call, f" with mode={mode!r}")  # It may not be separable.
 
     def resample(x: Any, count: int, axis: int) -> Any:
         scale = scale_factor and (1, _each_axis(scale_factor, input.ndim - 2)[axis])

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.elements.library import common
-from loopgrad.compiler.elements.library.common import Call, Handlers, with_in_place
+from loopgrad.compiler.elements.library.handlers import Handlers, LibraryCall, with_in_place
+from loopgrad.compiler.elements.library.on_host import on_host
 from loopgrad.compiler.elements.operations import arithmetic, movement
 from loopgrad.compiler.elements.operations.arithmetic import pointwise, shaped, wide
 from loopgrad.compiler.elements.operations.standins import like_proxy
@@ -23,7 +24,7 @@ def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A handler that runs `fn` in at least float32, and gives its result torch's layout."""
 
     @with_in_place
-    def handler(call: Call, *args: Any, **kwargs: Any) -> Any:
+    def handler(call: LibraryCall, *args: Any, **kwargs: Any) -> Any:
         found = call.result()
 
         def widened(x: Any) -> Any:
@@ -37,7 +38,7 @@ def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
                 raise
             result = NotImplemented
         if result is NotImplemented:
-            return common.on_host(call, " with these arguments")
+            return on_host(call, " with these arguments")
         if isinstance(found, list):
             return tuple(arithmetic.cast(x, like) for x, like in zip(result, found, strict=True))
         return arithmetic.cast(result.reshape(found.shape), found)
@@ -51,7 +52,7 @@ def _named(function: str, values_and_indices: Any) -> Any:
 
 def _extreme(which: str) -> Callable[..., Any]:
     def handler(
-        call: Call, input: Any, dim: Any = None, keepdim: bool = False, *,
+        call: LibraryCall, input: Any, dim: Any = None, keepdim: bool = False, *,
         other: Any = None, axis: Any = None, keepdims: bool = False,
     ) -> Any:  # fmt: skip
         found, dim = call.result(), axis if dim is None else dim
@@ -110,14 +111,16 @@ def _sorted(x: Any, dim: int, descending: bool) -> tuple[Any, Any]:
     )
 
 
-def _sort(call: Call, input: Any, dim: int = -1, descending: Any = False, stable: Any = 0) -> Any:
+def _sort(
+    call: LibraryCall, input: Any, dim: int = -1, descending: Any = False, stable: Any = 0
+) -> Any:
     call.result()
     values, indices = _sorted(input, dim, descending)
     return indices if call.name == "argsort" else _named("sort", (values, indices))
 
 
 def _topk(
-    call: Call, input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    call: LibraryCall, input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     k = movement.known(k)
     call._replace(args=(input, k, dim), kwargs={}).result()
@@ -127,11 +130,11 @@ def _topk(
     return _named("topk", [x.narrow(dim, 0, k).clone() if x.ndim else x for x in parts])
 
 
-def _median(call: Call, input: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+def _median(call: LibraryCall, input: Any, dim: int | None = None, keepdim: bool = False) -> Any:
     found = call.result()
     x, axis = (input.flatten(), 0) if dim is None or not input.ndim else (input, dim)
     if not x.shape[axis]:
-        return common.on_host(call)
+        return on_host(call)
     values, indices = _sorted(x, axis, False)
     last, middle = values.select(axis, -1), (x.shape[axis] - 1) // 2
     median = values.select(axis, middle).where(last == last, last)  # NaN sorts last, and wins.
@@ -145,7 +148,7 @@ def _median(call: Call, input: Any, dim: int | None = None, keepdim: bool = Fals
     return _named("median", [y.reshape(found[0].shape) for y in (median, index)])
 
 
-def _running_extreme(call: Call, input: Any, dim: int) -> Any:
+def _running_extreme(call: LibraryCall, input: Any, dim: int) -> Any:
     values, indices = call.result()
     if not input.ndim or 0 in input.shape:
         return _named(call.name, (input.clone(), arithmetic.zeros(indices)))
@@ -159,7 +162,7 @@ def _cross(input: Any, other: Any, dim: int | None = None) -> Any:
 
 
 def _nan_to_num(
-    call: Call, input: Any, nan: Any = 0, posinf: Any = None, neginf: Any = None
+    call: LibraryCall, input: Any, nan: Any = 0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     found = call.result()
     if not found.dtype.is_floating_point:

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from loopgrad.compiler.elements.library import common
-from loopgrad.compiler.elements.library.common import Call, Handlers
+from loopgrad.compiler.elements.library.handlers import Handlers, LibraryCall
 from loopgrad.compiler.elements.operations import arithmetic, indexing, movement
 from loopgrad.compiler.elements.operations.standins import numbered
 from loopgrad.compiler.elements.tracing.proxy import TracedTensor
 
 
-def _target(call: Call, x: Any) -> Any:
+def _target(call: LibraryCall, x: Any) -> Any:
     return x if call.name.endswith("_") else x.clone()
 
 
 def _scatter(adds: bool) -> Callable[..., Any]:
     def handler(
-        call: Call, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None
+        call: LibraryCall, x: Any, dim: int, index: Any, src: Any = None, *, value: Any = None
     ) -> Any:
         known, src = movement.known(index), value if src is None else src
         call._replace(args=(x, dim, known, src), kwargs={}).result()
@@ -40,7 +40,9 @@ def _along(dim: int, x: Any, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * (dim % x.ndim), index.reshape(-1))
 
 
-def _index_add(call: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+def _index_add(
+    call: LibraryCall, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1
+) -> Any:
     known = movement.known(index)
     call._replace(args=(x, dim, known, source), kwargs={}).result()
     result = _target(call, x)
@@ -51,14 +53,14 @@ def _index_add(call: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: 
     return result
 
 
-def _index_select(call: Call, input: Any, dim: int, index: Any) -> Any:
+def _index_select(call: LibraryCall, input: Any, dim: int, index: Any) -> Any:
     if not input.ndim or index.ndim != 1:
         return common.mover(call, input, dim, index)
     arithmetic.require("less", index, 0, IndexError("index out of range in self"))
     return input[_along(dim, input, index)].contiguous()
 
 
-def _index_write(call: Call, x: Any, dim: int, index: Any, value: Any) -> Any:
+def _index_write(call: LibraryCall, x: Any, dim: int, index: Any, value: Any) -> Any:
     """`index_fill` and `index_copy`."""
     known = movement.known(index)
     call._replace(args=(x, dim, known, value), kwargs={}).result()
@@ -68,7 +70,9 @@ def _index_write(call: Call, x: Any, dim: int, index: Any, value: Any) -> Any:
     return result
 
 
-def _index_put(call: Call, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+def _index_put(
+    call: LibraryCall, x: Any, indices: Any, values: Any, accumulate: bool = False
+) -> Any:
     known = tuple(movement.known(indices))
     call._replace(args=(x, known, values), kwargs={}).result()
     result = _target(call, x)

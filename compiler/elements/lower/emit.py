@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from jax import Array
 
-from loopgrad.compiler.elements.ir.log import PAD, Kind
-from loopgrad.compiler.elements.ir.rules import identity
+from loopgrad.compiler.elements.ir.ids import PAD
+from loopgrad.compiler.elements.ir.log import Kind
+from loopgrad.compiler.elements.ir.rules import as_numpy, identity
 from loopgrad.compiler.elements.lower import scan
 from loopgrad.compiler.elements.lower.dots import find_dots
 from loopgrad.compiler.elements.lower.reads import Reader
 from loopgrad.compiler.elements.lower.steps import (
     TABLES,
+    Apply,
     Argument,
-    Call,
     Compute,
     Fixed,
     Routine,
@@ -29,7 +30,6 @@ from loopgrad.compiler.elements.lower.steps import (
 from loopgrad.compiler.elements.lower.windows import find_window
 from loopgrad.compiler.elements.schedule.graph import Op
 from loopgrad.compiler.elements.schedule.stages import Node, Program, Sizes, Stage
-from loopgrad.compiler.elements.tracing.host import as_numpy
 from loopgrad.compiler.errors import Site
 from loopgrad.ops.pieces.gather import Gather
 
@@ -51,8 +51,8 @@ def _executable(routine: Routine) -> Executable:
 
 
 @dataclass
-class Target:
-    """What successive plans for one kind of call share."""
+class Family:
+    """What successive plans for one kind of call share, so that they can share a program."""
 
     sizes: Sizes
     executable: Any = field(
@@ -80,14 +80,14 @@ class Output(NamedTuple):
     site: Site | None  # of the last write
 
 
-def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target: Target) -> Emitted:
-    reader = Reader([node for stage in program.stages for node in stage.nodes], target.sizes)
-    lowering, results, trimmed = _Lowering(reader, target.spared), [], {}
+def emit(program: Program, outputs: Sequence[Output], inputs: list[int], family: Family) -> Emitted:
+    reader = Reader([node for stage in program.stages for node in stage.nodes], family.sizes)
+    lowering, results, trimmed = _Lowering(reader, family.spared), [], {}
     for i, (table, (dtype, site)) in enumerate(zip(program.outputs, outputs, strict=True)):
         shape = table.shape
-        if target.shapes.setdefault(i, shape) != shape:
-            target.shapes[i], trimmed[i] = None, shape
-            padding = target.sizes.fit(("output", i), table.size) - table.size
+        if family.shapes.setdefault(i, shape) != shape:
+            family.shapes[i], trimmed[i] = None, shape
+            padding = family.sizes.fit(("output", i), table.size) - table.size
             table = np.pad(table.ravel(), (0, padding), constant_values=PAD)
         step, how = reader.read(table, dtype, is_result=True)
         results.append((step, table.shape))
@@ -104,7 +104,7 @@ def emit(program: Program, outputs: Sequence[Output], inputs: list[int], target:
         np.concatenate(reader.tables, out=extras[TABLES].numpy())
     routine = Routine((*inputs, *extras), tuple(stages[::-1]), tuple(results))
     return Emitted(
-        executable=target.executable(routine),
+        executable=family.executable(routine),
         inputs=inputs,
         extras=list(extras.values()),
         trimmed=trimmed,
@@ -157,7 +157,7 @@ class _Lowering:
             what = f"for {node.size:,} values{terms}"
         shapes = tuple(x.shape for x in node.operands)
         compute = Compute(rule, kind, shapes, node.op in self._spared)
-        return Call(compute, reads), f"one {rule.name} {what}, from {' and '.join(hows)}"
+        return Apply(compute, reads), f"one {rule.name} {what}, from {' and '.join(hows)}"
 
     def _segments(self, node: Node) -> tuple[Step, str] | None:
         if node.counts is None:
@@ -188,8 +188,8 @@ class _Lowering:
         if terms.shape[1] % 2 and (window := find_window(a, b) or find_window(b, a)):
             reads = tuple(reader.read(x, dtype)[0] for x in (window.image, window.kernels))
             size = "x".join(map(str, window.kernels.shape[-2:]))
-            return Call(window, reads), f"local_conv, because its products slide a {size} window"
+            return Apply(window, reads), f"local_conv, because its products slide a {size} window"
         if dots := find_dots(*(x.reshape(node.shape[0], -1, x.shape[1]) for x in (a, b))):
             reads = tuple(reader.read(x, dtype)[0] for x in dots.tables)
-            return Call(dots, reads), f"{node.size:,} dot products, because they share their rows"
+            return Apply(dots, reads), f"{node.size:,} dot products, because they share their rows"
         return None

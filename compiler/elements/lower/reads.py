@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.log import CUT, FIRST, PAD, ZERO, without_broadcasts
+from loopgrad.compiler.elements.ir.ids import CUT, FIRST, PAD, ZERO, without_broadcasts
+from loopgrad.compiler.elements.ir.rules import as_numpy
 from loopgrad.compiler.elements.lower.steps import Fetch, Fixed, Given, Step
 from loopgrad.compiler.elements.lower.tables import EMPTY, Read, plan_read
 from loopgrad.compiler.elements.schedule.stages import Node, Sizes
-from loopgrad.compiler.elements.tracing.host import as_numpy
 
 
 class Reader:

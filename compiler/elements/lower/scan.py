@@ -9,7 +9,8 @@ import torch
 from jax import Array, lax
 
 from loopgrad.compiler.elements.ir.exact import convert
-from loopgrad.compiler.elements.ir.log import CUT, PAD, ZERO, Kind, without_broadcasts
+from loopgrad.compiler.elements.ir.ids import CUT, PAD, ZERO, without_broadcasts
+from loopgrad.compiler.elements.ir.log import Kind
 from loopgrad.compiler.elements.ir.rules import identity
 from loopgrad.compiler.elements.lower.reads import Reader
 from loopgrad.compiler.elements.lower.steps import Compute, Step, Values, in_jax

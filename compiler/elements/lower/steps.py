@@ -120,7 +120,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Call:
+class Apply:
     """A function of what other steps give."""
 
     fn: Callable[..., Array]

@@ -15,7 +15,7 @@ _SHORTEST_SIDE = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class SlidingProducts:
     """The tables of `local_conv`'s operands, and how its result maps to the sums."""
 
     image: np.ndarray  # (batch, channels, h, w), with its border unless that is all zeros
@@ -35,7 +35,7 @@ class Window:
         return y.swapaxes(0, 1).reshape(self.sizes).transpose(self.order).ravel()
 
 
-def find_window(values: np.ndarray, weights: np.ndarray) -> Window | None:
+def find_window(values: np.ndarray, weights: np.ndarray) -> SlidingProducts | None:
     """Both tables are (sums, terms). Channels are the axes along which the weights repeat."""
     factors, _ = factor(weights[:, 0])
     taps, sizes = values.shape[1], [size for size, _ in factors]
@@ -60,7 +60,9 @@ def find_window(values: np.ndarray, weights: np.ndarray) -> Window | None:
                 if _slides(grid[0], 1, 2) and _slides(grid, 2, 2) and _slides(grid, 3):
                     order = tuple(np.argsort(arranged).tolist())
                     kernels = weights[0].reshape(grid.shape[1:])
-                    return Window(_image(grid), kernels, tuple(sizes[i] for i in arranged), order)
+                    return SlidingProducts(
+                        _image(grid), kernels, tuple(sizes[i] for i in arranged), order
+                    )
     return None
 
 

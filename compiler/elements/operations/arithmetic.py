@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.log import BRANCH, CUT, Kind, Rule, spread
+from loopgrad.compiler.elements.ir.ids import CUT, spread
+from loopgrad.compiler.elements.ir.log import BRANCH, Kind, Rule
 from loopgrad.compiler.elements.ir.rules import clamp_rules
 from loopgrad.compiler.elements.operations.standins import Like, like, like_proxy
 from loopgrad.compiler.elements.tracing.frames import Restart

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.log import ZERO, Kind, Rule, spread
+from loopgrad.compiler.elements.ir.ids import ZERO, spread
+from loopgrad.compiler.elements.ir.log import Kind, Rule
 from loopgrad.compiler.elements.operations.arithmetic import (
     cast_ids,
     check_fits,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.elements.ir import rules
-from loopgrad.compiler.elements.ir.log import ZERO
+from loopgrad.compiler.elements.ir.ids import ZERO
 from loopgrad.compiler.elements.operations import arithmetic
 from loopgrad.compiler.elements.operations.standins import Like
 from loopgrad.compiler.elements.tracing.frames import Unmasked

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.elements.ir.log import MOST_VALUES
-from loopgrad.compiler.elements.tracing.host import as_numpy
+from loopgrad.compiler.elements.ir.ids import MOST_VALUES
+from loopgrad.compiler.elements.ir.rules import as_numpy
 from loopgrad.compiler.elements.tracing.lanes import Lanes
 from loopgrad.compiler.elements.tracing.memory import View, extent
 from loopgrad.compiler.elements.tracing.proxy import (

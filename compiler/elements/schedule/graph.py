@@ -14,15 +14,8 @@ import numpy as np
 import torch
 from scipy.sparse import csgraph, csr_array
 
-from loopgrad.compiler.elements.ir.log import (
-    CUT,
-    FIRST,
-    Event,
-    Kind,
-    Log,
-    spread,
-    without_broadcasts,
-)
+from loopgrad.compiler.elements.ir.ids import CUT, FIRST, spread, without_broadcasts
+from loopgrad.compiler.elements.ir.log import Event, Kind, Log
 from loopgrad.compiler.errors import Site
 
 

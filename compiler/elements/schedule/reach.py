@@ -10,7 +10,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.log import BRANCH, CUT, ZERO, Kind, Rule, without_broadcasts
+from loopgrad.compiler.elements.ir.ids import CUT, ZERO, without_broadcasts
+from loopgrad.compiler.elements.ir.log import BRANCH, Kind, Rule
 from loopgrad.compiler.elements.ir.rules import HAS_FINITE_SLOPES
 from loopgrad.compiler.elements.schedule.graph import Graph, Op, reached
 

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.log import (
+from loopgrad.compiler.elements.ir.ids import (
     CUT,
     FIRST,
     MOST_VALUES,
     PAD,
     ZERO,
-    Kind,
     spread,
     translate,
     without_broadcasts,
 )
+from loopgrad.compiler.elements.ir.log import Kind
 from loopgrad.compiler.elements.schedule import sums, wavefronts
 from loopgrad.compiler.elements.schedule.graph import Graph, Op, Rows, by_common_axes, by_element
 from loopgrad.compiler.errors import refusal

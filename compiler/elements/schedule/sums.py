@@ -3,14 +3,9 @@
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.log import (
-    CUT,
-    ZERO,
-    Kind,
-    Rule,
-    stable_order,
-    without_broadcasts,
-)
+from loopgrad.compiler.elements.ir.ids import CUT, ZERO, without_broadcasts
+from loopgrad.compiler.elements.ir.log import Kind, Rule
+from loopgrad.compiler.elements.ir.sorting import stable_order
 from loopgrad.compiler.elements.schedule.graph import Graph, Op, Rows, by_element
 
 

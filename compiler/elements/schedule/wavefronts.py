@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
+from loopgrad.compiler.elements.ir.sorting import group
 from loopgrad.compiler.elements.schedule.graph import Graph, Op
-from loopgrad.compiler.elements.tracing.frames import group
 
 
 def steps_of_units(graph: Graph, ops: list[Op]) -> np.ndarray:

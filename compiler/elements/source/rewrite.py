@@ -24,7 +24,7 @@ _EXITS = ("POP_TOP", "JUMP_BACKWARD")  # All that shows of a `break` and a `cont
 _rewritten: weakref.WeakSet[CodeType] = weakref.WeakSet()  # with the functions defined inside
 
 
-def has_hooks(fn: FunctionType) -> bool:
+def is_rewritten(fn: FunctionType) -> bool:
     return fn.__code__ in _rewritten
 
 

@@ -8,11 +8,11 @@ through the loop's body. This only makes tracing faster: whatever lanes cannot d
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from loopgrad.compiler.elements.ir.log import stable_order
+from loopgrad.compiler.elements.ir.sorting import group, stable_order
 from loopgrad.compiler.errors import Site
 
 
@@ -132,33 +132,6 @@ class Frame:
 
 def _all(masks: list[np.ndarray]) -> Any:
     return functools.reduce(np.logical_and, masks) if masks else slice(None)
-
-
-class Groups(NamedTuple):
-    """Lanes sorted by a value."""
-
-    members: np.ndarray  # one lane of each group
-    numbers: np.ndarray  # each lane's group
-
-
-def group(values: np.ndarray) -> Groups:
-    """Group the rows that have the same bits."""
-    if values.ndim > 1:
-        rows = np.ascontiguousarray(values).reshape(len(values), -1)
-        values = rows.view(f"V{rows[0].nbytes}")[:, 0]
-    elif values.dtype.kind in "biu":
-        low = int(values.min())
-        span = int(values.max()) - low + 1
-        if span <= 4 * len(values) + 1024:  # no need to sort
-            codes = np.subtract(values, low, dtype=np.intp)
-            members = np.full(span, -1)
-            members[codes] = np.arange(len(values))
-            present = members >= 0
-            return Groups(members[present], (np.cumsum(present) - 1)[codes])
-    else:
-        values = values.view(f"i{values.itemsize}")
-    _, members, numbers = np.unique(values, return_index=True, return_inverse=True)
-    return Groups(members, numbers)
 
 
 class Nest:

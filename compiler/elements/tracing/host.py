@@ -8,16 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.elements.ir.log import (
-    CUT,
-    FIRST,
-    Event,
-    Kind,
-    Log,
-    spread,
-    without_broadcasts,
-)
-from loopgrad.compiler.elements.ir.rules import IN_NUMPY, on_host
+from loopgrad.compiler.elements.ir.ids import CUT, FIRST, spread, without_broadcasts
+from loopgrad.compiler.elements.ir.log import Event, Kind, Log
+from loopgrad.compiler.elements.ir.rules import IN_NUMPY, as_numpy, on_host
 
 # What is known of a value. One from a floating-point input may not leave the trace as data.
 _UNKNOWN, _KNOWN, _FROM_FLOATS = 0, 1, 2
@@ -183,11 +176,6 @@ class Host:
         if dtype in _NUMPY_DTYPES:
             return values.astype(_NUMPY_DTYPES[dtype], copy=False)
         return as_numpy(torch.from_numpy(values).to(dtype))
-
-
-def as_numpy(values: Tensor) -> np.ndarray:
-    """A tensor's memory or, since NumPy has no bfloat16, a float32 copy."""
-    return (values.float() if values.dtype is torch.bfloat16 else values).detach().numpy()
 
 
 def _plain(ids: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.compiler.elements.tracing.frames import Frame, Groups, group
+from loopgrad.compiler.elements.ir.sorting import Groups, group
+from loopgrad.compiler.elements.tracing.frames import Frame
 from loopgrad.compiler.trees import leaves, replace
 
 _LARGEST = 1 << 31  # Products of such numbers still fit an int64.

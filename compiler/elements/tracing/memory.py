@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.log import CUT, spread
+from loopgrad.compiler.elements.ir.ids import CUT, spread
 from loopgrad.compiler.elements.tracing.frames import Frame, Mask
 from loopgrad.compiler.elements.tracing.lanes import Lanes
 from loopgrad.compiler.errors import Site

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad.compiler.elements.ir.log import Event, spread, stable_order
+from loopgrad.compiler.elements.ir.ids import spread
+from loopgrad.compiler.elements.ir.log import Event
+from loopgrad.compiler.elements.ir.sorting import stable_order
 from loopgrad.compiler.elements.tracing import memory
 from loopgrad.compiler.elements.tracing.frames import Frame
 from loopgrad.compiler.elements.tracing.memory import Access, Grad, Storage

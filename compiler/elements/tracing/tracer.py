@@ -17,17 +17,8 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.budget import Budget
-from loopgrad.compiler.elements.ir.log import (
-    BRANCH,
-    CUT,
-    MOST_VALUES,
-    ZERO,
-    Event,
-    Kind,
-    Log,
-    Rule,
-    spread,
-)
+from loopgrad.compiler.elements.ir.ids import CUT, MOST_VALUES, ZERO, spread
+from loopgrad.compiler.elements.ir.log import BRANCH, Event, Kind, Log, Rule
 from loopgrad.compiler.elements.tracing import guesses, memory
 from loopgrad.compiler.elements.tracing.frames import Diverged, Frame, Loop, Nest, Restart
 from loopgrad.compiler.elements.tracing.host import Host

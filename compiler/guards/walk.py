@@ -1,0 +1,376 @@
+"""Find everything outside itself that a function can read.
+
+The walk follows arguments, globals, closure cells and attributes. Of the globals and attributes
+it takes only those that the reachable code names. Two calls with equal keys trace alike.
+"""
+
+import collections
+import dis
+import enum
+import functools
+import io
+import operator
+import pickle
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import (
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.errors import Site, refusal, start_of
+from loopgrad.compiler.guards.containers import SEQUENCES, entries_of, items_of
+from loopgrad.compiler.guards.names import (
+    REFLECTION,
+    built_in_repr,
+    inherited_names,
+    is_extension,
+    is_library,
+    names_in,
+    slots_of,
+    wraps_function,
+)
+from loopgrad.compiler.guards.state import Described, Globals, State, Table, cell_value
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.specs import TORCH_DTYPES
+from loopgrad.interop.torch_internals import has_global_hooks
+
+_ATOMS = frozenset({int, str, bytes, type(None), range, type(...), torch.dtype, torch.device})
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
+_LISTINGS = frozenset((
+    "parameters", "children", "buffers", "modules", "named_parameters", "named_children",
+    "named_buffers", "named_modules", "state_dict", "get_submodule", "apply", *_MODULE_PARTS,
+))  # fmt: skip
+_CONTAINERS = (np.ndarray, list, collections.deque, dict, set, frozenset, functools.partial)
+_BARE = frozenset({tuple, *_CONTAINERS}) - {functools.partial}  # These can have no attributes.
+_layout = operator.attrgetter("shape", "dtype", "strides")
+
+
+def capture(fn: Callable[..., Any], arguments: dict[str, Any], names: set[str]) -> State:
+    """Walk from a function and its named arguments."""
+    names.add("forward")  # Calling a layer reads it, from the instance if it was replaced there.
+    while True:
+        known, state = len(names), State(names, fn)
+        for name, value in arguments.items():
+            _part(state, name, name)
+            _walk(state, value, name)
+        _walk(state, fn, getattr(fn, "__name__", "the function"))
+        if len(names) == known:
+            return state
+
+
+def _part(state: State, part: Any, path: str) -> None:
+    state.key.append(part)
+    state.labels.append(path)
+
+
+def _walk(state: State, value: Any, path: str) -> None:
+    kind = type(value)
+    if kind in _ATOMS:
+        return _part(state, value, path)
+    if kind in (float, bool, complex, slice) or isinstance(value, np.generic | np.dtype):
+        return _part(state, (kind, repr(value)), path)
+    if isinstance(value, tuple):
+        _walk_items(state, value, path)
+        return _walk_extras(state, value, path)
+    if isinstance(value, MethodType):
+        return _walk_items(state, (value.__func__, value.__self__), path)
+    if id(value) in state.seen:
+        return _part(state, (State, state.seen[id(value)]), path)
+    state.seen[id(value)] = len(state.objects)
+    state.objects.append(value)
+    walker = next((walker for kinds, walker in _WALKERS if isinstance(value, kinds)), _walk_object)
+    walker(state, value, path)
+    if isinstance(value, _CONTAINERS):
+        _walk_extras(state, value, path)
+
+
+def _walk_array(state: State, array: Any, path: str) -> None:
+    if isinstance(array, Tensor):
+        if array.layout is not torch.strided or array.is_nested:
+            raise _unguardable(state, path, "is not a dense tensor", "Pass .to_dense().")
+        wanted = array.requires_grad and torch.is_grad_enabled()
+        differentiable = wanted or (is_transformed() and array.is_floating_point())
+        overlaps = not array.is_contiguous() and _overlaps(array)
+        strides = None if array.is_contiguous() or overlaps else array.stride()
+        leaf = wanted and array.is_leaf and not is_transformed()
+        about = Described(
+            tuple(array.shape),
+            strides,
+            array.dtype,
+            array.device,
+            differentiable,
+            leaf,
+            False,
+            overlaps,
+        )
+    else:
+        dtype = TORCH_DTYPES[array.dtype]
+        about = Described(
+            array.shape, None, dtype, torch.device("cpu"), dtype.is_floating_point, False, True
+        )
+    state.positions[id(array)] = len(state.arrays)
+    state.arrays.append(array)
+    state.described.append(about)
+    state.paths.append(path)
+    _part(state, (type(array) if isinstance(array, Tensor) else None, about), path)
+    if type(array) in (Tensor, torch.nn.Parameter) and vars(array):
+        _walk_added(state, array, path)
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _walk_numpy(state: State, array: np.ndarray, path: str) -> None:
+    if array.dtype == object:
+        return _walk_items(state, (array.shape, *array.flat), path)
+    _part(state, (type(array), _layout(array), array.tobytes()), path)
+    # Arrays on one memory see each other's writes.
+    owner = id(array if array.base is None else array.base)
+    number, first = state.owners.setdefault(owner, (len(state.owners), array))
+    if first is not array:
+        _part(state, (number, array.ctypes.data - first.ctypes.data), path)
+
+
+def _walk_items(state: State, items: Any, path: str, keys: Any = None) -> None:
+    kind = type(items)
+    items = items if kind is tuple or kind is list else items_of(items)
+    kinds = set(map(type, items))
+    if kinds <= _ATOMS:
+        return _part(state, (kind, *items), path)
+    # A table of thousands of small arrays or lists is compared without a Python call for each.
+    if len(items) > 64 and kinds <= {np.ndarray, np.matrix} and items[0].dtype != object:
+        data = b"".join(map(np.ndarray.tobytes, items))
+        state.objects.append(Table(items))
+        return _part(state, (kind, tuple(map(type, items)), tuple(map(_layout, items)), data), path)
+    _part(state, (kind, len(items)), path)
+    for key, item in zip(range(len(items)) if keys is None else keys, items, strict=True):
+        _walk(state, item, path if len(items) > 64 else f"{path}[{key!r}]")
+
+
+def _walk_dict(state: State, mapping: dict[Any, Any], path: str) -> None:
+    entries = mapping if type(mapping) is dict else entries_of(mapping)
+    keys = tuple(entries)
+    if len(keys) > 64:  # Pickled, because 1, 1.0 and True are equal keys.
+        _part(state, (type(mapping), _pickled(state, keys, path)), path)
+    else:
+        _walk_items(state, (type(mapping), *keys), path)
+    _walk_items(state, list(entries.values()), path, keys)
+    if isinstance(mapping, collections.defaultdict):
+        _walk(state, mapping.default_factory, path)
+
+
+def _walk_named(state: State, namespace: Any, names: Any, prefix: str) -> None:
+    for name in names:
+        _part(state, name, prefix + name)
+        _walk(state, namespace[name], prefix + name)
+
+
+def _named(state: State, namespace: Any, inherited: frozenset[str] = frozenset()) -> list[str]:
+    names, everything = state.names, not REFLECTION.isdisjoint(state.names)
+    return sorted(
+        [n for n in namespace if n in names or ((everything or n in inherited) and n[:2] != "__")]
+    )
+
+
+def _walk_attributes(state: State, value: Any, path: str) -> None:
+    kind: type = type(value)
+    _walk(state, kind, path)
+    slots = {name: getattr(value, name, ...) for name in slots_of(kind)}
+    for attributes in (getattr(value, "__dict__", {}), slots):
+        _walk_named(state, attributes, _named(state, attributes, inherited_names(kind)), f"{path}.")
+
+
+def _walk_extras(state: State, container: Any, path: str) -> None:
+    """What a subclass adds to a built-in container."""
+    if type(container) in _BARE:
+        return
+    if hasattr(container, "__dict__"):
+        state.objects.append(vars(container))
+    _walk_attributes(state, container, path)
+
+
+def _walk_added(state: State, holder: Any, path: str) -> None:
+    """The attributes that someone has set on a function or a tensor."""
+    attributes = vars(holder)
+    state.objects.append(attributes)  # so that a change to one is undone, and repeated
+    _walk_named(state, attributes, _named(state, attributes), f"{path}.")
+
+
+def _walk_function(state: State, fn: FunctionType, path: str) -> None:
+    ours = not is_library(fn.__globals__.get("__name__"))
+    _part(state, fn.__code__, path)
+    if ours:
+        state.codes.append(fn.__code__)
+        attributes, globals_ = names_in(fn.__code__)
+        state.names |= attributes
+        state.objects.append(Globals(fn.__globals__, globals_))
+        _walk_named(state, fn.__globals__, [n for n in globals_ if n in fn.__globals__], "")
+        _walk(state, (fn.__defaults__, *(fn.__kwdefaults__ or {}).values()), f"{path}'s defaults")
+        _walk_added(state, fn, path)
+    # A library's wrapper, such as `torch.no_grad()`, may hold a function of the user's.
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        if ours or isinstance(cell_value(cell), FunctionType):
+            _walk(state, cell, name)
+
+
+def _walk_module(state: State, module: ModuleType, path: str) -> None:
+    _part(state, module, path)
+    if not is_library(module.__name__):
+        names = [name for name in vars(module) if name in state.names and name[:2] != "__"]
+        _walk_named(state, vars(module), names, f"{path}.")
+
+
+def _walk_class(state: State, cls: type, path: str) -> None:
+    _part(state, cls, path)
+    for base in cls.__mro__:
+        if not is_library(base.__module__):
+            members = vars(base)
+            special = [
+                n for n, m in members.items() if isinstance(m, FunctionType) and n[:2] == "__"
+            ]
+            plain = [n for n in members if n[:2] != "__" and n in state.names]
+            # A constructor runs only if the code names the class, and most names are its own.
+            special = [n for n in special if n != "__init__" or base.__name__ in state.names]
+            special += [n for n in ("__new__",) if n in members and n in state.names]
+            _walk_named(state, members, special + plain, f"{base.__name__}.")
+
+
+def _walk_wrapper(state: State, wrapper: Any, path: str) -> None:
+    parts = ("func", "args", "keywords", "fget", "fset", "__func__")
+    _walk_items(state, tuple(getattr(wrapper, part, None) for part in parts), path)
+
+
+def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
+    kind: Any = type(layer)
+    attributes = vars(layer)
+    _walk(state, kind, path)
+    # Torch's own layers read settings that the user's code never names.
+    forward = getattr(kind, "forward", None)  # A scripted layer's class has none.
+    given = is_library(getattr(forward, "__module__", "torch"))
+    settings = [n for n in attributes if n not in _MODULE_MACHINERY]
+    inherited = inherited_names(kind)
+    read = settings if given else _named(state, settings, inherited)
+    _walk_named(state, attributes, read, f"{path}.")
+    lists_all = given or not (_LISTINGS.isdisjoint(state.names) and _LISTINGS.isdisjoint(inherited))
+    for part in _MODULE_PARTS:
+        members = attributes[part]
+        state.objects.append(members)
+        read = members if lists_all else _named(state, members, inherited)
+        _walk_named(state, members, read, f"{path}.")
+    _part(state, has_hooks(layer), f"{path}'s hooks")
+    _walk(state, forward, f"{path}.forward")  # The user may have put it on torch's class.
+
+
+def has_hooks(layer: torch.nn.Module) -> bool:
+    return any(map(vars(layer).get, _MODULE_HOOKS)) or has_global_hooks()
+
+
+def _walk_object(state: State, value: Any, path: str) -> None:
+    kind: type = type(value)
+    if wraps_function(value):
+        _walk(state, value.py_func, path)
+        if kind.__module__.startswith("loopgrad"):
+            _walk_added(state, value, path)
+    elif isinstance(value, Iterator):
+        raise _unguardable(state, path, "is an iterator, which a call uses up", "Pass a list.")
+    elif is_extension(kind) and not callable(value):
+        _part(state, _pickled(state, value, path), path)
+    elif kind is SimpleNamespace or not is_library(kind.__module__):
+        if show := built_in_repr(kind):
+            _part(state, show(value), path)
+        _walk_attributes(state, value, path)
+    elif isinstance(value, enum.Enum) or (callable(value) and type(value).__hash__ is not None):
+        _part(state, value, path)
+        if kind in (operator.attrgetter, operator.methodcaller):
+            state.names.add(kind.__name__)
+        behind = getattr(value, "__wrapped__", None), getattr(value, "__self__", None)
+        if kind.__module__ in ("builtins", "functools") and not isinstance(behind[1], ModuleType):
+            _walk(state, behind, path)  # as for `table.get`, or a cached function
+    else:
+        _part(state, _pickled(state, value, path), path)
+
+
+def _current(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ...
+
+
+class _Pickler(pickle.Pickler):
+    """It also lists the containers inside an object, so that a change to one can be undone."""
+
+    def __init__(self, file: io.BytesIO, state: State) -> None:
+        super().__init__(file)
+        self._objects = state.objects
+
+    def persistent_id(self, part: Any) -> None:
+        if isinstance(part, (dict, np.ndarray, *SEQUENCES)):
+            self._objects.append(part)
+
+
+def _pickled(state: State, value: Any, path: str) -> bytes:
+    file = io.BytesIO()
+    try:
+        # A dict's keys hold no containers, and may be too many for a Python call on each.
+        (pickle.Pickler(file) if type(value) is tuple else _Pickler(file, state)).dump(value)
+        return file.getvalue()
+    except Exception:
+        cause = f"is a {type(value).__name__}, whose changes cannot be seen"
+        raise _unguardable(state, path, cause, "Use it outside the compiled function.") from None
+
+
+def _unguardable(state: State, path: str, cause: str, cure: str) -> Exception:
+    uses = (
+        Site(code, i.offset)
+        for name in reversed(re.findall(r"\w+", path))
+        for code in state.codes
+        for i in dis.get_instructions(code)
+        if i.argval == name
+    )
+    return refusal(f"`{path}` {cause}", next(uses, None) or start_of(state.fn), cure)
+
+
+_WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [
+    ((Tensor, jax.Array), _walk_array),
+    (FunctionType, _walk_function),
+    (ModuleType, _walk_module),
+    (np.ndarray, _walk_numpy),
+    (list, _walk_items),
+    (
+        collections.deque,
+        lambda state, items, path: _walk_items(state, (items.maxlen, *items_of(items)), path),
+    ),
+    ((dict, MappingProxyType), _walk_dict),
+    (CellType, lambda state, cell, path: _walk(state, cell_value(cell), path)),
+    (torch.nn.Module, _walk_layer),
+    (type, _walk_class),
+    (threading.local, _walk_attributes),
+    (ContextVar, lambda state, variable, path: _walk(state, _current(variable), path)),
+    ((set, frozenset), lambda state, items, path: _walk_items(state, items, path)),
+    (
+        (functools.partial, functools.cached_property, property, staticmethod, classmethod),
+        _walk_wrapper,
+    ),
+]
