@@ -11,7 +11,7 @@ from loopgrad.compiler.choice.chooser import Chooser
 from loopgrad.compiler.choice.planner import Planner
 from loopgrad.compiler.elements.control import hooks
 from loopgrad.compiler.elements.plan import Plan
-from loopgrad.compiler.elements.tracing.tracer import is_tracing
+from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.layers import compile_layer
 from loopgrad.interop.naming import pickled_name
@@ -71,7 +71,7 @@ class Compiled:
         if torch.compiler.is_dynamo_compiling():  # The guards are ours, so this is a graph break.
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_tracing():
-            return hooks.callee(self)(*args, **kwargs)
+            return hooks.callee(current(), self)(*args, **kwargs)
         return self._chooser.call(args, kwargs)
 
     def plan(self, args: Any, kwargs: Any) -> tuple[Plan, State]:

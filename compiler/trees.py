@@ -18,7 +18,7 @@ def replace(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 def leaves(tree: Any, kinds: Any) -> list[Any]:
     """The leaves that are instances of `kinds`."""
-    found, pending = [], [tree]
+    matches, pending = [], [tree]
     for item in pending:
         kind = type(item)
         if kind is tuple or kind is list:
@@ -28,5 +28,5 @@ def leaves(tree: Any, kinds: Any) -> list[Any]:
         elif kind is slice:
             pending += item.start, item.stop, item.step
         elif issubclass(kind, kinds):
-            found.append(item)
-    return found
+            matches.append(item)
+    return matches

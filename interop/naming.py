@@ -15,10 +15,10 @@ def name_of(fn: Any) -> str:
 def pickled_name(op: Any) -> str | None:
     """As a decorator an op has taken its function's name, so pickle can find only the op by it."""
     name = getattr(op, "__qualname__", "")
-    found: Any = sys.modules.get(op.__module__)
+    holder: Any = sys.modules.get(op.__module__)
     for part in name.split("."):
-        found = getattr(found, part, None)
-    return name if found is op else None
+        holder = getattr(holder, part, None)
+    return name if holder is op else None
 
 
 def leaf_names(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:
@@ -30,6 +30,6 @@ def leaf_names(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:
         names = []
     names += [f"args[{i}]" for i in range(len(names), len(args))]
     return [
-        (own.key if group.idx else names[own.idx]) + jax.tree_util.keystr(tuple(rest))
-        for (group, own, *rest), _ in jax.tree.leaves_with_path((args, kwargs))
+        (argument.key if group.idx else names[argument.idx]) + jax.tree_util.keystr(tuple(rest))
+        for (group, argument, *rest), _ in jax.tree.leaves_with_path((args, kwargs))
     ]

@@ -99,8 +99,8 @@ class _TapedCall:
         self.results = tf.nest.map_structure(lambda _: None, result)
 
         def through(output: int, cotangent: Any) -> dict[int, Any]:
-            found = tape.gradient(outputs[output], watched, cotangent)
-            return {i: tf.convert_to_tensor(g) for i, g in found.items() if g is not None}
+            gradients = tape.gradient(outputs[output], watched, cotangent)
+            return {i: tf.convert_to_tensor(g) for i, g in gradients.items() if g is not None}
 
         def pullback(cotangents: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
             # One output at a time, or a sound one would hide another that is cut.

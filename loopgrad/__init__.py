@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from loopgrad.compiler.compiled import compile
     from loopgrad.compiler.explain import explain
     from loopgrad.interop.bridge.op import from_jax
-    from loopgrad.interop.saved.hooks import saved_activations
+    from loopgrad.interop.saved.store import saved_activations
     from loopgrad.interop.tape import from_tensorflow
 
 __all__ = [
@@ -83,7 +83,7 @@ _NEED_TORCH = {
     "explain": "loopgrad.compiler.explain",
     "from_jax": "loopgrad.interop.bridge.op",
     "from_tensorflow": "loopgrad.interop.tape",
-    "saved_activations": "loopgrad.interop.saved.hooks",
+    "saved_activations": "loopgrad.interop.saved.store",
 }
 
 _process.prepare()

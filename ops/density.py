@@ -81,8 +81,8 @@ class _Bells:
 
     def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
         weights, samples, points, scale = others
-        own, z = Polynomial(self.polynomial), Polynomial([0, 1])
-        slope = own.deriv() - 2 * z * own
+        factor, z = Polynomial(self.polynomial), Polynomial([0, 1])
+        slope = factor.deriv() - 2 * z * factor
 
         def summed(polynomial: Polynomial, by: Array) -> Array:
             form = _Bells(tuple(map(float, polynomial.coef)))

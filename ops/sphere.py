@@ -22,8 +22,8 @@ def bilinear_taps(height: int, width: int, kernel_size: tuple[int, ...]) -> Sequ
 
 def _pixels(rows: np.ndarray, offsets: np.ndarray, height: int, width: int) -> Sequence[np.ndarray]:
     """Whole offsets keep all pixels of a row exact shifts of each other."""
-    own = np.arange(width).reshape(-1, *(1,) * (offsets.ndim - 2))
-    pixels = rows.clip(0, height - 1), (own + offsets) % width
+    columns = np.arange(width).reshape(-1, *(1,) * (offsets.ndim - 2))
+    pixels = rows.clip(0, height - 1), (columns + offsets) % width
     return np.broadcast_arrays(*(x.astype(np.int32) for x in pixels))
 
 

@@ -118,9 +118,9 @@ def mismatch(
     floor = _NOISE_FLOOR * torch.finfo(torch.promote_types(coarsest, torch.float32)).eps
     doubts = {k: d for k, d in _distances(ours, plain, floor).items() if d.largest > tolerance}
     for other in others if doubts else ():
-        own = _distances(other, plain, floor)
+        rounding = _distances(other, plain, floor)
         for key, distance in list(doubts.items()):
-            pairs = zip(distance, own.get(key, (0, 0)), strict=True)
+            pairs = zip(distance, rounding.get(key, (0, 0)), strict=True)
             if all(error <= tolerance + _SLACK * slack for error, slack in pairs):
                 del doubts[key]
         if not doubts:

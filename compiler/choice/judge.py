@@ -10,7 +10,7 @@ import torch
 
 from loopgrad.compiler.budget import Budget, OverBudget, affordable
 from loopgrad.compiler.choice import forecast
-from loopgrad.compiler.choice.planner import LOCK, Arguments, Found, Irreversible, Planner
+from loopgrad.compiler.choice.planner import LOCK, Arguments, Irreversible, Match, Planner
 from loopgrad.compiler.choice.rehearsal import can_rehearse
 from loopgrad.compiler.choice.signature import torch_settings
 from loopgrad.compiler.choice.trial import REPORT, Trial
@@ -69,28 +69,28 @@ class Judge:
                 return self._decide(call, terms)
 
     def _decide(self, call: Arguments, terms: Terms) -> Verdict:
-        planner, found = self._planner, None
+        planner, match = self._planner, None
         may_fall_back = terms.may_fall_back and not planner.through_numpy
         try:
-            found = planner.look_up(call)
-            if found.variant.standing.refusal is not None:
-                return Verdict(refusal=found.variant.standing.refusal)
-            return self._weigh(call, found, terms._replace(may_fall_back=may_fall_back))
+            match = planner.look_up(call)
+            if match.variant.standing.refusal is not None:
+                return Verdict(refusal=match.variant.standing.refusal)
+            return self._weigh(call, match, terms._replace(may_fall_back=may_fall_back))
         except OverBudget as over:
-            assert found is not None
+            assert match is not None
             cure = 'Use `loopgrad.mode("compiled")` to wait for it, or call it on smaller parts.'
             cause = refusal(f"tracing it takes {over}", site_of(over) or start_of(planner.fn), cure)
-            return Verdict(state=found.state, refusal=str(cause), is_over_budget=True)
+            return Verdict(state=match.state, refusal=str(cause), is_over_budget=True)
         except Exception as error:
             cause = self._as_refusal(error)
-            is_pinned = found is not None and found.variant.standing.is_pinned
+            is_pinned = match is not None and match.variant.standing.is_pinned
             if not may_fall_back or is_pinned or isinstance(error, Irreversible):
                 if cause is error:
                     raise
                 raise cause from error
             # A transform hides values that the same variant has on its other calls.
-            if found is not None and not (found.state.has_jax_arrays or is_transformed()):
-                planner.refuse(found.variant, str(cause))
+            if match is not None and not (match.state.has_jax_arrays or is_transformed()):
+                planner.refuse(match.variant, str(cause))
             return Verdict(refusal=str(cause))
 
     def _as_refusal(self, error: Exception) -> CompileError:
@@ -98,8 +98,8 @@ class Judge:
             return error
         return refusal(f"compiling it raises {error!r}", start_of(self._planner.fn), REPORT)
 
-    def _weigh(self, call: Arguments, found: Found, terms: Terms) -> Verdict:
-        state, variant, plan = found
+    def _weigh(self, call: Arguments, match: Match, terms: Terms) -> Verdict:
+        state, variant, plan = match
         standing, is_steady = variant.standing, False
         has_plain_way = terms.may_fall_back and not state.has_jax_arrays and not standing.is_pinned
         is_kept = self.must_watch and any(map(execute.has_our_history, state.arrays))
@@ -113,11 +113,11 @@ class Judge:
         is_new = not (variant.fixed or variant.latest)
         if terms.for_speed and is_new and self._defers(variant.hashed, terms):
             return Verdict(state=state, is_deferred=True)
-        if plan is None or self._needs_trial(plan, found, terms):
+        if plan is None or self._needs_trial(plan, match, terms):
             start = time.perf_counter()
             try:
                 with working_on(f"compiling `{self._planner.name}`"):
-                    plan = self._prepare(call, found, terms, is_steady)
+                    plan = self._prepare(call, match, terms, is_steady)
             finally:
                 if is_new and not isinstance(sys.exception(), NewName):
                     self._attempts[torch_settings()] += 1
@@ -157,20 +157,20 @@ class Judge:
         self._seen.add(hashed)
         return True
 
-    def _needs_trial(self, plan: Plan, found: Found, terms: Terms) -> bool:
-        standing = found.variant.standing
+    def _needs_trial(self, plan: Plan, match: Match, terms: Terms) -> bool:
+        standing = match.variant.standing
         is_untimed = terms.for_speed and not standing.is_timed and not is_transformed()
         return is_untimed or plan.error is not None or plan.program not in standing.checked
 
-    def _prepare(self, call: Arguments, found: Found, terms: Terms, is_steady: bool) -> Plan:
+    def _prepare(self, call: Arguments, match: Match, terms: Terms, is_steady: bool) -> Plan:
         """Trace the call unless a plan fits it, and try the program unless that has been done."""
-        state, variant, plan = found
+        state, variant, plan = match
         standing, seconds = variant.standing, 0.0
         is_charged = terms.for_speed and not is_steady
         if plan is None:
             start, is_retrace = time.perf_counter(), bool(variant.fixed or variant.latest)
             with working_on("tracing its loops"):
-                plan = self._planner.make(call, found, self._budget(terms), not terms.for_speed)
+                plan = self._planner.make(call, match, self._budget(terms), not terms.for_speed)
             seconds = time.perf_counter() - start
             if is_retrace and is_charged and plan.error is None:
                 standing.count_trace(seconds, plan, state)
@@ -181,9 +181,9 @@ class Judge:
             standing.is_pinned |= terms.is_final
         if plan.reads_unset:  # Its zeros are kept while it compiles, whatever the clock says.
             standing.is_timed = self.must_watch = True
-        if self._needs_trial(plan, found, terms):
+        if self._needs_trial(plan, match, terms):
             start = time.perf_counter()
-            self._try(call, found._replace(plan=plan), terms, seconds if is_charged else 0)
+            self._try(call, match._replace(plan=plan), terms, seconds if is_charged else 0)
             if standing.programs > _FREE_PROGRAMS and is_charged:
                 standing.count_trace(time.perf_counter() - start, plan, state)
         self.must_watch |= standing.is_pinned
@@ -197,8 +197,8 @@ class Judge:
         scale = max(1, terms.spent / (10 * SECONDS))
         return Budget(scale * SECONDS, affordable(scale * MEMORY))
 
-    def _try(self, call: Arguments, found: Found, terms: Terms, trace_seconds: float) -> None:
-        (state, variant, plan), planner = found, self._planner
+    def _try(self, call: Arguments, match: Match, terms: Terms, trace_seconds: float) -> None:
+        (state, variant, plan), planner = match, self._planner
         assert plan is not None
         standing = variant.standing
         if not can_rehearse(state):
@@ -223,7 +223,7 @@ class Judge:
                 False,
             )
         elif is_timed and trial.is_plain_whole:
-            self._spare_compile(call, found, trial.plain_seconds(), trace_seconds)
+            self._spare_compile(call, match, trial.plain_seconds(), trace_seconds)
         if terms.for_speed and standing.slower and not standing.is_pinned:
             return
         with working_on("checking its program"):
@@ -239,9 +239,9 @@ class Judge:
         self.must_watch |= not trial.is_plain_whole
         return None
 
-    def _spare_compile(self, call: Arguments, found: Found, plain: float, seconds: float) -> None:
+    def _spare_compile(self, call: Arguments, match: Match, plain: float, seconds: float) -> None:
         """Find against a program before XLA compiles it, if it cannot win."""
-        state, variant, plan = found
+        state, variant, plan = match
         assert plan is not None
         standing, is_steered = variant.standing, plan.is_steered_by_arguments
         if plain < (least := forecast.BRIDGE_SECONDS + self._planner.walk_seconds(call)):
@@ -250,7 +250,7 @@ class Judge:
         again = seconds
         if is_steered and plain < seconds < 30 * plain and plan is variant.latest:
             start = time.perf_counter()  # The first trace also found out how to trace.
-            self._planner.make(call, found, Budget(), is_told=False)
+            self._planner.make(call, match, Budget(), is_told=False)
             again = time.perf_counter() - start
         if is_steered and again > plain:
             standing.await_values(again, plain, plan, state)

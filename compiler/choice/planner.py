@@ -19,7 +19,7 @@ from loopgrad.compiler.elements.control.attempts import Trace, trace
 from loopgrad.compiler.elements.lower.emit import Family
 from loopgrad.compiler.elements.plan import Plan, make_plan
 from loopgrad.compiler.elements.schedule.stages import Sizes
-from loopgrad.compiler.elements.tracing.tracer import Choices
+from loopgrad.compiler.elements.tracing.choices import Choices
 from loopgrad.compiler.errors import CompileError, Site, refusal, start_of, warn
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import NewName, State
@@ -57,7 +57,9 @@ class Variant:
     standing: Standing = field(default_factory=Standing)
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
+    """What the guards found for one call."""
+
     state: State
     variant: Variant
     plan: Plan | None  # if the variant has one that fits
@@ -78,10 +80,10 @@ class Planner:
         """The plan for these arguments, whatever it costs to make."""
         while True:
             with LOCK, contextlib.suppress(NewName):
-                found = self.look_up(call)
-                return found.plan or self.make(call, found, Budget(), is_told=True), found.state
+                match = self.look_up(call)
+                return match.plan or self.make(call, match, Budget(), is_told=True), match.state
 
-    def look_up(self, call: Arguments) -> Found:
+    def look_up(self, call: Arguments) -> Match:
         """Walk the guards. A variant that is new is not kept until it has a plan or a refusal."""
         with LOCK:
             state = capture(self.fn, self._named(call), self._names)
@@ -89,10 +91,10 @@ class Planner:
             hashed = hash(key)
             variant = next((v for v in self._variants if v.hashed == hashed and v.key == key), None)
             if variant is None:
-                return Found(state, Variant(key, hashed), None)
+                return Match(state, Variant(key, hashed), None)
             self._keep(variant)
             plans = (plan for plan in (variant.fixed, variant.latest) if plan)
-            return Found(state, variant, next((p for p in plans if not _outdated(p, state)), None))
+            return Match(state, variant, next((p for p in plans if not _outdated(p, state)), None))
 
     def walk_seconds(self, call: Arguments) -> float:
         start = time.perf_counter()
@@ -103,9 +105,9 @@ class Planner:
         variant.standing.refusal, variant.fixed, variant.latest = cause, None, None
         self._keep(variant)
 
-    def make(self, call: Arguments, found: Found, budget: Budget, is_told: bool) -> Plan:
+    def make(self, call: Arguments, match: Match, budget: Budget, is_told: bool) -> Plan:
         """Trace a call. With `is_told`, a warning says if tracing it again and again is slow."""
-        (state, variant, _), named = found, self._named(call)
+        (state, variant, _), named = match, self._named(call)
         choices, compiled = variant.choices.copy(), variant.padded.executable.cache_info().misses
         is_retrace = bool(variant.fixed or variant.latest)
         with outside_transforms():
@@ -162,16 +164,16 @@ class Planner:
 
     def _report_slow_trace(self, traced: Trace, plan: Plan) -> None:
         tracer = traced.tracer
-        sequential = [site for site in tracer.iterations if site not in tracer.as_lanes]
-        is_slow = tracer.steps > _MOST_QUIET_STEPS and plan.effort.is_slow_to_trace
-        if is_slow and sequential and tracer.steering and not self._is_known_slow:
+        sequential = [site for site in tracer.nest.iterations if site not in tracer.nest.as_lanes]
+        is_slow = tracer.limits.steps > _MOST_QUIET_STEPS and plan.effort.is_slow_to_trace
+        if is_slow and sequential and tracer.inputs.steering and not self._is_known_slow:
             self._is_known_slow = True
-            position, reader = next(iter(tracer.steering.items()))
+            position, reader = next(iter(tracer.inputs.steering.items()))
             warn(
                 f"Each new value of `{tracer.state.paths[position]}` is traced again, because this "
                 f"line reads it:\n{reader}\nThat is probably slower than the plain function, since "
                 f"this loop is traced one iteration at a time:\n"
-                f"{max(sequential, key=tracer.iterations.__getitem__)}\n"
+                f"{max(sequential, key=tracer.nest.iterations.__getitem__)}\n"
                 "loopgrad.explain says why. Keep counters and results in tensors, or use "
                 "torch.where."
             )
@@ -211,13 +213,13 @@ def _positional_parameters(fn: Callable[..., Any]) -> list[str]:
 def _is_steered_by_arguments(traced: Trace, arguments: dict[str, Any]) -> bool:
     """An argument that steers is likely to change with each call, and an attribute is not."""
     tracer = traced.tracer
-    given = {id(leaf) for leaf in leaves(arguments, object)} if tracer.steering else ()
-    return any(id(tracer.state.arrays[position]) in given for position in tracer.steering)
+    given = {id(leaf) for leaf in leaves(arguments, object)} if tracer.inputs.steering else ()
+    return any(id(tracer.state.arrays[position]) in given for position in tracer.inputs.steering)
 
 
 def _is_small(traced: Trace) -> bool:
     results = sum(math.prod(x.region.shape) for x in traced.proxies)
-    return traced.tracer.log.size + results <= _MOST_REPLANNED
+    return traced.tracer.journal.log.size + results <= _MOST_REPLANNED
 
 
 def _outdated(plan: Plan, state: State) -> str | None:

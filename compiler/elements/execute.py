@@ -161,8 +161,8 @@ def overlap(plan: Plan, state: State) -> CompileError | None:
     }
 
     def in_numpy(holders: Any) -> list[tuple[str, int, int]]:
-        found = (x for x in holders if isinstance(x, np.ndarray | Table))
-        return [("a NumPy array", *byte_bounds(a)) for x in found for a in effects.arrays_of(x)]
+        tables = (x for x in holders if isinstance(x, np.ndarray | Table))
+        return [("a NumPy array", *byte_bounds(a)) for x in tables for a in effects.arrays_of(x)]
 
     written = [spans[write.position] for write in plan.writes if write.position in spans]
     others = [*spans.values(), *in_numpy(state.objects if written else ())]

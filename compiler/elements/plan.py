@@ -16,6 +16,7 @@ from loopgrad.compiler.elements.schedule import graph
 from loopgrad.compiler.elements.schedule.reach import partly_reached
 from loopgrad.compiler.elements.schedule.stages import schedule
 from loopgrad.compiler.elements.tracing import memory
+from loopgrad.compiler.elements.tracing.heap import BYPASS
 from loopgrad.compiler.elements.tracing.memory import Access, Grad, View
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer
@@ -97,7 +98,7 @@ class Plan:
         return self.emitted.executable.function
 
     def is_own_check(self, error: Exception) -> bool:
-        return any(repr(error) == repr(own) for _, own in self.checks)
+        return any(repr(error) == repr(raised) for _, raised in self.checks)
 
 
 def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> Plan:
@@ -108,9 +109,9 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
 
     def output(view: View) -> int:
         if view.storage.bypassed and view.access is Access.KEEP:
-            raise refusal(Tracer.BYPASS[0], tracer.last_writes.get(view.storage), Tracer.BYPASS[1])
+            raise refusal(BYPASS[0], tracer.heap.last_writes.get(view.storage), BYPASS[1])
         tables.append(memory.read(view, tracer.nest.root)[0, ...])
-        outputs.append(Output(view.storage.dtype, tracer.last_writes.get(view.storage)))
+        outputs.append(Output(view.storage.dtype, tracer.heap.last_writes.get(view.storage)))
         return len(tables) - 1
 
     parts = {} if state.has_jax_arrays else _parts(traced.proxies)
@@ -120,41 +121,43 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
         or Fresh(output(x.region), type(x), x.device, x.region.grad is Grad.LIVE)
         for i, x in enumerate(traced.proxies)
     ]
-    written = {p: view for p, view in tracer.inputs.items() if view.storage.writes}
+    written = {p: view for p, view in tracer.inputs.views.items() if view.storage.writes}
     for position in [p for p in written if state.described[p].is_jax]:
         view = written.pop(position)
         if not any(x.region.storage is view.storage for x in traced.proxies):
             cause = f"`{state.paths[position]}` is written to, but a JAX array cannot change"
             raise refusal(
-                cause, tracer.last_writes.get(view.storage), "Return it from the function."
+                cause, tracer.heap.last_writes.get(view.storage), "Return it from the function."
             )
     copies = {position: output(view) for position, view in written.items()}
 
     checks: dict[str, tuple[list[np.ndarray], Exception]] = {}
-    for frame, ids, error in tracer.checks:
+    for frame, ids, error in tracer.findings.checks:
         checks.setdefault(repr(error), ([], error))[0].append(ids[frame.stayed()].ravel())
     flags = [(len(tables) + i, error) for i, (_, error) in enumerate(checks.values())]
     tables += [np.concatenate(ids) for ids, _ in checks.values()]
     outputs += [Output(torch.bool, None)] * len(checks)
 
-    flow = graph.build(tracer.log, tables)
-    tracer.budget.check()
-    is_needed = copies or tracer.cuts or tracer.unset
+    flow = graph.build(tracer.journal.log, tables)
+    tracer.limits.budget.check()
+    is_needed = copies or tracer.findings.cuts or tracer.journal.unset
     used, used_cut = flow.usage() if is_needed else (np.zeros(0, bool),) * 2
     writes = []
     for position, index in copies.items():
-        ids, own = flow.outputs[index], tracer.input_ids[position]
-        kept = used[own]
-        linked = (ids != own) & (ids > 0) & (ids < CUT)
+        ids, original = flow.outputs[index], tracer.inputs.ids[position]
+        kept = used[original]
+        linked = (ids != original) & (ids > 0) & (ids < CUT)
         has_gradient = written[position].grad is Grad.LIVE
         writes.append(Write(index, position, has_gradient, kept if kept.any() else None, linked))
     overwritten = {write.position for write in writes if write.kept is None}
-    inputs = [position for position in sorted(tracer.inputs) if position not in overwritten]
-    lost = (s for s, cut in tracer.cuts if s and used_cut[flow.resolve(cut.ids) & ~CUT].any())
+    inputs = [position for position in sorted(tracer.inputs.views) if position not in overwritten]
+    lost = (
+        s for s, cut in tracer.findings.cuts if s and used_cut[flow.resolve(cut.ids) & ~CUT].any()
+    )
     differentiable = [p for p in inputs if state.described[p].differentiable]
     family.spared |= partly_reached(flow, [x.dtype for x in outputs], differentiable)
     program = schedule(flow, family.sizes)
-    tracer.budget.check()
+    tracer.limits.budget.check()
     floats = {op.dtype for op in flow.batches} | {x.dtype for x in outputs} | {torch.float64}
     return Plan(
         emitted=emit(program, outputs, inputs, family),
@@ -163,16 +166,16 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
         writes=writes,
         checks=flags,
         error=traced.error,
-        touched=sorted(tracer.inputs),
-        steering={position: state.bytes_of(position) or b"" for position in tracer.steering},
+        touched=sorted(tracer.inputs.views),
+        steering={position: state.bytes_of(position) or b"" for position in tracer.inputs.steering},
         cuts=list(dict.fromkeys(lost)),
-        loops=[(site, _how_traced(tracer, site)) for site in tracer.iterations],
-        lookups=[lookup for lookup, *_ in tracer.lookups.values()],
+        loops=[(site, _how_traced(tracer, site)) for site in tracer.nest.iterations],
+        lookups=[lookup for lookup, *_ in tracer.findings.lookups.values()],
         changed=traced.changed,
         is_steered_by_arguments=is_steered_by_arguments,
-        reads_unset=any(used[ids].any() for ids in tracer.unset.values()),
+        reads_unset=any(used[ids].any() for ids in tracer.journal.unset.values()),
         coarsest=max((d for d in floats if d.is_floating_point), key=lambda d: torch.finfo(d).eps),
-        effort=Effort(tracer.steps, tracer.eager_steps, tracer.log.size),
+        effort=Effort(tracer.limits.steps, tracer.limits.eager_steps, tracer.journal.log.size),
     )
 
 
@@ -194,7 +197,7 @@ def _parts(proxies: list[Proxy]) -> dict[int, Part]:
 
 
 def _alias(x: Proxy, tracer: Tracer) -> Alias | None:
-    for position, whole in tracer.inputs.items():
+    for position, whole in tracer.inputs.views.items():
         about = tracer.state.described[position]
         if whole.storage is x.region.storage and isinstance(x, TracedTensor) and not about.is_jax:
             detached = x.region.access is Access.CUT
@@ -208,8 +211,8 @@ def _alias(x: Proxy, tracer: Tracer) -> Alias | None:
 
 
 def _how_traced(tracer: Tracer, site: Site) -> str:
-    count = f"{tracer.iterations[site]:,} iterations, traced"
-    if site in tracer.as_lanes:
+    count = f"{tracer.nest.iterations[site]:,} iterations, traced"
+    if site in tracer.nest.as_lanes:
         return f"{count} all at once"
     reason = tracer.choices.refused.get(site)
     return f"{count} one by one" + (f", because {reason}" if reason else "")

@@ -29,10 +29,17 @@ class Missing:
     """Stands for an entry that is not there."""
 
 
+def is_alone() -> bool:
+    """Whether no other thread could change an object."""
+    return sum(not isinstance(thread, Reporter) for thread in threading.enumerate()) == 1
+
+
 @dataclass
 class Writes:
     """What the traced code has set out to change. Other threads' changes are not to be undone."""
 
+    objects: list[Any]  # those of the state
+    was_alone: bool = field(default_factory=is_alone)
     keys: set[Hashable] = field(default_factory=set)  # attributes, globals and keys of dicts
     wholes: set[int] = field(default_factory=set)  # the ids of objects that may change anywhere
     kinds: set[type] = field(default_factory=set)  # all objects of which may, as arrays by views
@@ -43,15 +50,14 @@ class Writes:
         else:
             self.wholes.add(id(value))
 
-    def cover(self, holder: Any, key: Hashable) -> bool:
-        own = id(holder), id(getattr(holder, "__dict__", holder))
-        is_noted = not self.wholes.isdisjoint(own) or isinstance(holder, tuple(self.kinds))
+    def is_author(self, position: int, key: Hashable) -> bool:
+        """Whether a change to one of the objects is the function's, or another thread's."""
+        if self.was_alone:
+            return True
+        holder = self.objects[position]
+        ids = id(holder), id(getattr(holder, "__dict__", holder))
+        is_noted = not self.wholes.isdisjoint(ids) or isinstance(holder, tuple(self.kinds))
         return is_noted or (key is not None and key in self.keys)
-
-
-def is_alone() -> bool:
-    """Whether no other thread could change an object."""
-    return sum(not isinstance(thread, Reporter) for thread in threading.enumerate()) == 1
 
 
 def snapshot(objects: list[Any]) -> dict[int, Any]:
@@ -62,10 +68,10 @@ def snapshot(objects: list[Any]) -> dict[int, Any]:
 
 def undo(objects: list[Any], before: dict[int, Any], is_ours: Authorship) -> list[Change]:
     """Put the old contents back, and return the changes that had been made."""
-    found = differences(objects, before, is_ours)
-    for position, old, _ in found:
+    changed = differences(objects, before, is_ours)
+    for position, old, _ in changed:
         apply(objects[position], old)
-    return [(position, new) for position, _, new in found]
+    return [(position, new) for position, _, new in changed]
 
 
 def differences(

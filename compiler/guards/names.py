@@ -41,18 +41,20 @@ def is_library(module: str | None) -> bool:
 def names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
     """Every name in the code, and the globals among them."""
     names, instructions = set(code.co_names), list(dis.get_instructions(code))
-    found = [i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "_NAME"))]
+    read_globals = [i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "_NAME"))]
     if any(i.opname == "MATCH_CLASS" for i in instructions):
         names.add("getattr")
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             more, globals_ = names_in(inner)
             names |= more
-            found += globals_
+            read_globals += globals_
         elif isinstance(inner, str) and "{" in inner:  # as in "{0.mode}".format(options)
             names.update(re.findall(r"\.(\w+)", " ".join(re.findall(r"{[^{}]*", inner))))
     # Tools that rewrite code, as pytest does to `assert`, use names that no source could.
-    return frozenset(names), tuple(name for name in dict.fromkeys(found) if name.isidentifier())
+    return frozenset(names), tuple(
+        name for name in dict.fromkeys(read_globals) if name.isidentifier()
+    )
 
 
 @functools.lru_cache(1024)

@@ -77,11 +77,11 @@ class BlackBox:
                 self.name, self.forward, inputs, outputs, cotangents, wanted
             )
         args, kwargs = self._arguments(inputs)
-        found = self._by_position(
+        gradients = self._by_position(
             self._vjp(self.result([g.copy() for g in cotangents]), *args, **kwargs)
         )
         return [
-            self._gradient(found, name, path, x) if needs else None
+            self._gradient(gradients, name, path, x) if needs else None
             for name, path, x, needs in zip(self.names, self._paths, inputs, wanted, strict=True)
         ]
 
@@ -91,9 +91,9 @@ class BlackBox:
             leaves[slot] = np.array(x, order="C")
         return jax.tree.unflatten(self._tree, leaves)
 
-    def _by_position(self, found: Any) -> dict[int, Any]:
+    def _by_position(self, gradients: Any) -> dict[int, Any]:
         """A VJP has an entry for each positional argument, or for each that holds an input."""
-        entries = found if isinstance(found, tuple | list) else (found,)
+        entries = gradients if isinstance(gradients, tuple | list) else (gradients,)
         holders = sorted({path[1].idx for path in self._paths if not path[0].idx})
         if len(entries) == len(holders):
             return dict(zip(holders, entries, strict=True))
@@ -105,10 +105,12 @@ class BlackBox:
             )
         return dict(enumerate(entries))
 
-    def _gradient(self, found: dict[int, Any], name: str, path: Any, x: np.ndarray) -> np.ndarray:
+    def _gradient(
+        self, gradients: dict[int, Any], name: str, path: Any, x: np.ndarray
+    ) -> np.ndarray:
         said = f"For `{name}`, the `vjp` of {self.name} returned"
         try:
-            entry = functools.reduce(_item, path[2:], found[path[1].idx])
+            entry = functools.reduce(_item, path[2:], gradients[path[1].idx])
         except (LookupError, TypeError, AttributeError):
             raise ValueError(f"{said} no entry. Nest the gradients as the argument is.") from None
         if entry is None:

@@ -60,12 +60,12 @@ def gradients(
             raise ValueError(f"The shape of the result of {name} changes within a small step.")
         return _joined(moved)[used]
 
-    found: list[np.ndarray | None] = []
+    estimates: list[np.ndarray | None] = []
     doubts = 0
     with np.errstate(all="ignore"):  # A step may leave the function's domain.
         for x, needs in zip(point, wanted, strict=True):
             pairs = [_slope(evaluate, x, i, weights) for i in range(x.size * needs)]
-            found.append(np.reshape([slope for slope, _ in pairs], x.shape) if needs else None)
+            estimates.append(np.reshape([slope for slope, _ in pairs], x.shape) if needs else None)
             doubts += sum(not doubt <= _DOUBTFUL for _, doubt in pairs)
     if doubts:
         warnings.warn(
@@ -74,7 +74,7 @@ def gradients(
             RuntimeWarning,
             stacklevel=2,
         )
-    return found
+    return estimates
 
 
 def _joined(arrays: Arrays) -> np.ndarray:

@@ -119,7 +119,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], job: _Job, wanted: Any, *tensors: Any) -> Any:
         jobs = [job] * info.batch_size if in_dims[2] is None else job.parts
-        return _each(_Backward, [(own, wanted) for own in jobs], tensors, in_dims[2:])
+        return _each(_Backward, [(part, wanted) for part in jobs], tensors, in_dims[2:])
 
 
 def _backward(job: _Job, wanted: tuple[bool, ...], *tensors: Any) -> tuple[Tensor, ...]:

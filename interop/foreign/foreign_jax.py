@@ -54,9 +54,10 @@ def _differentiable(box: BlackBox) -> Callable[..., list[Array]]:
         ]
 
         def host(arrays: Arrays) -> list[np.ndarray]:
-            found = box.backward(arrays[:n], arrays[n : n + m], arrays[n + m :], wanted)
+            gradients = box.backward(arrays[:n], arrays[n : n + m], arrays[n + m :], wanted)
             return [
-                np.asarray(g, x.dtype) for g, x in zip(compress(found, wanted), shapes, strict=True)
+                np.asarray(g, x.dtype)
+                for g, x in zip(compress(gradients, wanted), shapes, strict=True)
             ]
 
         gradients = iter(_on_host(box, host, [*inputs, *outputs, *given], lambda: shapes))

@@ -35,10 +35,10 @@ def _run(box: BlackBox, tensors: Sequence[Tensor]) -> tuple[list[Tensor], first_
             np.zeros_like(y) if g is None else _to_numpy(g).astype(y.dtype, copy=False)
             for g, y in zip(cotangents, outputs, strict=True)
         ]
-        found = box.backward(inputs, outputs, given, wanted)
+        gradients = box.backward(inputs, outputs, given, wanted)
         return [
             None if g is None else torch.from_numpy(g).to(*place)
-            for g, place in zip(found, places, strict=True)
+            for g, place in zip(gradients, places, strict=True)
         ]
 
     results = [

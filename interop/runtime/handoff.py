@@ -40,13 +40,13 @@ def jax_device(device: torch.device) -> Any:
             "Move them with .cpu() or .cuda()."
         )
     try:
-        found = jax.local_devices(backend=device.type)
+        cards = jax.local_devices(backend=device.type)
     except RuntimeError as error:
         raise RuntimeError(_no_backend(device, str(error))) from None
-    for candidate in found:
+    for candidate in cards:
         if device.type == "cpu" or candidate.local_hardware_id == device.index:
             return candidate
-    raise RuntimeError(_no_backend(device, f"It sees only {found}."))
+    raise RuntimeError(_no_backend(device, f"It sees only {cards}."))
 
 
 def _no_backend(device: torch.device, cause: str) -> str:

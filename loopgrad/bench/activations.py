@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from loopgrad.interop.saved.hooks import saved_activations
+from loopgrad.interop.saved.store import saved_activations
 
 
 class _Unchanged:

@@ -105,12 +105,12 @@ def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
     steps = {name: Stepper(form, batches) for name, form in {OURS: ours, **peers}.items()}
     first_calls: dict[str, float] = {}
     first_calls[OURS], results = _first_call(steps[OURS], first)
-    found = {OURS: results}
+    by_form = {OURS: results}
     for name in peers:
-        first_calls[name], found[name] = _first_call(steps[name], first)
-        _compare(results, found[name], name, workload.is_lossy)
-    losses = _losses(steps, found, first) if workload.is_lossy else {}
-    del found
+        first_calls[name], by_form[name] = _first_call(steps[name], first)
+        _compare(results, by_form[name], name, workload.is_lossy)
+    losses = _losses(steps, by_form, first) if workload.is_lossy else {}
+    del by_form
     for plain, form in peers.items() if compile_s and workload.compile_peers else ():
         name, step = plain + _COMPILED, Stepper(torch.compile(form), batches)
         try:
@@ -163,12 +163,12 @@ def _cosine(*results: dict[str, Tensor]) -> float:
 
 
 def _losses(
-    steps: dict[str, Stepper], found: dict[str, dict[str, Tensor]], batch: Batch
+    steps: dict[str, Stepper], by_form: dict[str, dict[str, Tensor]], batch: Batch
 ) -> dict[str, tuple[int, float]]:
     """Each form's stored bytes, and the cosine of its gradient to that of the first other form."""
-    _, exact, *_ = found.values()
+    _, exact, *_ = by_form.values()
     return {
-        name: (cast(Training, step.form).stored_bytes(*batch), _cosine(found[name], exact))
+        name: (cast(Training, step.form).stored_bytes(*batch), _cosine(by_form[name], exact))
         for name, step in steps.items()
     }
 

@@ -14,8 +14,10 @@ def promote(**optional: Array | None) -> list[Any]:
     arrays = {name: x for name, x in optional.items() if x is not None}
     dtype = functools.reduce(jnp.promote_types, (x.dtype for x in arrays.values()))
     if not jnp.issubdtype(dtype, jnp.inexact):
-        found = " and ".join(f"`{name}` is {x.dtype}" for name, x in arrays.items())
-        raise TypeError(f"{found}, but this op computes in floating point. Cast to float32 first.")
+        described = " and ".join(f"`{name}` is {x.dtype}" for name, x in arrays.items())
+        raise TypeError(
+            f"{described}, but this op computes in floating point. Cast to float32 first."
+        )
     return [None if x is None else x.astype(dtype) for x in optional.values()]
 
 

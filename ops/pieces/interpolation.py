@@ -60,7 +60,7 @@ def interpolate(
         shares.append(how.weights(fence(coordinate - below)))
     if scale is not None:
         shares.append([scale])
-    weights = [functools.reduce(jnp.multiply, own) for own in itertools.product(*shares)]
+    weights = [functools.reduce(jnp.multiply, factors) for factors in itertools.product(*shares)]
     offsets = np.ravel_multi_index(tuple(np.indices((width,) * rank)), sizes).astype(np.int32)
     index = fence(first)[None] + offsets.reshape(-1, *(1,) * first.ndim)
     rows = lax.collapse(images, images.ndim - 1 - rank, images.ndim - 1)

@@ -39,12 +39,12 @@ class PairedDots:
             terms = take(x, partners, -3) * take(y, jnp.maximum(pairs, 0), -2)[..., None]
             return jnp.where((pairs >= 0)[..., None, None], terms, 0).sum(1)
 
-        own, other = (self.left, self.right) if slot == 0 else (self.right, self.left)
+        solved, other = (self.left, self.right) if slot == 0 else (self.right, self.left)
         sums = [
             _by_pieces(weighted_sum, (pairs.T, other.index[pairs.T]), x, blocked)
-            for pairs in own.inverse.buckets
+            for pairs in solved.inverse.buckets
         ]
-        return take(jnp.concatenate(sums), own.inverse.places, -3).astype(others[0].dtype)
+        return take(jnp.concatenate(sums), solved.inverse.places, -3).astype(others[0].dtype)
 
 
 def _by_pieces(

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import loopgrad as lg
 from checks import randn, strict
-from loopgrad.compiler.elements.tracing import tracer
+from loopgrad.compiler.elements.tracing import limits
 
 
 def opens_a_file(x):
@@ -104,7 +104,7 @@ def test_an_endless_loop_meets_the_limit(monkeypatch):
         while True:
             x = x + 1
 
-    monkeypatch.setattr(tracer, "MOST_STEPS", 1000)
+    monkeypatch.setattr(limits, "MOST_STEPS", 1000)
     with pytest.raises(lg.CompileError, match="limit of 1,000"):
         strict(endless)(randn(4))
 

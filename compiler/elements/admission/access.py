@@ -9,42 +9,43 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.elements.admission import allowed
-from loopgrad.compiler.elements.library.torch_calls import lift
 from loopgrad.compiler.elements.tracing.lanes import Lanes, apply, singles
+from loopgrad.compiler.elements.tracing.lifting import lift
 from loopgrad.compiler.elements.tracing.proxy import Proxy
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
+from loopgrad.compiler.guards.effects import Writes
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.interop.torch_internals import buffers_of
 
 
-def holder(value: Any, name: str) -> Any:
+def holder(tracer: Tracer, value: Any, name: str) -> Any:
     """An object whose attribute is about to be read."""
     if issubclass(type(value), ModuleType):
         if is_library(value.__name__):
             is_guarded = allowed.may_read(value, getattr(value, name, 0))
         else:
-            is_guarded = id(value) in current().state.seen
+            is_guarded = id(value) in tracer.state.seen
         if not is_guarded:
-            current().refuse(
+            tracer.refuse(
                 f"`{value.__name__}.{name}` may change from call to call, and is not guarded",
                 "Read it outside the compiled function, and pass the value in.",
             )
     elif name == "__class__" and isinstance(value, Proxy | Lanes):
-        current().refuse("`__class__` of a traced value is read", "Use `type` or `isinstance`.")
+        tracer.refuse("`__class__` of a traced value is read", "Use `type` or `isinstance`.")
     return value
 
 
-def source(value: Any) -> Any:
+def source(tracer: Tracer, value: Any) -> Any:
     """An object whose item is about to be read."""
     if isinstance(value, Proxy):
         return value
     if isinstance(value, torch.Tensor):
-        return lift(value)
-    nest = current().nest
+        return lift(tracer, value)
+    nest = tracer.nest
     if hasattr(type(value), "__missing__"):
         nest.diverge("a lookup may change a dict")
-        current().writes.note(value)
+        tracer.writes.note(value)
     is_table = type(value) in (list, tuple, dict, OrderedDict, range, np.ndarray, np.matrix)
     return _Table(value) if nest.loops and is_table else value
 
@@ -70,23 +71,27 @@ def _position(value: Any) -> Any:
     return value
 
 
-def _changing(value: Any) -> Any:
-    if not isinstance(value, Proxy | torch.Tensor) and not current().nest.owns(value):
-        current().nest.diverge("it changes a Python object")
-    return lift(value)
+def _changing(tracer: Tracer, value: Any) -> Any:
+    if not isinstance(value, Proxy | torch.Tensor) and not tracer.nest.owns(value):
+        tracer.nest.diverge("it changes a Python object")
+    return lift(tracer, value)
 
 
-def target(value: Any) -> Any:
+def target(tracer: Tracer, value: Any) -> Any:
     """An object whose item is about to be set."""
-    value = _changing(value)
-    return value if isinstance(value, Proxy) or not current().nest.is_plain else _Items(value)
+    value = _changing(tracer, value)
+    return (
+        value
+        if isinstance(value, Proxy) or not tracer.nest.is_plain
+        else _Items(value, tracer.writes)
+    )
 
 
 class _Items:
     """Notes which items of a Python container are set, or read to be changed by `+=`."""
 
-    def __init__(self, container: Any) -> None:
-        self._container, self._writes = container, current().writes
+    def __init__(self, container: Any, writes: Writes) -> None:
+        self._container, self._writes = container, writes
 
     def __getitem__(self, key: Any) -> Any:
         self._writes.note(item := self._container[key])
@@ -112,25 +117,28 @@ class _Items:
 class owner:
     """An object whose attribute is about to be set. A layer would refuse a proxy as a buffer."""
 
-    def __init__(self, value: Any) -> None:
-        object.__setattr__(self, "value", _changing(value))
+    def __init__(self, tracer: Tracer, value: Any) -> None:
+        object.__setattr__(self, "parts", (tracer, _changing(tracer, value)))
 
     def __getattribute__(self, name: str) -> Any:
-        current().writes.note(old := getattr(object.__getattribute__(self, "value"), name))
+        tracer, value = object.__getattribute__(self, "parts")
+        tracer.writes.note(old := getattr(value, name))
         return old
 
     def __delattr__(self, name: str) -> None:
-        delattr(settable(object.__getattribute__(self, "value"), name), name)
+        tracer, value = object.__getattribute__(self, "parts")
+        delattr(settable(tracer, value, name), name)
 
     def __setattr__(self, name: str, new: Any) -> None:
-        set_attribute(object.__getattribute__(self, "value"), name, new)
+        tracer, value = object.__getattribute__(self, "parts")
+        set_attribute(tracer, value, name, new)
 
 
-def set_attribute(value: Any, name: str, new: Any) -> None:
-    settable(value, name)
+def set_attribute(tracer: Tracer, value: Any, name: str, new: Any) -> None:
+    settable(tracer, value, name)
     if isinstance(value, torch.nn.Module) and isinstance(new, Proxy):
         is_computed = hasattr(type(value), name)  # A property's getter is not to run here.
-        if not is_computed and new is lift(getattr(value, name, None)):
+        if not is_computed and new is lift(tracer, getattr(value, name, None)):
             return  # `+=` stores the tensor that it has just changed.
         if name in buffers_of(value):
             buffers_of(value)[name] = new
@@ -138,49 +146,47 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
     setattr(value, name, new)
 
 
-def settable(value: Any, name: str) -> Any:
+def settable(tracer: Tracer, value: Any, name: str) -> Any:
     """The object, if a change to this attribute of it could be undone."""
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     is_librarys = isinstance(value, ModuleType | type) and is_library(home)
     if is_librarys or name[:2] == name[-2:] == "__":
-        current().refuse(
-            f"setting `{name}` here could not be undone", "Set it outside the function."
-        )
-    current().writes.keys.add(name)
+        tracer.refuse(f"setting `{name}` here could not be undone", "Set it outside the function.")
+    tracer.writes.keys.add(name)
     return value
 
 
-def updated(value: Any) -> None:
+def updated(tracer: Tracer, value: Any) -> None:
     """The left side of `+=` and its kin."""
     kind = value.kind if isinstance(value, Lanes) else type(value)
     if not issubclass(kind, int | float | np.generic | tuple):
-        current().writes.note(_changing(value))
+        tracer.writes.note(_changing(tracer, value))
 
 
-def declared(*names: str) -> None:
+def declared(tracer: Tracer, *names: str) -> None:
     """A `global` statement with its names, or a `nonlocal` with none."""
-    writes = current().writes
-    _changing(None)
+    writes = tracer.writes
+    _changing(tracer, None)
     writes.keys.update(names)
     if not names:
         writes.kinds.add(CellType)
 
 
-def made(container: Any) -> Any:
+def made(tracer: Tracer, container: Any) -> Any:
     """A new list, dict or set."""
-    nest = current().nest
+    nest = tracer.nest
     if not nest.is_plain:
         nest.note_made(container)
     return container
 
 
-def itself(value: Any) -> Any:
+def itself(tracer: Tracer, value: Any) -> Any:
     """An operand of `is`, or the subject of a `match`."""
-    return lift(singles(value) if leaves(value, Lanes) else value)
+    return lift(tracer, singles(value) if leaves(value, Lanes) else value)
 
 
-def matched_by_class(value: Any) -> Any:
+def matched_by_class(tracer: Tracer, value: Any) -> Any:
     """The subject of a `match` with a pattern that a tensor, an array or a float would fit."""
     if leaves(value, Proxy):
-        current().refuse("`match` asks for the class of a traced value", "Use `isinstance`.")
+        tracer.refuse("`match` asks for the class of a traced value", "Use `isinstance`.")
     return singles(value) if leaves(value, Lanes) else value

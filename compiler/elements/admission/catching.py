@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from loopgrad.compiler.elements.tracing.frames import Diverged, Unmasked
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.guards.names import is_library
 
@@ -16,35 +16,35 @@ _FORWARDING = ("hooks", "access", "library_calls")  # What these raise comes fro
 class Attempt:
     """Entered around a block whose exceptions may be caught, and by a `with`'s own `manager`."""
 
-    def __init__(self, manager: Any = None) -> None:
-        self._manager = manager
+    def __init__(self, tracer: Tracer, manager: Any = None) -> None:
+        self._tracer, self._manager = tracer, manager
 
     def __enter__(self) -> Any:
         entered = None if self._manager is None else type(self._manager).__enter__(self._manager)
-        current().handlers += 1
+        self._tracer.nest.handlers += 1
         return entered
 
     def __exit__(self, kind: Any, error: BaseException | None, where: TracebackType | None) -> Any:
-        tracer = current()
-        tracer.handlers -= 1
+        tracer = self._tracer
+        tracer.nest.handlers -= 1
         if self._manager is None or not type(self._manager).__exit__(
             self._manager, kind, error, where
         ):
             return False
         if error is not None:
-            caught(error)
+            caught(self._tracer, error)
         return True
 
 
-def caught(error: BaseException | None = None) -> None:
+def caught(tracer: Tracer, error: BaseException | None = None) -> None:
     """The start of an `except` block, which must see only what Python would have raised."""
-    error, tracer = error or sys.exception(), current()
+    error = error or sys.exception()
     if error is not None and not isinstance(error, Exception):
         raise error
-    if tracer.masked:
-        raise Unmasked(tracer.last_masked())
-    if tracer.as_lanes:
-        raise Diverged([*tracer.as_lanes][-1], "the function catches an exception")
+    if tracer.nest.masked:
+        raise Unmasked(tracer.nest.last_masked())
+    if tracer.nest.as_lanes:
+        raise Diverged([*tracer.nest.as_lanes][-1], "the function catches an exception")
     if error is not None and comes_from_tracing(error):
         tracer.refuse(*unsupported(error), site_of(error))
 

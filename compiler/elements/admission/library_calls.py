@@ -12,7 +12,7 @@ from loopgrad.compiler.elements.admission.implicit import Admit
 from loopgrad.compiler.elements.library.draws import without_draws
 from loopgrad.compiler.elements.tracing.lanes import apply, singles
 from loopgrad.compiler.elements.tracing.proxy import Proxy
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.trees import leaves
 
@@ -35,75 +35,79 @@ _CALLS_BACK = frozenset((
 ))  # fmt: skip
 
 
-def constructor(kind: type) -> type:
+def constructor(tracer: Tracer, kind: type) -> type:
     """A class of the user's. `implicit` brings its own methods to `admit`."""
-    current().nest.diverge("it makes an object")
+    tracer.nest.diverge("it makes an object")
     for base in kind.__mro__:
         if "__del__" in vars(base):
-            current().refuse(f"`{base.__name__}.__del__` would run only once", OUTSIDE)
+            tracer.refuse(f"`{base.__name__}.__del__` would run only once", OUTSIDE)
         if is_library(base.__module__):
-            check_allowed(base, None, base.__module__)
+            check_allowed(tracer, base, None, base.__module__)
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
         factory = field.default_factory
         if factory is not dataclasses.MISSING:
-            check_allowed(factory, None, allowed.module_of(factory, None))
+            check_allowed(tracer, factory, None, allowed.module_of(factory, None))
     return kind
 
 
-def refuse_call(name: Any) -> NoReturn:
-    current().refuse(
+def refuse_call(tracer: Tracer, name: Any) -> NoReturn:
+    tracer.refuse(
         f"`{name}` is random, has a side effect or cannot be traced, so a compiled call could not "
         "repeat it",
         OUTSIDE,
     )
 
 
-def check_allowed(fn: Any, bound: Any, module: str) -> None:
+def check_allowed(tracer: Tracer, fn: Any, bound: Any, module: str) -> None:
     if isinstance(bound, type) and issubclass(bound, torch.autograd.Function):
-        current().refuse(
+        tracer.refuse(
             f"`{bound.__name__}` is a custom autograd.Function, whose backward cannot be traced",
             "Apply it outside the loop, or write its gradient with `detach`, as in "
             "`x + (x.round() - x).detach()`.",
         )
     if not allowed.may_call(fn, bound, module):
-        refuse_call(getattr(fn, "__name__", type(fn).__name__))
+        refuse_call(tracer, getattr(fn, "__name__", type(fn).__name__))
 
 
-def checked(admit: Admit, fn: Any, bound: Any) -> Any:
+def checked(tracer: Tracer, admit: Admit, fn: Any, bound: Any) -> Any:
     """A library's function, or a method of `bound`."""
     if not callable(fn):
         return fn  # Python will say so.
-    tracer, name, module = current(), getattr(fn, "__name__", ""), allowed.module_of(fn, bound)
-    check_allowed(fn, bound, module)
+    name, module = getattr(fn, "__name__", ""), allowed.module_of(fn, bound)
+    check_allowed(tracer, fn, bound, module)
     package = module.partition(".")[0]
     if package == "torch" and name not in ("__init__", "__setattr__"):
         return fn
     if tracer.nest.is_plain:
         is_inert = name in _READ_ONLY and name not in _CALLS_BACK
-        return fn if is_inert else functools.partial(_in_library, admit, fn, bound, package)
+        return fn if is_inert else functools.partial(_in_library, tracer, admit, fn, bound, package)
     if name in _CHANGES_OWNER and tracer.nest.owns(bound):
         return fn
     is_free = package in ("math", "numpy") and bound is None and name not in _WRITES_ARRAYS
     if not (is_free or name in _READ_ONLY or package == "itertools"):
         tracer.nest.diverge(f"it calls `{name}`")
     if is_free or name in _ON_DATA:
-        return functools.partial(_in_each_lane, fn)
-    return functools.partial(_in_library, admit, fn, bound, package) if name in _CALLS_BACK else fn
+        return functools.partial(_in_each_lane, tracer, fn)
+    return (
+        functools.partial(_in_library, tracer, admit, fn, bound, package)
+        if name in _CALLS_BACK
+        else fn
+    )
 
 
 def _in_library(
-    admit: Admit, fn: Any, bound: Any, package: str, /, *args: Any, **kwargs: Any
+    tracer: Tracer, admit: Admit, fn: Any, bound: Any, package: str, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call a function that may change what it is handed, or call a function among that."""
-    name, writes = getattr(fn, "__name__", ""), current().writes
+    name, writes = getattr(fn, "__name__", ""), tracer.writes
     if name in ("setattr", "delattr", "__setattr__", "__delattr__"):
         value, attribute, *_ = args if bound is None else (bound, *args)
         if isinstance(value, torch.Tensor):
-            current().refuse(f"`.{attribute}` of a tensor is set", "Set it outside the function.")
-        settable(value, attribute)
-        return (set_attribute if fn is setattr else fn)(*args)
+            tracer.refuse(f"`.{attribute}` of a tensor is set", "Set it outside the function.")
+        settable(tracer, value, attribute)
+        return set_attribute(tracer, *args) if fn is setattr else fn(*args)
     if fn is vars and not args:
-        refuse_call("vars")
+        refuse_call(tracer, "vars")
     if name not in _READ_ONLY and not isinstance(fn, type):
         for value in (bound, *args, *kwargs.values()):
             writes.note(value)
@@ -115,7 +119,7 @@ def _in_library(
         }
     if package != "scipy":
         return fn(*args, **kwargs)
-    with without_draws(name, (args, kwargs), in_numpy=True):
+    with without_draws(tracer, name, (args, kwargs), in_numpy=True):
         return fn(*args, **kwargs)
 
 
@@ -132,11 +136,11 @@ def with_admitted_key(admit: Admit, fn: Any, /, *args: Any, **kwargs: Any) -> An
     return fn(*args, **kwargs)
 
 
-def _in_each_lane(fn: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_each_lane(tracer: Tracer, fn: Any, *args: Any, **kwargs: Any) -> Any:
     if "out" in kwargs or len(args) > getattr(fn, "nin", len(args)):
-        current().nest.diverge("it changes a Python object")
+        tracer.nest.diverge("it changes a Python object")
     if any(map(allowed.is_users_function, (*args, *kwargs.values()))):
-        current().nest.diverge("it hands a function to NumPy")
+        tracer.nest.diverge("it hands a function to NumPy")
     if leaves((args, kwargs), (Proxy, torch.Tensor)):
         return fn(*args, **kwargs)
     return apply(functools.partial(fn, **singles(kwargs)) if kwargs else fn, *args)

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 
 from loopgrad.compiler.elements.ir.log import BRANCH
-from loopgrad.compiler.elements.library.torch_calls import lift
 from loopgrad.compiler.elements.operations import arithmetic
 from loopgrad.compiler.elements.operations.standins import like_proxy, proxies_in
 from loopgrad.compiler.elements.source.exits import FLAG
 from loopgrad.compiler.elements.tracing.frames import Mask, Unmasked
 from loopgrad.compiler.elements.tracing.lanes import Lanes
+from loopgrad.compiler.elements.tracing.lifting import lift
 from loopgrad.compiler.elements.tracing.memory import Access, Storage
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedFloat, TracedScalar, TracedTensor
-from loopgrad.compiler.elements.tracing.tracer import current, has_iterator_in_reach, user_frame
+from loopgrad.compiler.elements.tracing.stack import has_iterator_in_reach, user_frame
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site
 from loopgrad.interop.torch_internals import without_torch_function
 
@@ -38,8 +39,8 @@ class Branch:
 
     is_masked = False
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        frame = sys._getframe(1)
+    def __init__(self, tracer: Tracer, names: tuple[str, ...]) -> None:
+        self._tracer, frame = tracer, sys._getframe(1)
         self._site, self._names = Site(frame.f_code, frame.f_lasti), names
         self._held: list[Any] = []  # Each says that no part so far has cut the test short.
 
@@ -47,23 +48,23 @@ class Branch:
         """A part of the test. If it is traced, the test goes on as if it had not decided it."""
         if not isinstance(part, TracedTensor | torch.Tensor):
             return part
-        tracer, part = current(), lift(part)
+        tracer, part = self._tracer, lift(self._tracer, part)
         with without_torch_function():
             if not self._can_mask(part):
                 if isinstance(part, Flag):
-                    raise Unmasked(tracer.last_masked())
+                    raise Unmasked(tracer.nest.last_masked())
                 return part
             passes = part.reshape(()) if part.ndim else part
             passes = passes == 0 if decisive else passes != 0
             self._held.append(passes & self._held[-1] if self._held else passes)
-            tracer.masked[self._site] = frozenset(self._names)
+            tracer.nest.masked[self._site] = frozenset(self._names)
             self._open(self._held[-1], replace=len(self._held) > 1)
         return not decisive
 
     def decide(self, outcome: bool, short_circuit: bool) -> None:
         self._outcome = outcome
         if self._held:
-            current().nest.masks.pop()
+            self._tracer.nest.masks.pop()
         if self._held and outcome != short_circuit:
             with without_torch_function():
                 self._sides = {outcome: self._held[-1], not outcome: ~self._held[-1]}
@@ -79,28 +80,30 @@ class Branch:
 
     def restore(self) -> list[Any]:
         """The variables for the `else`, once the body has run."""
-        current().nest.masks.pop()
+        self._tracer.nest.masks.pop()
         self._after = self._variables()
         return self._before
 
     def merge(self) -> list[Any]:
         """The variables after the `if`."""
-        current().nest.masks.pop()
+        self._tracer.nest.masks.pop()
         with without_torch_function():
             return [*map(self._merged, self._names, self._after, self._variables())]
 
     def _can_mask(self, part: Any) -> bool:
-        tracer = current()
+        tracer = self._tracer
         if tracer.through_numpy or self._site in tracer.choices.branching:
             return False
         if math.prod(part.shape) != 1:
             return False
         if has_iterator_in_reach():
             return False
-        return isinstance(part, Flag) or tracer.host.may_read_floats(tracer.read(part.region)[0])
+        return isinstance(part, Flag) or tracer.host.may_read_floats(
+            tracer.heap.read(part.region)[0]
+        )
 
     def _open(self, condition: Any, replace: bool) -> None:
-        masks = current().nest.masks
+        masks = self._tracer.nest.masks
         if replace:
             masks.pop()
         if masks:
@@ -117,9 +120,11 @@ class Branch:
         side = self._sides[True]
         if name.startswith(FLAG) and {type(a), type(b)} <= {bool, Flag}:
             a, b = (TracedTensor(x.region) if isinstance(x, Flag) else x for x in (a, b))
-            return Flag(arithmetic.pointwise(BRANCH, like_proxy(side), side, a, b).region)
-        a, b = lift(a), lift(b)
-        return select(side, a, b, self._site) if can_select(a, b) else UNSET
+            return Flag(
+                arithmetic.pointwise(self._tracer, BRANCH, like_proxy(side), side, a, b).region
+            )
+        a, b = lift(self._tracer, a), lift(self._tracer, b)
+        return select(self._tracer, side, a, b, self._site) if can_select(a, b) else UNSET
 
 
 def can_select(*pair: Any) -> bool:
@@ -133,20 +138,20 @@ def can_select(*pair: Any) -> bool:
     return not kinds or (math.prod(shape) == 1 and dtype.is_floating_point)
 
 
-def select(condition: Proxy, a: Any, b: Any, site: Site | None) -> Any:
+def select(tracer: Tracer, condition: Proxy, a: Any, b: Any, site: Site | None) -> Any:
     """`a if condition else b`, as a copy. If a write could make that show, `site` must branch."""
     traced = proxies_in((a, b))
-    found = like_proxy(traced[0])
-    found = arithmetic.shaped(found, found.shape)
-    result = arithmetic.pointwise(BRANCH, found, condition, a, b, compute=found.dtype)
+    like = like_proxy(traced[0])
+    like = arithmetic.shaped(like, like.shape)
+    result = arithmetic.pointwise(tracer, BRANCH, like, condition, a, b, compute=like.dtype)
     if isinstance(result, TracedFloat | TracedScalar):
         return result
     if all(x.region.access is Access.CUT for x in traced):
         result.region = result.region._replace(access=Access.CUT)
     copy = result.region.storage
 
-    def watch(own: Storage) -> None:
-        if own.writes or own.is_stale:
+    def watch(storage: Storage) -> None:
+        if storage.writes or storage.is_stale:
             raise Unmasked(site)
 
     copy.watcher = watch

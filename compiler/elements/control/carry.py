@@ -12,7 +12,7 @@ from loopgrad.compiler.elements.tracing.frames import Diverged, Frame
 from loopgrad.compiler.elements.tracing.lanes import Lanes
 from loopgrad.compiler.elements.tracing.memory import Access, Storage
 from loopgrad.compiler.elements.tracing.proxy import Proxy
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site
 from loopgrad.interop.specs import dense_strides
 
@@ -25,12 +25,12 @@ class Carry(Protocol):
     def accept(self, value: Any, done: Any) -> None: ...
 
 
-def carry(before: Any, after: Any, site: Site, name: str) -> Carry:
+def carry(tracer: Tracer, before: Any, after: Any, site: Site, name: str) -> Carry:
     """How to carry a variable that had these values before and after one plain iteration."""
     if _is_int(before) and _is_int(after):
         return _Counter(after, after - before, site, name)
     if isinstance(after, Proxy) and after is not before:
-        return _Cell(after, site, name)
+        return _Cell(tracer, after, site, name)
     return _Same(after, site, name)
 
 
@@ -69,8 +69,8 @@ class _Counter:
 class _Cell:
     """Copies stand in for the tensor, so nothing else may ever use the one that was copied."""
 
-    def __init__(self, first: Proxy, site: Site, name: str) -> None:
-        tracer, self._where, self._like = current(), (site, name), first
+    def __init__(self, tracer: Tracer, first: Proxy, site: Site, name: str) -> None:
+        self._tracer, self._where, self._like = tracer, (site, name), first
         self._cell = self._copy(first.region)
         self._cell.storage.origin = site, name
         tracer.choices.carried.setdefault((site, (site, name)), self._cell.grad)
@@ -82,27 +82,30 @@ class _Cell:
     def accept(self, value: Any, done: Any) -> None:
         if not isinstance(value, Proxy) or _outline(value) != _outline(self._like):
             _give_up(*self._where)
-        current().write(self._cell, *current().read(value.region))
+        self._tracer.heap.write(self._cell, *self._tracer.heap.read(value.region))
         self._retire(value)
 
     def _copy(self, view: Any) -> Any:
-        ids, grad = current().read(view)
-        return current().new(ids, view.storage.dtype, grad)
+        ids, grad = self._tracer.heap.read(view)
+        return self._tracer.heap.new(ids, view.storage.dtype, grad)
 
     def _retire(self, value: Proxy) -> None:
         view, storage = value.region, value.region.storage
         if view.access is not Access.KEEP or view.strides != dense_strides(view.shape):
             _give_up(*self._where)
         # A selected value stands in for its sources, so they go with it.
-        tracer, where, storages = current(), self._where, [storage]
-        for own in storages:
-            is_local = own.frame.depth == tracer.nest.top.depth and type(own.origin) is not int
-            is_outside = own.mask is not tracer.nest.mask and own.mask in [None, *tracer.nest.masks]
-            if not is_local or is_outside or (own.watcher and (not own.sources or own.writes)):
+        tracer, where, storages = self._tracer, self._where, [storage]
+        for held in storages:
+            is_local = held.frame.depth == tracer.nest.top.depth and type(held.origin) is not int
+            is_outside = held.mask is not tracer.nest.mask and held.mask in [
+                None,
+                *tracer.nest.masks,
+            ]
+            if not is_local or is_outside or (held.watcher and (not held.sources or held.writes)):
                 _give_up(*self._where)
-            storages += [source for source in own.sources if source not in storages]
-        for own in storages:
-            own.watcher, own.sources = lambda _: _give_up(*where), ()
+            storages += [source for source in held.sources if source not in storages]
+        for held in storages:
+            held.watcher, held.sources = lambda _: _give_up(*where), ()
 
 
 def _outline(x: Proxy) -> Any:
@@ -112,16 +115,17 @@ def _outline(x: Proxy) -> Any:
 class Appended:
     """In place of a list that lanes only append tensors to. No one may then write to those."""
 
-    def __init__(self, items: list[Any], site: Site, name: str) -> None:
-        self._items, self._where, self._entry = items, (site, name), current().nest.top
+    def __init__(self, tracer: Tracer, items: list[Any], site: Site, name: str) -> None:
+        self._tracer = tracer
+        self._items, self._where, self._entry = items, (site, name), self._tracer.nest.top
         self._parts: list[tuple[Frame, int, np.ndarray, Proxy]] = []
         self._frozen: set[Storage] = set()
-        self._mask = current().nest.mask
-        if not current().nest.owns(items):
-            current().nest.unmask()
+        self._mask = self._tracer.nest.mask
+        if not self._tracer.nest.owns(items):
+            self._tracer.nest.unmask()
 
     def append(self, value: Any) -> None:
-        tracer = current()
+        tracer = self._tracer
         if tracer.nest.mask is not self._mask:
             tracer.nest.unmask()
         if not isinstance(value, Proxy) or value.region.access is not Access.KEEP:
@@ -130,7 +134,7 @@ class Appended:
         traffic = [loop.shared[storage] for loop in tracer.nest.loops if storage in loop.shared]
         if any(t.uses for t in traffic):
             _give_up(*self._where)
-        ids, _ = tracer.read(value.region)
+        ids, _ = tracer.heap.read(value.region)
         self._freeze(storage)
         self._parts.append((tracer.nest.top, tracer.nest.tick(), ids, value))
 
@@ -138,7 +142,7 @@ class Appended:
         """The real list, after the loop."""
         if not self._parts:
             return self._items
-        values, tracer = [part[-1] for part in self._parts], current()
+        values, tracer = [part[-1] for part in self._parts], self._tracer
         if len({(_outline(x), x.region.grad) for x in values}) > 1:
             _give_up(*self._where)
         owners, ids = self._in_order()
@@ -147,7 +151,7 @@ class Appended:
         rows = tracer.nest.top.rows_in(self._entry)
         ids = ids[(np.cumsum(counts) - counts)[rows, None] + np.arange(counts[rows[0]])]
         like = values[0]
-        whole = tracer.new(ids, like.region.storage.dtype, like.region.grad)
+        whole = tracer.heap.new(ids, like.region.storage.dtype, like.region.grad)
         self._freeze(whole.storage)
         one = whole._replace(shape=whole.shape[1:], strides=whole.strides[1:])
         views = (one._replace(offset=i * whole.strides[0]) for i in range(whole.shape[0]))
@@ -157,11 +161,11 @@ class Appended:
     def _in_order(self) -> tuple[np.ndarray, np.ndarray]:
         keys, ids, depth = [], [], self._entry.depth
         levels = 2 * max(frame.depth - depth for frame, *_ in self._parts)
-        for frame, moment, own, _ in self._parts:
+        for frame, moment, appended, _ in self._parts:
             rows, times = frame.stayed(depth), frame.times(moment, depth)
             columns = frame.rows_in(self._entry), *times, *[0] * (levels - len(times))
             keys.append(np.stack(np.broadcast_arrays(*columns))[:, rows])
-            ids.append(own[rows])
+            ids.append(appended[rows])
         key = np.concatenate(keys, 1)
         order = np.lexsort(key[::-1])
         return key[0, order], np.concatenate(ids)[order]
@@ -171,5 +175,5 @@ class Appended:
             if storage.watcher is not None:
                 _give_up(*self._where)
             writes, where = storage.writes, self._where
-            storage.watcher = lambda own: None if own.writes == writes else _give_up(*where)
+            storage.watcher = lambda frozen: None if frozen.writes == writes else _give_up(*where)
             self._frozen.add(storage)

@@ -1,4 +1,4 @@
-"""What rewritten code calls, each with the tracer first. `callee` is here, and the rest gathered."""
+"""What rewritten code calls, with the tracer first. `callee` is here, and the rest are gathered."""
 
 import functools
 import sys
@@ -20,6 +20,7 @@ from loopgrad.compiler.elements.admission.access import target as target
 from loopgrad.compiler.elements.admission.access import updated as updated
 from loopgrad.compiler.elements.admission.catching import Attempt as Attempt
 from loopgrad.compiler.elements.admission.catching import caught as caught
+from loopgrad.compiler.elements.admission.implicit import Admit
 from loopgrad.compiler.elements.control.branches import UNSET as UNSET
 from loopgrad.compiler.elements.control.branches import Branch as Branch
 from loopgrad.compiler.elements.control.carry import Appended
@@ -29,68 +30,78 @@ from loopgrad.compiler.elements.control.substitutes import substitute_for
 from loopgrad.compiler.elements.source import rewrite
 from loopgrad.compiler.elements.tracing.lanes import Lanes
 from loopgrad.compiler.elements.tracing.proxy import Proxy
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.guards.names import is_generated, is_library, is_shared, wraps_function
 from loopgrad.compiler.guards.state import NewName, cell_value
 
 _CACHED = type(functools.cache(abs))
 
 
-def callee(fn: Any) -> Any:
+def callee(tracer: Tracer, fn: Any) -> Any:
     """What to call in place of `fn`."""
     kind = type(fn)
     if kind is FunctionType:
-        return _function(fn)
+        return _function(tracer, fn)
     bound = getattr(fn, "__self__", None)
     if isinstance(bound, Proxy | Lanes | Appended) or isinstance(fn, Proxy):
         return fn
     if kind is MethodType and not _is_librarys_method(fn):
-        return MethodType(callee(fn.__func__), bound)
+        return MethodType(callee(tracer, fn.__func__), bound)
     if wraps_function(fn):
-        if getattr(fn, "through_numpy", current().through_numpy) != current().through_numpy:
-            current().refuse(
+        if getattr(fn, "through_numpy", tracer.through_numpy) != tracer.through_numpy:
+            tracer.refuse(
                 f"`{fn.__name__}` is compiled with another `through_numpy` than its caller",
                 "Give both the same setting.",
             )
-        return callee(fn.py_func)
+        return callee(tracer, fn.py_func)
     if kind is _CACHED:
-        current().nest.diverge("it calls a cached function")
-        return functools.partial(caches.look_up, fn, callee(fn.__wrapped__))
+        tracer.nest.diverge("it calls a cached function")
+        return functools.partial(caches.look_up, tracer, fn, callee(tracer, fn.__wrapped__))
     if isinstance(fn, torch.nn.Module) or _has_own_call(kind):
-        return callee(MethodType(kind.__call__, fn))
+        return callee(tracer, MethodType(kind.__call__, fn))
     if isinstance(fn, functools.partial):
-        return functools.partial(callee(fn.func), *fn.args, **fn.keywords)
+        return functools.partial(callee(tracer, fn.func), *fn.args, **fn.keywords)
     if isinstance(fn, type) and not is_library(fn.__module__):
-        return library_calls.constructor(fn)
+        return library_calls.constructor(tracer, fn)
     if fn is getattr or fn is hasattr:
-        return functools.partial(_by_name, library_calls.checked(callee, fn, None))
+        return functools.partial(
+            _by_name, tracer, library_calls.checked(tracer, _admit(tracer), fn, None)
+        )
     if fn is max or fn is min:
-        return functools.partial(library_calls.with_admitted_key, callee, substitute_for(fn))
+        return functools.partial(
+            library_calls.with_admitted_key, _admit(tracer), substitute_for(tracer, fn)
+        )
     bound = None if isinstance(bound, ModuleType) else bound
-    return substitute_for(fn) or library_calls.checked(callee, fn, bound)
+    return substitute_for(tracer, fn) or library_calls.checked(tracer, _admit(tracer), fn, bound)
 
 
-def builder(fn: Any) -> Any:
+def builder(tracer: Tracer, fn: Any) -> Any:
     """What to call in place of `fn` in the head of a `for`."""
-    fn = range if substitute_for(fn) is range else fn
-    return (isinstance(fn, type) and BUILDERS.get(fn)) or callee(fn)
+    fn = range if substitute_for(tracer, fn) is range else fn
+    if isinstance(fn, type) and fn in BUILDERS:
+        return functools.partial(BUILDERS[fn], tracer)
+    return callee(tracer, fn)
 
 
-def context(manager: Any) -> Any:
+def context(tracer: Tracer, manager: Any) -> Any:
     """What a `with` enters. It might swallow an exception that only some lanes would raise."""
     module = type(manager).__module__
     if is_library(module) and hasattr(manager, "__enter__"):
-        library_calls.check_allowed(manager.__enter__, manager, module)
+        library_calls.check_allowed(tracer, manager.__enter__, manager, module)
     if module.startswith(("torch.autograd", "numpy")):
         return manager
-    current().nest.diverge("it has a `with`")
-    return manager if module.startswith("torch") else Attempt(manager)
+    tracer.nest.diverge("it has a `with`")
+    return manager if module.startswith("torch") else Attempt(tracer, manager)
 
 
-def imports(module: str) -> None:
+def imports(tracer: Tracer, module: str) -> None:
     """An import inside the function, which the guards do not follow."""
     if not is_library(module):
-        current().refuse(f"`{module}` is imported inside the function", "Import it at the top.")
+        tracer.refuse(f"`{module}` is imported inside the function", "Import it at the top.")
+
+
+def _admit(tracer: Tracer) -> Admit:
+    return functools.partial(callee, tracer)
 
 
 def _has_own_call(kind: type) -> bool:
@@ -105,54 +116,54 @@ def _is_librarys_method(method: MethodType) -> bool:
     return is_library(fn.__module__) and not is_imitated
 
 
-def _function(fn: FunctionType) -> Callable[..., Any]:
+def _function(tracer: Tracer, fn: FunctionType) -> Callable[..., Any]:
     home = fn.__globals__.get("__name__")
     if not is_library(home):
-        return _with_hooks(fn)
+        return _with_hooks(tracer, fn)
     if allowed.is_plain_wrapper(fn):
-        return _around_hooks(fn)
+        return _around_hooks(tracer, fn)
     if layer_calls.is_of_layer(fn):
-        return functools.partial(layer_calls.run, callee, fn)
+        return functools.partial(layer_calls.run, tracer, _admit(tracer), fn)
     if home is not None and home.startswith("loopgrad.compiler"):
         return fn
-    return substitute_for(fn) or library_calls.checked(callee, fn, None)
+    return substitute_for(tracer, fn) or library_calls.checked(tracer, _admit(tracer), fn, None)
 
 
-def _with_hooks(fn: FunctionType) -> Callable[..., Any]:
+def _with_hooks(tracer: Tracer, fn: FunctionType) -> Callable[..., Any]:
     if rewrite.is_rewritten(fn):
         return fn
     if is_generated(fn):
-        current().nest.diverge("it makes an object")
+        tracer.nest.diverge("it makes an object")
         return fn
-    if id(fn) not in current().state.seen:
-        names = current().state.names
+    if id(fn) not in tracer.state.seen:
+        names = tracer.state.names
         if not (parts := set(fn.__code__.co_qualname.split(".")[-2:])) <= names:
             names |= parts  # The guards pass over a method until it and its class are named.
             raise NewName
-        current().refuse(
+        tracer.refuse(
             f"`{fn.__qualname__}` is reached in a way that the guards cannot follow",
             "Call it by its own name.",
         )
-    hooked = rewrite.with_hooks(fn, sys.modules[__name__])
+    hooked = rewrite.with_hooks(fn, sys.modules[__name__], tracer)
     if hooked is None:
-        current().refuse(
+        tracer.refuse(
             f"the source of `{fn.__qualname__}` cannot be found, or has changed since its import",
             "Define it in a file or a notebook cell, and reload it after an edit.",
         )
     return hooked
 
 
-def _around_hooks(wrapper: FunctionType) -> Callable[..., Any]:
+def _around_hooks(tracer: Tracer, wrapper: FunctionType) -> Callable[..., Any]:
     """A copy of a decorator's wrapper, whose function goes through `callee`."""
     inner, cells = vars(wrapper)["__wrapped__"], wrapper.__closure__ or ()
-    cells = tuple(CellType(callee(inner)) if cell_value(c) is inner else c for c in cells)
+    cells = tuple(CellType(callee(tracer, inner)) if cell_value(c) is inner else c for c in cells)
     return FunctionType(wrapper.__code__, wrapper.__globals__, closure=cells)
 
 
-def _by_name(fn: Callable[..., Any], value: Any, name: Any, *default: Any) -> Any:
+def _by_name(tracer: Tracer, fn: Callable[..., Any], value: Any, name: Any, *default: Any) -> Any:
     """`getattr` or `hasattr`. Of a class or a module, the guards follow only what is named."""
-    names = current().state.names
+    names = tracer.state.names
     if isinstance(name, str) and name not in names and is_shared(value, name):
         names.add(name)
         raise NewName
-    return fn(holder(value, name), name, *default)
+    return fn(holder(tracer, value, name), name, *default)

@@ -11,13 +11,14 @@ import numpy as np
 from loopgrad.compiler.elements.control.branches import Flag
 from loopgrad.compiler.elements.control.carry import Appended, Carry, carry
 from loopgrad.compiler.elements.control.series import Series, series_of
-from loopgrad.compiler.elements.library.torch_calls import lift
 from loopgrad.compiler.elements.source.outline import Outline
 from loopgrad.compiler.elements.tracing import guesses, lanes
 from loopgrad.compiler.elements.tracing.frames import Diverged, Unmasked
 from loopgrad.compiler.elements.tracing.lanes import Lanes, apply
+from loopgrad.compiler.elements.tracing.lifting import lift
 from loopgrad.compiler.elements.tracing.proxy import Proxy
-from loopgrad.compiler.elements.tracing.tracer import current, has_iterator_in_reach, user_frame
+from loopgrad.compiler.elements.tracing.stack import has_iterator_in_reach, user_frame
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site
 from loopgrad.interop.torch_internals import without_torch_function
 
@@ -35,10 +36,10 @@ _MOST_MASKED_ITERATIONS = 256
 class Running:
     """What rewritten code iterates over. While `as_lanes` is set, each item starts a pass."""
 
-    def __init__(self, iterable: Any, outline: tuple[Any, ...] | None) -> None:
+    def __init__(self, tracer: Tracer, iterable: Any, outline: tuple[Any, ...] | None) -> None:
         frame = sys._getframe(1)
         self._site = Site(frame.f_code, frame.f_lasti)
-        self._tracer, self._iterable = current(), iterable
+        self._tracer, self._iterable = tracer, iterable
         self._outline = None if outline is None else Outline(*outline)
         self._carries: dict[str, Carry] = {}
         self._lists: list[Any] = []
@@ -47,9 +48,9 @@ class Running:
         self.as_lanes = False
 
     def __iter__(self) -> Iterator[Any]:
-        series = None if self._outline is None else series_of(self._iterable)
+        series = None if self._outline is None else series_of(self._tracer, self._iterable)
         if series is not None and self._site not in self._tracer.choices.refused:
-            self._tracer.check_iterations(int(self._counts(series.count).sum()))
+            self._tracer.limits.check_iterations(int(self._counts(series.count).sum()))
             if self._is_worth_lanes(series):
                 return self._all_at_once(series)
         return self._one_by_one(0 if series is None else int(self._counts(series.count).max()))
@@ -62,7 +63,7 @@ class Running:
         """A condition that ends the iteration if it is `when`. Such lanes need no further pass."""
         if not self.as_lanes or self._carries or self._tracer.nest.mask is not self._mask:
             return condition
-        condition, nest = lift(condition), self._tracer.nest
+        condition, nest = lift(self._tracer, condition), self._tracer.nest
         is_traced, top = isinstance(condition, Proxy), nest.top
         truth = condition.truth() if is_traced else apply(bool, condition)
         if truth is when:
@@ -77,9 +78,9 @@ class Running:
     def is_over(self, is_going: Any) -> bool:
         """Whether to break. A traced flag masks the other iterations instead, if they are few."""
         if isinstance(is_going, Flag):
-            series = series_of(self._iterable) if self._tracer.nest.loops else None
+            series = series_of(self._tracer, self._iterable) if self._tracer.nest.loops else None
             if series is None or self._counts(series.count).max() > _MOST_MASKED_ITERATIONS:
-                raise Unmasked(self._tracer.last_masked())
+                raise Unmasked(self._tracer.nest.last_masked())
         return is_going is False
 
     def _is_worth_lanes(self, series: Series) -> bool:
@@ -100,15 +101,15 @@ class Running:
     def _one_by_one(self, count: int) -> Iterator[Any]:
         """`count` is 0 unless the loop is known to run to its end."""
         tracer = self._tracer
-        steps, values, start = tracer.steps, tracer.log.size, time.perf_counter()
+        steps, values, start = tracer.limits.steps, tracer.journal.log.size, time.perf_counter()
         for done, item in enumerate(self._iterable):
             # Iterations differ, so only half of what the first ones suggest counts as certain.
-            if done >= _FEWEST_TO_FORECAST and tracer.steps - steps > _STEPS_TO_FORECAST:
+            if done >= _FEWEST_TO_FORECAST and tracer.limits.steps - steps > _STEPS_TO_FORECAST:
                 factor = count / done / 2
-                tracer.check_steps((tracer.steps - steps) * factor)
-                tracer.check_size((tracer.log.size - values) * factor)
-                tracer.budget.check((time.perf_counter() - start) * max(0, factor - 1))
-            tracer.count_iterations(self._site)
+                tracer.limits.check_steps((tracer.limits.steps - steps) * factor)
+                tracer.limits.check_size((tracer.journal.log.size - values) * factor)
+                tracer.limits.budget.check((time.perf_counter() - start) * max(0, factor - 1))
+            self._count_iteration()
             yield item
 
     def _all_at_once(self, series: Series) -> Iterator[Any]:
@@ -119,25 +120,25 @@ class Running:
             if series.count <= start:
                 return
             before = self._locals(outline.carried)
-            tracer.count_iterations(site)
+            self._count_iteration()
             yield series.at(start)
             start, after = start + 1, self._locals(outline.carried)
             if any(map(operator.is_not, before, after)) or any(isinstance(x, Proxy) for x in after):
                 steps = zip(before, after, outline.carried, strict=True)
-                self._carries = {name: carry(a, b, site, name) for a, b, name in steps}
+                self._carries = {name: carry(tracer, a, b, site, name) for a, b, name in steps}
 
         if has_iterator_in_reach():
             raise Diverged(site, "an iterator is in reach")
         lists = self._locals(outline.lists)
         self._lists = [
-            x if isinstance(x, Appended) else Appended(x, site, name)
+            x if isinstance(x, Appended) else Appended(tracer, x, site, name)
             for x, name in zip(lists, outline.lists, strict=True)
         ]
         self._note_lanes()
         self.as_lanes, count = True, series.count - start
         loop = nest.enter(site, self._counts(count))
         for _ in range(_MOST_ROUNDS):
-            first_event = len(tracer.log.events)
+            first_event = len(tracer.journal.log.events)
             loop.waiting = [np.arange(len(loop.parents))] if len(loop.parents) else []
             while loop.waiting:
                 nest.start_pass(loop.waiting.pop())
@@ -145,24 +146,29 @@ class Running:
                 yield series.at(self._done + start if start else self._done)
                 if nest.loops[-1] is not loop:
                     raise Diverged(nest.loops[-1].site, "an exception has left it")
-                for own, value in zip(
+                for carried, value in zip(
                     self._carries.values(), self._locals(self._carries), strict=True
                 ):
-                    own.accept(value, self._done + 1)
+                    carried.accept(value, self._done + 1)
             with without_torch_function():
                 if tracer.settle(loop, first_event):
                     break
-            tracer.log.discard_from(first_event)
+            tracer.journal.log.discard_from(first_event)
         else:
             raise Diverged(site, guesses.REASON)
         nest.leave()
         loop.is_sealed |= bool(self._lists)
-        tracer.iterations[site] += len(loop.parents)
+        tracer.nest.iterations[site] += len(loop.parents)
         self._note_lanes()
         self._done = count
         self._lists = [
             x if x is old else x.finish() for x, old in zip(self._lists, lists, strict=True)
         ]
+
+    def _count_iteration(self) -> None:
+        """Note one iteration, in each running lane."""
+        self._tracer.nest.iterations[self._site] += self._tracer.lanes
+        self._tracer.limits.count_step()
 
     def _locals(self, names: Any) -> list[Any]:
         values = user_frame().f_locals if names else {}
@@ -172,5 +178,5 @@ class Running:
 
     def _note_lanes(self) -> None:
         assert self._outline is not None
-        self._tracer.as_lanes.pop(self._site, None)
-        self._tracer.as_lanes[self._site] = frozenset().union(*self._outline)
+        self._tracer.nest.as_lanes.pop(self._site, None)
+        self._tracer.nest.as_lanes[self._site] = frozenset().union(*self._outline)

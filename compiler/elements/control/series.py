@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from loopgrad.compiler.elements.library.torch_calls import lift
 from loopgrad.compiler.elements.tracing.lanes import Lanes, apply, is_whole
+from loopgrad.compiler.elements.tracing.lifting import lift
 from loopgrad.compiler.elements.tracing.proxy import Proxy
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 
 _DICT_VIEWS: tuple[type, ...] = (type({}.items()), type({}.keys()), type({}.values()))
 _TABLES = (list, tuple, np.ndarray, dict, *_DICT_VIEWS)
@@ -31,14 +32,14 @@ class Series:
         return iter(self.plain())
 
 
-def series_of(value: Any) -> Series | None:
+def series_of(tracer: Tracer, value: Any) -> Series | None:
     """None for an iterator, and for a list of tensors, which would only split the lanes again."""
     if isinstance(value, Series):
         return value
     if type(value) is range:
-        return _range(value.start, value.stop, value.step)
+        return _range(tracer, value.start, value.stop, value.step)
     if isinstance(value, Tensor | Proxy):
-        return Series(len(lift(value)), lift(value).__getitem__, lambda: value)
+        return Series(len(lift(tracer, value)), lift(tracer, value).__getitem__, lambda: value)
     if isinstance(value, Lanes) and value.items is not None and value.kind is not dict:
         return Series(apply(len, value), value.__getitem__, lambda: value)
     if type(value) not in _TABLES or not len(value):
@@ -49,12 +50,16 @@ def series_of(value: Any) -> Series | None:
     return Series(len(value), lambda i: apply(operator.getitem, _listed(value), i), lambda: value)
 
 
+def _series_among(tracer: Tracer, iterables: Iterable[Any]) -> list[Series]:
+    return [series for x in iterables if (series := series_of(tracer, x)) is not None]
+
+
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple | np.ndarray) else list(value)
 
 
-def _range(*args: Any) -> Any:
-    bounds = [x.number() if isinstance(x, Proxy) else x for x in map(lift, args)]
+def _range(tracer: Tracer, *args: Any) -> Any:
+    bounds = [x.number() if isinstance(x, Proxy) else x for x in (lift(tracer, x) for x in args)]
     if not (0 < len(bounds) < 4 and all(map(is_whole, bounds))):
         return range(*args)
     start, stop, step = [apply(int, x) for x in (*(0,) * (len(bounds) == 1), *bounds, 1)[:3]]
@@ -73,15 +78,15 @@ def _range(*args: Any) -> Any:
     return Series(count, at, plain)
 
 
-def _enumerate(iterable: Any, start: Any = 0) -> Any:
-    inner = series_of(iterable)
+def _enumerate(tracer: Tracer, iterable: Any, start: Any = 0) -> Any:
+    inner = series_of(tracer, iterable)
     if inner is None or type(start) is not int:
         return enumerate(iterable, start)
     return Series(inner.count, lambda i: (i + start, inner.at(i)), lambda: enumerate(inner, start))
 
 
-def _zip(*iterables: Any, strict: bool = False) -> Any:
-    parts = [part for part in map(series_of, iterables) if part is not None]
+def _zip(tracer: Tracer, *iterables: Any, strict: bool = False) -> Any:
+    parts = _series_among(tracer, iterables)
     if not parts or len(parts) < len(iterables):
         return zip(*iterables, strict=strict)
     count = functools.reduce(functools.partial(apply, min), (part.count for part in parts))
@@ -92,15 +97,15 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     )
 
 
-def _reversed(sequence: Any) -> Any:
+def _reversed(tracer: Tracer, sequence: Any) -> Any:
     if not isinstance(sequence, Series):
         return reversed(sequence)
     last = sequence.count - 1
     return Series(sequence.count, lambda i: sequence.at(last - i), lambda: [*sequence][::-1])
 
 
-def _product(*iterables: Any, repeat: int = 1) -> Any:
-    parts = [part for part in map(series_of, iterables) if part is not None] * repeat
+def _product(tracer: Tracer, *iterables: Any, repeat: int = 1) -> Any:
+    parts = _series_among(tracer, iterables) * repeat
     if not parts or len(parts) < len(iterables) * repeat:
         return itertools.product(*iterables, repeat=repeat)
 

@@ -89,10 +89,10 @@ class Log:
         if not aliases:
             return lambda table: table
         final = np.arange(self.size, dtype=np.int32)
-        own = np.concatenate([final[event.span] for event in aliases])
-        final[own] = np.concatenate([event.operands[0].ravel() for event in aliases])
-        while own.size:
-            targets = final[own]
-            final[own] = jumped = translate(targets, final)
-            own = own[jumped != targets]
+        pending = np.concatenate([final[event.span] for event in aliases])
+        final[pending] = np.concatenate([event.operands[0].ravel() for event in aliases])
+        while pending.size:
+            targets = final[pending]
+            final[pending] = jumped = translate(targets, final)
+            pending = pending[jumped != targets]
         return lambda table: translate(table, final)

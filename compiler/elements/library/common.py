@@ -22,36 +22,41 @@ from loopgrad.compiler.elements.operations.standins import (
 )
 from loopgrad.compiler.elements.tracing.lanes import singles
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedFloat, TracedTensor
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 
 
 def unary(name: str) -> Callable[..., Any]:
-    return with_in_place(lambda call, input: arithmetic.pointwise(name, call.result(), input))
+    return with_in_place(
+        lambda call, input: arithmetic.pointwise(call.tracer, name, call.result(), input)
+    )
 
 
 @with_in_place
 def _round(call: LibraryCall, input: Any, decimals: int = 0) -> Any:
-    found = call.result()
+    like = call.result()
     if not decimals:
-        return arithmetic.pointwise("round", found, input)
+        return arithmetic.pointwise(call.tracer, "round", like, input)
     scale = 10.0 ** abs(decimals)
     there, back = ("multiply", "true_divide")[:: 1 if decimals > 0 else -1]
-    exact = found._replace(dtype=torch.promote_types(found.dtype, torch.float32))
-    whole = arithmetic.pointwise("round", exact, arithmetic.pointwise(there, exact, input, scale))
-    return arithmetic.pointwise(back, found, whole, scale, compute=exact.dtype)
+    exact = like._replace(dtype=torch.promote_types(like.dtype, torch.float32))
+    whole = arithmetic.pointwise(
+        call.tracer, "round", exact, arithmetic.pointwise(call.tracer, there, exact, input, scale)
+    )
+    return arithmetic.pointwise(call.tracer, back, like, whole, scale, compute=exact.dtype)
 
 
 def _binary(name: str) -> Callable[..., Any]:
     def handler(
         call: LibraryCall, input: Any, other: Any, *, alpha: Any = 1, rounding_mode: Any = None
     ) -> Any:
-        found, rule = call.result(2), "floor_divide" if rounding_mode == "floor" else name
+        like, rule = call.result(2), "floor_divide" if rounding_mode == "floor" else name
         if name in ("true_divide", "floor_divide", "remainder", "fmod"):
             _check_divisor(call, other)
         if rounding_mode == "trunc":
-            if found.dtype.is_floating_point:
-                return arithmetic.pointwise(name, found, input, other).trunc()
+            if like.dtype.is_floating_point:
+                return arithmetic.pointwise(call.tracer, name, like, input, other).trunc()
             input, rule = input - input.fmod(other), "floor_divide"
-        return arithmetic.pointwise(rule, found, input, _scaled(other, alpha))
+        return arithmetic.pointwise(call.tracer, rule, like, input, _scaled(other, alpha))
 
     return with_lanes(with_in_place(handler))
 
@@ -61,67 +66,75 @@ def _scaled(x: Any, alpha: Any) -> Any:
 
 
 def _check_divisor(call: LibraryCall, divisor: Any) -> None:
-    found = call.result(2)
-    if found.cls is TracedFloat:
+    like = call.result(2)
+    if like.cls is TracedFloat:
         if not isinstance(divisor, Proxy):
             call.fn(1.0, divisor)
-        arithmetic.require("eq", divisor, 0, ZeroDivisionError("float division by zero"))
-    elif not found.dtype.is_floating_point:
-        if found.cls is not TracedTensor and isinstance(divisor, Proxy):
+        arithmetic.require(
+            call.tracer, "eq", divisor, 0, ZeroDivisionError("float division by zero")
+        )
+    elif not like.dtype.is_floating_point:
+        if like.cls is not TracedTensor and isinstance(divisor, Proxy):
             call.refuse(" with traced integers as the divisor")
-        arithmetic.require("eq", divisor, 0, RuntimeError("ZeroDivisionError"))
+        arithmetic.require(call.tracer, "eq", divisor, 0, RuntimeError("ZeroDivisionError"))
 
 
 def _predicate(name: str) -> Callable[..., Any]:
     def handler(call: LibraryCall, *args: Any) -> Any:
         if args[-1] is None or isinstance(args[-1], str):
             return NotImplemented
-        found = call.result(2)
-        compute = torch.bool if name.startswith("logical") else common_dtype(*args)
-        result = arithmetic.pointwise(name, found, *args, compute=compute)
-        return result.truth() if found.cls is TracedFloat else result
+        like = call.result(2)
+        compute = torch.bool if name.startswith("logical") else common_dtype(call.tracer, *args)
+        result = arithmetic.pointwise(call.tracer, name, like, *args, compute=compute)
+        return result.truth() if like.cls is TracedFloat else result
 
     return with_lanes(handler)
 
 
-def common_dtype(a: Any, b: Any = None) -> torch.dtype:
+def common_dtype(tracer: Tracer, a: Any, b: Any = None) -> torch.dtype:
     """The dtype in which the library compares two values."""
-    return probe("common", operator.add, (a, a if b is None else b), {}, 2).dtype
+    return probe(tracer, "common", operator.add, (a, a if b is None else b), {}, 2).dtype
 
 
 @with_lanes
 @with_in_place
 def _subtract(call: LibraryCall, input: Any, other: Any, *, alpha: Any = 1) -> Any:
-    return arithmetic.subtract(call.result(2), input, _scaled(other, alpha))
+    return arithmetic.subtract(call.tracer, call.result(2), input, _scaled(other, alpha))
 
 
 @with_lanes
 @with_in_place
 def _power(call: LibraryCall, input: Any, exponent: Any) -> Any:
-    found = call.result()
-    if found.cls is TracedFloat or not found.dtype.is_floating_point:
+    like = call.result()
+    if like.cls is TracedFloat or not like.dtype.is_floating_point:
         input, exponent = singles((input, exponent))
-    if found.cls is TracedFloat:
+    if like.cls is TracedFloat:
         if isinstance(exponent, Proxy) or exponent % 1:
-            arithmetic.require("less", input, 0, ValueError("a negative float has no real root"))
-        result = arithmetic.power(found, input, exponent)
+            arithmetic.require(
+                call.tracer, "less", input, 0, ValueError("a negative float has no real root")
+            )
+        result = arithmetic.power(call.tracer, like, input, exponent)
         if isinstance(exponent, Proxy) or exponent < 0:
-            pole = arithmetic.pointwise("choose", found, input, 0, result)  # at a base of zero
-            arithmetic.require("eq", pole, math.inf, ZeroDivisionError("0.0 has no negative power"))
-        arithmetic.require_no_overflow(result, input, exponent)
+            pole = arithmetic.pointwise(
+                call.tracer, "choose", like, input, 0, result
+            )  # at a base of zero
+            arithmetic.require(
+                call.tracer, "eq", pole, math.inf, ZeroDivisionError("0.0 has no negative power")
+            )
+        arithmetic.require_no_overflow(call.tracer, result, input, exponent)
         return result
-    return arithmetic.power(found, input, exponent)
+    return arithmetic.power(call.tracer, like, input, exponent)
 
 
 @with_lanes
 @with_in_place
 def _clamp(call: LibraryCall, input: Any, min: Any = None, max: Any = None) -> Any:
-    return arithmetic.clamp(call.result(), input, min, max)
+    return arithmetic.clamp(call.tracer, call.result(), input, min, max)
 
 
 @with_lanes
 def _where(call: LibraryCall, condition: Any, input: Any, other: Any) -> Any:
-    return arithmetic.pointwise("choose", call.result(), condition, input, other)
+    return arithmetic.pointwise(call.tracer, "choose", call.result(), condition, input, other)
 
 
 def reduction(name: str) -> Callable[..., Any]:
@@ -135,7 +148,9 @@ def reduction(name: str) -> Callable[..., Any]:
         if isinstance(input, TracedTensor) and isinstance(axes, tuple | list) and not axes:
             axes = None
         compute = input.region.storage.dtype if name.startswith("arg") else None
-        return arithmetic.reduce(name, call.result(), input, movement.known(axes), compute)
+        return arithmetic.reduce(
+            call.tracer, name, call.result(), input, movement.known(axes), compute
+        )
 
     return handler
 
@@ -147,17 +162,21 @@ def along_axis(name: str) -> Callable[..., Any]:
         chosen = axis if dim is None else dim
         if chosen is None and input.ndim != 1:
             call.refuse(" without an axis")
-        found, chosen = call.result(), int(chosen or 0)
+        like, chosen = call.result(), int(chosen or 0)
         if not input.ndim:
-            whole = arithmetic.shaped(found, (1,))
-            return arithmetic.block(name, whole, input[None], static=(0,))[0]
-        if "softmax" not in name or 0 in input.shape or not arithmetic.is_ragged(name, input):
-            return arithmetic.block(name, found, input, static=(chosen,))
-        exact = input.to(arithmetic.wide(found.dtype))
+            whole = arithmetic.shaped(like, (1,))
+            return arithmetic.block(call.tracer, name, whole, input[None], static=(0,))[0]
+        if (
+            "softmax" not in name
+            or 0 in input.shape
+            or not arithmetic.is_ragged(call.tracer, name, input)
+        ):
+            return arithmetic.block(call.tracer, name, like, input, static=(chosen,))
+        exact = input.to(arithmetic.wide(like.dtype))
         shifted = exact - exact.detach().amax(chosen, True)
         total = shifted.exp().sum(chosen, True)
         return (shifted.exp() / total if name == "softmax" else shifted - total.log()).to(
-            found.dtype
+            like.dtype
         )
 
     return handler
@@ -165,14 +184,14 @@ def along_axis(name: str) -> Callable[..., Any]:
 
 def _einsum(call: LibraryCall, equation: str, *operands: Any) -> Any:
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
-    return arithmetic.block("einsum", call.result(), *operands, static=(equation,))
+    return arithmetic.block(call.tracer, "einsum", call.result(), *operands, static=(equation,))
 
 
 def _dot(call: LibraryCall, input: Any, other: Any) -> Any:
-    found = call.result()
+    like = call.result()
     if not all(len(x.shape) in (1, 2) for x in (input, other)):
         call.refuse(" above two dimensions")
-    return arithmetic.matmul(found, input, other)
+    return arithmetic.matmul(call.tracer, like, input, other)
 
 
 def _spread(root: bool) -> Callable[..., Any]:
@@ -183,19 +202,23 @@ def _spread(root: bool) -> Callable[..., Any]:
         keepdim: Any = False, *,
         correction: Any = None, axis: Any = None, ddof: Any = None, keepdims: Any = False,
     ) -> Any:  # fmt: skip
-        found, is_torch = call.result(), isinstance(input, TracedTensor)
+        like, is_torch = call.result(), isinstance(input, TracedTensor)
         dim, unbiased = (None, dim) if type(dim) is bool else (dim, unbiased)
         axes = axis if dim is None else dim or None if isinstance(dim, tuple | list) else dim
         given = (x for x in (correction, ddof, unbiased) if x is not None)
-        exact = arithmetic.shaped(found, input.shape, arithmetic.wide(found.dtype))
-        x = arithmetic.cast(input, exact._replace(cls=type(input)))
+        exact = arithmetic.shaped(like, input.shape, arithmetic.wide(like.dtype))
+        x = arithmetic.cast(call.tracer, input, exact._replace(cls=type(input)))
         if is_torch and math.prod(x.shape):  # Equal values then have no deviation at all.
             x = x - x.detach().amax(() if axes is None else axes, True)
         deviation = x - x.mean(axis=axes, keepdims=True)
-        total = arithmetic.reduce("sum", found._replace(dtype=exact.dtype), deviation**2, axes)
-        count = math.prod(input.shape) // max(1, math.prod(found.shape))
+        total = arithmetic.reduce(
+            call.tracer, "sum", like._replace(dtype=exact.dtype), deviation**2, axes
+        )
+        count = math.prod(input.shape) // max(1, math.prod(like.shape))
         variance = total / max(0, count - next(given, int(is_torch)))
-        return arithmetic.pointwise("root_of_squares" if root else "cast", found, variance)
+        return arithmetic.pointwise(
+            call.tracer, "root_of_squares" if root else "cast", like, variance
+        )
 
     return handler
 
@@ -207,18 +230,18 @@ def _quantifier(name: str) -> Callable[..., Any]:
         call: LibraryCall, input: Any, dim: Any = None, keepdim: Any = False, *,
         axis: Any = None, keepdims: Any = False,
     ) -> Any:  # fmt: skip
-        found, odd = call.result(), input != 0 if name == "any" else input == 0
-        counted = found._replace(dtype=torch.int32)
-        count = arithmetic.reduce("sum", counted, odd, axis if dim is None else dim)
+        like, odd = call.result(), input != 0 if name == "any" else input == 0
+        counted = like._replace(dtype=torch.int32)
+        count = arithmetic.reduce(call.tracer, "sum", counted, odd, axis if dim is None else dim)
         rule = "greater" if name == "any" else "eq"
-        return arithmetic.pointwise(rule, found, count, 0, compute=torch.int32)
+        return arithmetic.pointwise(call.tracer, rule, like, count, 0, compute=torch.int32)
 
     return handler
 
 
 def _outer(call: LibraryCall, input: Any, vec2: Any) -> Any:
     return arithmetic.pointwise(
-        "multiply", call.result(), input.reshape(-1, 1), vec2.reshape(1, -1)
+        call.tracer, "multiply", call.result(), input.reshape(-1, 1), vec2.reshape(1, -1)
     )
 
 
@@ -240,13 +263,13 @@ def _diff(
 def mover(call: LibraryCall, x: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Proxy):  # a real array, indexed by traced values
         return on_host(call)
-    return movement.move(call.name, call.fn, x, *args, **kwargs)
+    return movement.move(call.tracer, call.name, call.fn, x, *args, **kwargs)
 
 
 def joiner(call: LibraryCall, parts: Any, *args: Any, **kwargs: Any) -> Any:
     if "dtype" in kwargs:
         call.refuse(" with `dtype=`")
-    return movement.join(call.name, call.fn, parts, *args, **kwargs)
+    return movement.join(call.tracer, call.name, call.fn, parts, *args, **kwargs)
 
 
 SHARED: Handlers = {
@@ -269,11 +292,15 @@ SHARED: Handlers = {
     "std": _spread(root=True),
     "outer": _outer,
     "diff": _diff,
-    "matmul": lambda call, input, other: arithmetic.matmul(call.result(), input, other),
+    "matmul": lambda call, input, other: arithmetic.matmul(
+        call.tracer, call.result(), input, other
+    ),
     "dot": _dot,
     "einsum": _einsum,
-    "item": lambda call, x: item(x),
-    "tolist": lambda call, x: tolist(x),
-    "getitem": with_lanes(lambda call, x, index: indexing.getitem(x, index)),
-    "setitem": with_lanes(lambda call, x, index, value: indexing.setitem(x, index, value)),
+    "item": lambda call, x: item(call.tracer, x),
+    "tolist": lambda call, x: tolist(call.tracer, x),
+    "getitem": with_lanes(lambda call, x, index: indexing.getitem(call.tracer, x, index)),
+    "setitem": with_lanes(
+        lambda call, x, index, value: indexing.setitem(call.tracer, x, index, value)
+    ),
 }

@@ -12,7 +12,6 @@ from loopgrad.compiler.elements.operations.standins import (
 )
 from loopgrad.compiler.elements.tracing.lanes import Lanes, is_whole, singles
 from loopgrad.compiler.elements.tracing.proxy import Proxy
-from loopgrad.compiler.elements.tracing.tracer import current
 from loopgrad.compiler.trees import replace
 
 ALIASES = {
@@ -36,7 +35,7 @@ def dispatch(handlers: Handlers, call: LibraryCall) -> Any:
         handler, in_place = handlers.get(ALIASES.get(name[:-1], name[:-1])), True
     if handler is None or (in_place and not getattr(handler, "has_in_place", False)):
         return on_host(call)
-    if current().nest.loops:
+    if call.tracer.nest.loops:
         kept = getattr(handler, "takes_lanes", False)
         args, kwargs = replace((call.args, call.kwargs), _numbers_only if kept else singles)
         call = call._replace(args=args, kwargs=kwargs)
@@ -50,26 +49,26 @@ def dispatch(handlers: Handlers, call: LibraryCall) -> Any:
         return on_host(call, " with these arguments")  # The handler's signature did not fit.
     if not in_place:
         return result
-    movement.assign(call.args[0].region, result)
+    movement.assign(call.tracer, call.args[0].region, result)
     return call.args[0]
 
 
 def _adds_under_mask(name: str, call: LibraryCall) -> bool:
-    if not current().nest.masks or len(call.args) != 2 or call.kwargs:
+    if not call.tracer.nest.masks or len(call.args) != 2 or call.kwargs:
         return False
     target, term = call.args
     storage = target.region.storage
     if ALIASES.get(name[:-1], name[:-1]) not in ("add", "subtract") or storage.dtype is torch.bool:
         return False
     fits = term.region.storage.dtype is storage.dtype if isinstance(term, Proxy) else is_whole(term)
-    return fits and current().is_masked(storage)
+    return fits and call.tracer.heap.is_masked(storage)
 
 
 def _add_masked(handlers: Handlers, call: LibraryCall) -> Any:
     """Add zero where the mask is off. A chain of such additions is a sum, and no recurrence."""
-    (target, term), nest = call.args, current().nest
+    (target, term), nest = call.args, call.tracer.nest
     shape = term.region.shape if isinstance(term, Proxy) else ()
-    term = arithmetic.masked(term, arithmetic.shaped(like_proxy(target), shape))
+    term = arithmetic.masked(call.tracer, term, arithmetic.shaped(like_proxy(target), shape))
     masks, nest.masks = nest.masks, []
     try:
         return dispatch(handlers, call._replace(args=(target, term)))

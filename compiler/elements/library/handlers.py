@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from loopgrad.compiler.elements.operations.standins import (
     probe,
 )
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 
 Handlers = dict[str, Callable[..., Any]]
 
@@ -17,6 +17,7 @@ Handlers = dict[str, Callable[..., Any]]
 class LibraryCall(NamedTuple):
     """One call of a torch or NumPy function."""
 
+    tracer: Tracer
     name: str
     fn: Callable[..., Any]
     args: tuple[Any, ...]
@@ -24,10 +25,10 @@ class LibraryCall(NamedTuple):
 
     def result(self, operands: int = 0) -> Any:
         """What the real function would give, as a `Like`. It raises what the real one would."""
-        return probe(self.name, self.fn, self.args, self.kwargs, operands)
+        return probe(self.tracer, self.name, self.fn, self.args, self.kwargs, operands)
 
     def refuse(self, what: str = "") -> NoReturn:
-        current().refuse(
+        self.tracer.refuse(
             f"`{self.name}` cannot be traced{what}",
             "Write it with the operations that docs/operations.md lists, or call it outside the "
             "compiled function.",

@@ -11,20 +11,20 @@ from loopgrad.compiler.elements.operations.standins import (
 )
 from loopgrad.compiler.elements.tracing.memory import Access, Grad
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.stack import running_site
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 
 
-def leave_torch(x: Proxy) -> Any:
+def leave_torch(tracer: Tracer, x: Proxy) -> Any:
     """The view through which NumPy or Python sees a tensor: with its gradient, or cut from it."""
-    tracer = current()
-    if tracer.through_numpy and not tracer.cuts_gradients():
+    if tracer.through_numpy and not tracer.heap.cuts_gradients():
         return x.region._replace(access=Access.RESTORE, detach=None)
-    if x.region.grad is not Grad.NONE and not tracer.cuts_gradients():
-        tracer.cuts[tracer.site(), x.region.storage] = None
+    if x.region.grad is not Grad.NONE and not tracer.heap.cuts_gradients():
+        tracer.findings.cuts[running_site(), x.region.storage] = None
     return x.region._replace(access=Access.CUT)
 
 
-def item(x: Proxy) -> Any:
+def item(tracer: Tracer, x: Proxy) -> Any:
     """A Python number. Only a float can have a gradient, so only a float stays traced."""
     if math.prod(x.region.shape) != 1:
         raise (RuntimeError if isinstance(x, TracedTensor) else ValueError)(
@@ -32,13 +32,13 @@ def item(x: Proxy) -> Any:
         )
     if not x.region.storage.dtype.is_floating_point:
         return TracedArray(x.region).number()
-    view = leave_torch(x) if isinstance(x, TracedTensor) else x.region
+    view = leave_torch(tracer, x) if isinstance(x, TracedTensor) else x.region
     single = TracedArray(view._replace(shape=(), strides=()))
-    return arithmetic.cast(single, Like(TracedFloat, (), (), torch.float64))
+    return arithmetic.cast(tracer, single, Like(TracedFloat, (), (), torch.float64))
 
 
-def tolist(x: Any) -> Any:
-    if not x.region.storage.dtype.is_floating_point and current().lanes == 1:
+def tolist(tracer: Tracer, x: Any) -> Any:
+    if not x.region.storage.dtype.is_floating_point and tracer.lanes == 1:
         return x.value().tolist()
-    x = TracedArray(leave_torch(x) if isinstance(x, TracedTensor) else x.region)
-    return [tolist(x[i, ...]) for i in range(len(x))] if x.ndim else item(x)
+    x = TracedArray(leave_torch(tracer, x) if isinstance(x, TracedTensor) else x.region)
+    return [tolist(tracer, x[i, ...]) for i in range(len(x))] if x.ndim else item(tracer, x)

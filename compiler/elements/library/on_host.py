@@ -15,7 +15,7 @@ from loopgrad.compiler.elements.operations.standins import (
 )
 from loopgrad.compiler.elements.tracing.memory import Grad
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.trees import replace
 
 # Of a tensor's members, ATen's operators are about values. These are the exceptions, either way.
@@ -32,12 +32,15 @@ def on_host(call: LibraryCall, what: str = "") -> Any:
     """Run a function that has no handler for real, if no gradient passes through it."""
     if not _is_about_values(call.name):
         call.refuse(what)
-    needs_gradient = any(map(_may_have_gradient, proxies_in((call.args, call.kwargs))))
+    tracer = call.tracer
+    needs_gradient = any(
+        _may_have_gradient(tracer, x) for x in proxies_in((call.args, call.kwargs))
+    )
     args, kwargs = movement.known((call.args, call.kwargs))
     before = movement.known((call.args, call.kwargs))
     device = kwargs.pop("device", None) or device_of(call.args)
     before[1].pop("device", None)
-    with without_draws(call.name, (args, kwargs)):
+    with without_draws(tracer, call.name, (args, kwargs)):
         result = call.fn(*args, **kwargs)
     if needs_gradient and not _is_discrete(result):
         call.refuse(what)
@@ -46,19 +49,18 @@ def on_host(call: LibraryCall, what: str = "") -> Any:
         call.refuse(what)
     if any(np.may_share_memory(y, x) for y in _arrays_in(result) for x in _arrays_in(args)):
         call.refuse(what)  # It made a view, which a constant could not stand for.
-    return replace(result, lambda leaf: _constants(leaf, device))
+    return replace(result, lambda leaf: _constants(tracer, leaf, device))
 
 
-def _constants(value: Any, device: Any) -> Any:
+def _constants(tracer: Tracer, value: Any, device: Any) -> Any:
     if isinstance(value, tuple) and value and isinstance(value[0], torch.Tensor):  # a named one
-        return type(value)([_constants(part, device) for part in value])
-    return arithmetic.constant(value, device) if isinstance(value, torch.Tensor) else value
+        return type(value)([_constants(tracer, part, device) for part in value])
+    return arithmetic.constant(tracer, value, device) if isinstance(value, torch.Tensor) else value
 
 
-def _may_have_gradient(x: Proxy) -> bool:
+def _may_have_gradient(tracer: Tracer, x: Proxy) -> bool:
     """A detached array counts: its loss would go unreported, and `through_numpy` restores it."""
-    tracer = current()
-    if x.region.grad is Grad.NONE or tracer.cuts_gradients():
+    if x.region.grad is Grad.NONE or tracer.heap.cuts_gradients():
         return False
     return x.region.grad is Grad.LIVE or tracer.through_numpy or not isinstance(x, TracedTensor)
 
@@ -72,16 +74,16 @@ def _is_discrete(result: Any) -> bool:
 
 
 def _arrays_in(tree: Any) -> list[np.ndarray]:
-    found: list[np.ndarray] = []
+    arrays: list[np.ndarray] = []
 
     def note(leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor):
-            found.append(as_numpy(leaf))
+            arrays.append(as_numpy(leaf))
         elif isinstance(leaf, np.ndarray):
-            found.append(leaf)
+            arrays.append(leaf)
 
     replace(tree, note)
-    return found
+    return arrays
 
 
 def _is_about_values(name: str) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from loopgrad.compiler.elements.library import common, torch_layers, torch_math, torch_scatters
@@ -28,6 +27,7 @@ from loopgrad.compiler.elements.operations.arithmetic import pointwise
 from loopgrad.compiler.elements.operations.selections import Selection
 from loopgrad.compiler.elements.operations.standins import like_proxy, probe
 from loopgrad.compiler.elements.tracing.lanes import Lanes
+from loopgrad.compiler.elements.tracing.lifting import lift, lift_all
 from loopgrad.compiler.elements.tracing.memory import Access, Detach, Grad
 from loopgrad.compiler.elements.tracing.proxy import (
     CPU,
@@ -36,9 +36,10 @@ from loopgrad.compiler.elements.tracing.proxy import (
     TracedTensor,
     is_contiguous,
 )
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.stack import running_site
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.trees import leaves, replace
-from loopgrad.interop.torch_internals import is_stand_in_class, without_torch_function
+from loopgrad.interop.torch_internals import without_torch_function
 
 _RANDOM = re.compile(r"rand|normal_?$|uniform|bernoulli|multinomial|poisson|dropout|rrelu|gumbel")
 _MOVERS = (
@@ -59,58 +60,32 @@ _DTYPES = {
 class Intercept(TorchFunctionMode):
     """Bring in the calls with no proxy argument: factories, and ops on the caller's tensors."""
 
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = fn.__name__, kwargs or {}
         with without_torch_function():
             if name == "__get__":
-                return getattr(lift(args[0]), fn.__self__.__name__)
+                return getattr(lift(self._tracer, args[0]), fn.__self__.__name__)
             if name.startswith("__"):
-                x, *rest = replace(args, lift)
+                x, *rest = lift_all(self._tracer, args)
                 name = "__rtruediv__" if name == "__rdiv__" else name  # torch keeps Python 2's name
                 return getattr(x, name)(*rest, **kwargs)
-            return _call(name, fn, args, kwargs)
+            return run(self._tracer, name, fn, args, kwargs)
 
 
-def lift(value: Any) -> Any:
-    """The proxy for one of the caller's tensors. Anything else is left as it is."""
-    if not isinstance(value, Tensor):
-        return value
-    tracer = current()
-    position = tracer.state.positions.get(id(value))
-    if position is None:
-        tracer.refuse(
-            "this tensor is reached in a way that the guards cannot follow, so it would be frozen",
-            "Pass it as an argument, or keep it in an attribute, a global or a closure.",
-        )
-    if position not in tracer.proxies:
-        if _has_own_rules(type(value)):
-            tracer.refuse(
-                f"`{tracer.state.paths[position]}` is a {type(value).__name__}, which may give "
-                "torch's functions another meaning",
-                "Pass a plain tensor.",
-            )
-        about = tracer.state.described[position]
-        if about.dtype.is_complex:
-            tracer.refuse("complex values cannot be traced", "Keep real and imaginary parts apart.")
-        tracer.proxies[position] = TracedTensor(tracer.input(position), about.device)
-    return tracer.proxies[position]
-
-
-def _has_own_rules(kind: type) -> bool:
-    """Torch's own stand-ins, such as a fake tensor, mean what a plain tensor does."""
-    return kind not in (Tensor, torch.nn.Parameter) and not is_stand_in_class(kind)
-
-
-def _call(name: str, fn: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = replace((tuple(args), kwargs), lift)
+def run(tracer: Tracer, name: str, fn: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = lift_all(tracer, (tuple(args), kwargs))
     if args and type(args[0]) is Selection:
-        return args[0].reduce(name, *args[1:], **kwargs)
+        return args[0].reduce(tracer, name, *args[1:], **kwargs)
     if kwargs.pop("inplace", False):
         name += "_"
     wants_gradient = kwargs.pop("requires_grad", False) if name != "requires_grad_" else False
-    call = LibraryCall(name, fn, args, kwargs)
+    call = LibraryCall(tracer, name, fn, args, kwargs)
     if name not in HANDLERS and _RANDOM.search(name):
-        refuse_draw(name)
+        refuse_draw(tracer, name)
     result = dispatch(HANDLERS, call)
     return _requires_grad(call, result) if wants_gradient else result
 
@@ -129,34 +104,36 @@ def _factory(fill: Callable[..., Any]) -> Callable[..., Any]:
         has_model = call.name.startswith("new_") or call.name.endswith("_like")
         model, rest = (args[:1], args[1:]) if has_model else ((), args)
         rest, kwargs = movement.known((rest, kwargs)) if "full" not in call.name else (rest, kwargs)
-        found = probe(call.name, call.fn, (*model, *rest), kwargs | {"device": "meta"})
-        default = found.device if model else torch.get_default_device()
-        found = found._replace(device=_device(device, default))
+        like = probe(call.tracer, call.name, call.fn, (*model, *rest), kwargs | {"device": "meta"})
+        default = like.device if model else torch.get_default_device()
+        like = like._replace(device=_device(device, default))
         if (value := fill(*rest, **kwargs)) is None:
-            return arithmetic.unset(found)
-        result = arithmetic.zeros(found)
+            return arithmetic.unset(call.tracer, like)
+        result = arithmetic.zeros(call.tracer, like)
         if isinstance(value, Proxy) or value != 0:
-            movement.assign(result.region, _as_number(value))
+            movement.assign(call.tracer, result.region, _as_number(call.tracer, value))
         return result
 
     return handler
 
 
-def _as_number(value: Any) -> Any:
-    return item(value) if isinstance(value, TracedTensor) else value
+def _as_number(tracer: Tracer, value: Any) -> Any:
+    return item(tracer, value) if isinstance(value, TracedTensor) else value
 
 
 def _fill_value(*args: Any, **kwargs: Any) -> Any:
     return kwargs["fill_value"] if "fill_value" in kwargs else args[-1]
 
 
-def _converted(x: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
-    own = like_proxy(x)
-    wanted = own._replace(dtype=dtype or own.dtype, device=_device(device, own.device))
-    if wanted == own and not copy:
+def _converted(
+    tracer: Tracer, x: Any, dtype: Any = None, device: Any = None, copy: bool = False
+) -> Any:
+    present = like_proxy(x)
+    wanted = present._replace(dtype=dtype or present.dtype, device=_device(device, present.device))
+    if wanted == present and not copy:
         return x
-    strides = probe("clone", torch.clone, (x,), {}).strides
-    return arithmetic.cast(x, wanted._replace(strides=strides))
+    strides = probe(tracer, "clone", torch.clone, (x,), {}).strides
+    return arithmetic.cast(tracer, x, wanted._replace(strides=strides))
 
 
 def _to(call: LibraryCall, x: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
@@ -170,7 +147,7 @@ def _to(call: LibraryCall, x: Any, *args: Any, copy: bool = False, **kwargs: Any
             dtype = arg
         elif not isinstance(arg, bool):
             device = arg
-    return _converted(x, dtype, device, copy)
+    return _converted(call.tracer, x, dtype, device, copy)
 
 
 def _type(call: LibraryCall, x: Any, dtype: Any) -> Any:
@@ -178,60 +155,63 @@ def _type(call: LibraryCall, x: Any, dtype: Any) -> Any:
         call.refuse(" with a string")
     legacy = not isinstance(dtype, torch.dtype)
     device = ("cuda" if dtype.is_cuda else "cpu") if legacy else None
-    return _converted(x, dtype.dtype if legacy else dtype, device)
+    return _converted(call.tracer, x, dtype.dtype if legacy else dtype, device)
 
 
-def from_numpy(array: Any) -> TracedTensor:
+def from_numpy(tracer: Tracer, array: Any) -> TracedTensor:
     """A tensor on an array's memory."""
     if isinstance(array, TracedArray):
         if min(array.region.strides, default=0) < 0:
             raise ValueError("tensors with negative strides are not supported; use array.copy()")
         return TracedTensor(array.region)
-    result = arithmetic.constant(torch.from_numpy(array))
-    current().shared.append((array, array.copy(), result.region, current().site()))
+    result = arithmetic.constant(tracer, torch.from_numpy(array))
+    tracer.findings.shared.append((array, array.copy(), result.region, running_site()))
     return result
 
 
-def tensor(data: Any, dtype: Any = None, device: Any = None, *, copy: bool = True) -> Any:
+def tensor(
+    tracer: Tracer, data: Any, dtype: Any = None, device: Any = None, *, copy: bool = True
+) -> Any:
     """`torch.tensor`, or with `copy=False`, `torch.as_tensor`."""
     if not copy and isinstance(data, TracedTensor):
-        return _converted(data, dtype, device)
+        return _converted(tracer, data, dtype, device)
     if not copy and (type(data) is TracedArray or isinstance(data, np.ndarray)):
-        return _converted(from_numpy(data), dtype, device)
+        return _converted(tracer, from_numpy(tracer, data), dtype, device)
     device = _device(
         device, data.device if isinstance(data, TracedTensor) else torch.get_default_device()
     )
     if not leaves(data, (Proxy, Lanes)):
-        return arithmetic.constant(torch.tensor(data, dtype=dtype), device)
+        return arithmetic.constant(tracer, torch.tensor(data, dtype=dtype), device)
     if isinstance(data, TracedTensor):
-        return _converted(_detach(None, data), dtype, device, copy=True)
-    found = probe("tensor", torch.tensor, (data,), {"dtype": dtype})._replace(device=device)
+        return _converted(tracer, _detach(tracer, data), dtype, device, copy=True)
+    like = probe(tracer, "tensor", torch.tensor, (data,), {"dtype": dtype})._replace(device=device)
     # Torch reads tensors in a list as numbers, which cuts their gradient as `.item()` does.
     values = replace(
-        data, lambda x: TracedArray(leave_torch(x)) if isinstance(x, TracedTensor) else x
+        data, lambda x: TracedArray(leave_torch(tracer, x)) if isinstance(x, TracedTensor) else x
     )
-    return movement.nested(values, found)
+    return movement.nested(tracer, values, like)
 
 
-def legacy_tensor(dtype: torch.dtype, device: Any, *args: Any) -> Any:
+def legacy_tensor(tracer: Tracer, dtype: torch.dtype, device: Any, *args: Any) -> Any:
     """`torch.FloatTensor(2, 3)`, `torch.Tensor([1, 2])` or `x.new(2, 3)`."""
     if all(isinstance(arg, numbers.Integral | torch.Size) for arg in args):
         shape = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
-        return _call("empty", torch.empty, (shape,), {"dtype": dtype, "device": device})
-    (data,) = replace(args, lift)
-    return tensor(data, dtype, device, copy=not isinstance(data, TracedTensor | TracedArray))
+        return run(tracer, "empty", torch.empty, (shape,), {"dtype": dtype, "device": device})
+    (data,) = lift_all(tracer, args)
+    return tensor(
+        tracer, data, dtype, device, copy=not isinstance(data, TracedTensor | TracedArray)
+    )
 
 
-def variable(data: Any, requires_grad: bool = False) -> Any:
+def variable(tracer: Tracer, data: Any, requires_grad: bool = False) -> Any:
     """`torch.autograd.Variable` detaches, except as the way back under `through_numpy`."""
-    x = lift(data) if current().through_numpy else _detach(None, lift(data))
-    call = LibraryCall("Variable", torch.autograd.Variable, (x,), {})
+    x = lift(tracer, data) if tracer.through_numpy else _detach(tracer, lift(tracer, data))
+    call = LibraryCall(tracer, "Variable", torch.autograd.Variable, (x,), {})
     return _requires_grad(call, x) if requires_grad else x
 
 
-def _detach(call: LibraryCall | None, x: Any) -> Any:
-    tracer = current()
-    site = tracer.site()
+def _detach(tracer: Tracer, x: Any) -> Any:
+    site = running_site()
     view = x.region._replace(access=Access.CUT, detach=Detach(site, tracer.nest.top.depth))
     if site not in tracer.choices.detached_apart:
         return TracedTensor(view, x.device)
@@ -246,38 +226,40 @@ def _detach(call: LibraryCall | None, x: Any) -> Any:
 
     if type(view.storage.origin) is int:  # It is the caller's.
         refuse()
-    ids, grad = tracer.read(view)
+    ids, grad = tracer.heap.read(view)
     view.storage.watcher = refuse
     return TracedTensor(
-        tracer.new(ids, x.dtype, grad, probe("clone", torch.clone, (x,), {}).strides), x.device
+        tracer.heap.new(ids, x.dtype, grad, probe(tracer, "clone", torch.clone, (x,), {}).strides),
+        x.device,
     )
 
 
-def _numpy(call: LibraryCall | None, x: Any, *, force: bool = False) -> TracedArray:
-    if x.requires_grad and not (force or current().through_numpy or current().cuts_gradients()):
+def _numpy(call: LibraryCall, x: TracedTensor, *, force: bool = False) -> TracedArray:
+    tracer = call.tracer
+    if x.requires_grad and not (force or tracer.through_numpy or tracer.heap.cuts_gradients()):
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy()."
         )
     if x.dtype is torch.bfloat16 or (x.device != CPU and not force):
         raise TypeError(f"can't convert a {x.dtype} tensor on {x.device} to numpy")
-    return TracedArray(leave_torch(x))
+    return TracedArray(leave_torch(tracer, x))
 
 
 def _requires_grad(call: LibraryCall, x: Any, requires_grad: bool = True) -> Any:
     """A tensor that the function made becomes a new leaf, or under `through_numpy` stays linked."""
-    tracer = current()
+    tracer = call.tracer
     if x.requires_grad != requires_grad:
-        if not requires_grad or any(x is own for own in tracer.proxies.values()):
+        if not requires_grad or any(x is proxy for proxy in tracer.inputs.proxies.values()):
             call.refuse(" on a tensor that has a gradient or is the caller's")
-        x.region = tracer.new(tracer.read(x.region)[0], x.dtype, Grad.LIVE)
+        x.region = tracer.heap.new(tracer.heap.read(x.region)[0], x.dtype, Grad.LIVE)
         if not tracer.through_numpy:
-            tracer.leaves[x.region.storage] = tracer.site()
+            tracer.findings.leaves[x.region.storage] = running_site()
     return x
 
 
 @with_lanes
 def _assign(call: LibraryCall, x: Any, value: Any, non_blocking: bool = False) -> Any:
-    movement.assign(x.region, value)
+    movement.assign(call.tracer, x.region, value)
     return x
 
 
@@ -288,29 +270,32 @@ def _like(name: str) -> Callable[..., Any]:
 def _pad(call: LibraryCall, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     if mode == "constant" and min(pad := movement.known(pad), default=0) >= 0:
         return movement.pad(
+            call.tracer,
             input,
             pad,
             value or 0,
             call._replace(args=(input, pad, mode, value), kwargs={}).result(),
         )
-    return movement.move(call.name, call.fn, input, pad, mode, fill=value or 0, numbers=np.float64)
+    return movement.move(
+        call.tracer, call.name, call.fn, input, pad, mode, fill=value or 0, numbers=np.float64
+    )
 
 
 def _unfold(call: LibraryCall, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The method is a view. The function copies, and takes floats only."""
     kind = np.float64 if getattr(call.fn, "__module__", "") == "torch.nn.functional" else np.int32
-    return movement.move(f"unfold {kind}", call.fn, x, *args, numbers=kind, **kwargs)
+    return movement.move(call.tracer, f"unfold {kind}", call.fn, x, *args, numbers=kind, **kwargs)
 
 
 def _view(call: LibraryCall, x: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         call.refuse(" with a dtype")
-    return movement.move(call.name, call.fn, x, *args, **kwargs)
+    return movement.move(call.tracer, call.name, call.fn, x, *args, **kwargs)
 
 
 @with_in_place
 def _masked_fill(call: LibraryCall, input: Any, mask: Any, value: Any) -> Any:
-    return pointwise("choose", call.result(), mask, value, input)
+    return pointwise(call.tracer, "choose", call.result(), mask, value, input)
 
 
 @with_lanes
@@ -324,7 +309,7 @@ def _where(call: LibraryCall, *args: Any, **kwargs: Any) -> Any:
 
 def _dropout(call: LibraryCall, input: Any, p: float = 0.5, training: bool = True) -> Any:
     if training and p:
-        current().refuse("dropout is random", "Apply it outside the compiled function.")
+        call.tracer.refuse("dropout is random", "Apply it outside the compiled function.")
     return input
 
 
@@ -363,7 +348,7 @@ HANDLERS: Handlers = {
         for form in ("{}", "{}_like", "new_{}")
     },
     **{
-        name: functools.partial(lambda dtype, call, x: _converted(x, dtype), dtype)
+        name: functools.partial(lambda dtype, call, x: _converted(call.tracer, x, dtype), dtype)
         for name, dtype in _DTYPES.items()
     },
     **{f"{name}_as": _like(name) for name in ("view", "reshape", "expand")},
@@ -388,20 +373,23 @@ HANDLERS: Handlers = {
     "is_contiguous": lambda call, x: is_contiguous(x.region),
     "to": _to,
     "type": _type,
-    "type_as": lambda call, x, other: _converted(x, other.dtype, other.device),
-    "cpu": lambda call, x: _converted(x, device=CPU),
-    "cuda": lambda call, x, device=None: _converted(x, device="cuda" if device is None else device),
-    "tensor": with_lanes(lambda call, data, dtype=None, device=None: tensor(data, dtype, device)),
+    "type_as": lambda call, x, other: _converted(call.tracer, x, other.dtype, other.device),
+    "cpu": lambda call, x: _converted(call.tracer, x, device=CPU),
+    "cuda": lambda call, x, device=None: _converted(
+        call.tracer, x, device="cuda" if device is None else device
+    ),
+    "tensor": with_lanes(
+        lambda call, data, dtype=None, device=None: tensor(call.tracer, data, dtype, device)
+    ),
     "as_tensor": lambda call, data, dtype=None, device=None: tensor(
-        data, dtype, device, copy=False
+        call.tracer, data, dtype, device, copy=False
     ),
     "new_tensor": lambda call, x, data, dtype=None, device=None: tensor(
-        data, dtype or x.dtype, device or x.device
+        call.tracer, data, dtype or x.dtype, device or x.device
     ),
-    "new": lambda call, x, *args: legacy_tensor(x.dtype, x.device, *args),
+    "new": lambda call, x, *args: legacy_tensor(call.tracer, x.dtype, x.device, *args),
     "positive": lambda call, x: x,
-    "detach": _detach,
-    "data": _detach,
+    **dict.fromkeys(("detach", "data"), lambda call, x: _detach(call.tracer, x)),
     "numpy": _numpy,
     "requires_grad_": _requires_grad,
     "copy_": _assign,
@@ -414,5 +402,3 @@ HANDLERS: Handlers = {
     "where": _where,
     "dropout": _dropout,
 }
-
-TracedTensor.call = _call

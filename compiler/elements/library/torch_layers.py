@@ -12,6 +12,7 @@ from loopgrad.compiler.elements.library.on_host import on_host
 from loopgrad.compiler.elements.library.torch_math import compound, vector_norm
 from loopgrad.compiler.elements.operations import arithmetic, movement
 from loopgrad.compiler.elements.operations.arithmetic import shaped
+from loopgrad.compiler.elements.tracing.tracer import Tracer, current
 
 
 def _elu(input: Any, alpha: float = 1.0) -> Any:
@@ -118,7 +119,9 @@ def _smooth_l1(input: Any, target: Any, beta: float = 1.0) -> Any:
 
 def _binary_cross_entropy(input: Any, target: Any) -> Any:
     """Torch bounds the logarithms and the gradient's denominator, and each in its own way."""
-    arithmetic.require("greater", abs(input - 0.5), 0.5, RuntimeError("input is not in [0, 1]"))
+    arithmetic.require(
+        current(), "greater", abs(input - 0.5), 0.5, RuntimeError("input is not in [0, 1]")
+    )
     p = input.detach()
     value = (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
     inside = (p * (1 - p)) > 1e-12
@@ -141,8 +144,10 @@ def _nll_loss(
         return NotImplemented
     scores, counts = input.movedim(min(1, input.ndim - 1), -1), target != ignore_index
     is_outside = counts & ((target < 0) | (target >= scores.shape[-1]))
-    arithmetic.require("not_equal", is_outside, 0, IndexError("a target is out of bounds"))
-    classes = arithmetic.constant(torch.arange(scores.shape[-1]), input.device)
+    arithmetic.require(
+        current(), "not_equal", is_outside, 0, IndexError("a target is out of bounds")
+    )
+    classes = arithmetic.constant(current(), torch.arange(scores.shape[-1]), input.device)
     chosen = (target[..., None] == classes) & counts[..., None]
     weights = (chosen.to(input.dtype) if weight is None else chosen * weight).sum(-1)
     losses = -scores.where(chosen, 0.0).sum(-1) * weights
@@ -197,26 +202,28 @@ def _each_axis(value: Any, rank: int) -> tuple[int, ...]:
     return values * rank if len(values) == 1 else values
 
 
-def _padded(x: Any, ends: Sequence[tuple[int, int]], fill: float = 0) -> Any:
+def _padded(tracer: Tracer, x: Any, ends: Sequence[tuple[int, int]], fill: float = 0) -> Any:
     widths = [width for pair in reversed(ends) for width in pair]
-    return movement.move("pad", F.pad, x, widths, fill=fill) if any(widths) else x
+    return movement.move(tracer, "pad", F.pad, x, widths, fill=fill) if any(widths) else x
 
 
 def _convolution(
     call: LibraryCall, input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0,
     dilation: Any = 1, groups: int = 1,
 ) -> Any:  # fmt: skip
-    found, rank = call.result(), weight.ndim - 2
+    like, rank = call.result(), weight.ndim - 2
     stride, dilation = _each_axis(stride, rank), _each_axis(dilation, rank)
     if padding == "same":
         totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
         ends = [(total // 2, total - total // 2) for total in totals]
     else:
         ends = [(p, p) for p in _each_axis(0 if padding == "valid" else padding, rank)]
-    x = _padded(input if input.ndim == weight.ndim else input[None], ends)
-    batched = shaped(found, (len(x), *found.shape[-rank - 1 :]))
-    y = arithmetic.block("convolve", batched, x, weight, static=(stride, dilation, groups))
-    return arithmetic.cast(_affine(y, None, bias, rank).reshape(found.shape), found)
+    x = _padded(call.tracer, input if input.ndim == weight.ndim else input[None], ends)
+    batched = shaped(like, (len(x), *like.shape[-rank - 1 :]))
+    y = arithmetic.block(
+        call.tracer, "convolve", batched, x, weight, static=(stride, dilation, groups)
+    )
+    return arithmetic.cast(call.tracer, _affine(y, None, bias, rank).reshape(like.shape), like)
 
 
 def _windows(
@@ -230,7 +237,12 @@ def _windows(
     )
     reach = [d * (k - 1) + 1 for d, k in zip(dilation, size, strict=True)]
     axes = list(zip(range(x.ndim - rank, x.ndim), counts, reach, stride, padding, strict=True))
-    x = _padded(x, [(p, max(0, (n - 1) * s + r - p - x.shape[a])) for a, n, r, s, p in axes], fill)
+    x = _padded(
+        call.tracer,
+        x,
+        [(p, max(0, (n - 1) * s + r - p - x.shape[a])) for a, n, r, s, p in axes],
+        fill,
+    )
     for axis, _, length, step, _ in axes:
         x = x.unfold(axis, length, step)
     return x[(..., *(slice(None, None, d) for d in dilation))]
@@ -243,36 +255,40 @@ def _max_pool(
     if return_indices or not input.dtype.is_floating_point:
         return on_host(call, " with these arguments")
     windows = _windows(call, input, kernel_size, stride, padding, dilation, -math.inf)
-    return arithmetic.reduce("first_max", call.result(), windows, range(input.ndim, windows.ndim))
+    return arithmetic.reduce(
+        call.tracer, "first_max", call.result(), windows, range(input.ndim, windows.ndim)
+    )
 
 
 def _avg_pool(
-    call: LibraryCall, input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any,
-    **options: Any,
+    call: LibraryCall, input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0,
+    *rest: Any, **options: Any,
 ) -> Any:  # fmt: skip
     if not input.dtype.is_floating_point:
         return on_host(call)
-    found, rank = call.result(), int(call.name[-2])
+    like, rank = call.result(), int(call.name[-2])
     windows = _windows(call, input, kernel_size, stride, padding, 1, 0)
     axes = range(input.ndim, windows.ndim)
     if not any((*_each_axis(padding, rank), *rest[:1], *rest[2:], *options)):
-        return arithmetic.reduce("mean", found, windows, axes)
+        return arithmetic.reduce(call.tracer, "mean", like, windows, axes)
     # Torch's own average of ones, over its sum of ones, is the factor at each position.
     ones = torch.ones(1, 1, *input.shape[-rank:], dtype=torch.float64)
     mean = call.fn(ones, kernel_size, stride or kernel_size, padding, *rest, **options)[0, 0]
-    counts = _windows(call, arithmetic.constant(ones[0, 0]), kernel_size, stride, padding, 1, 0)
+    counts = _windows(
+        call, arithmetic.constant(call.tracer, ones[0, 0]), kernel_size, stride, padding, 1, 0
+    )
     factor = mean / counts.value().flatten(rank).sum(-1)
     total = arithmetic.reduce(
-        "sum", found._replace(dtype=arithmetic.wide(found.dtype)), windows, axes
+        call.tracer, "sum", like._replace(dtype=arithmetic.wide(like.dtype)), windows, axes
     )
-    return arithmetic.pointwise("multiply", found, total, factor)
+    return arithmetic.pointwise(call.tracer, "multiply", like, total, factor)
 
 
 def _separable(call: LibraryCall, input: Any, rank: int, resample: Callable[..., Any]) -> Any:
     """Resample each of the last axes with the weights that torch gives to the unit vectors."""
-    found, x = call.result(), input.to(arithmetic.wide(input.dtype))
+    like, x = call.result(), input.to(arithmetic.wide(input.dtype))
     for axis in range(-rank, 0):
-        size, count = input.shape[axis], found.shape[axis]
+        size, count = input.shape[axis], like.shape[axis]
         weights = resample(torch.eye(size, dtype=x.dtype)[None], count, axis)[0].T
         taps = (
             (weights == 0)
@@ -281,9 +297,9 @@ def _separable(call: LibraryCall, input: Any, rank: int, resample: Callable[...,
         )
         weights = weights.gather(1, taps)
         taps = taps.where(weights != 0, taps[:, :1])  # A weight of zero must not bring in a NaN.
-        picked = x.movedim(axis, -1)[..., arithmetic.constant(taps)]
-        x = (picked * arithmetic.constant(weights, x.device)).sum(-1).movedim(-1, axis)
-    return arithmetic.cast(x, found)
+        picked = x.movedim(axis, -1)[..., arithmetic.constant(call.tracer, taps)]
+        x = (picked * arithmetic.constant(call.tracer, weights, x.device)).sum(-1).movedim(-1, axis)
+    return arithmetic.cast(call.tracer, x, like)
 
 
 def _adaptive_avg_pool(call: LibraryCall, input: Any, output_size: Any) -> Any:
@@ -297,7 +313,7 @@ def _interpolate(
 ) -> Any:  # fmt: skip
     if mode.startswith("nearest"):
         args = size, scale_factor, mode, align_corners, recompute_scale_factor
-        return movement.move(call.name, call.fn, input, *args, numbers="float64")
+        return movement.move(call.tracer, call.name, call.fn, input, *args, numbers="float64")
     if not input.dtype.is_floating_point:
         return on_host(call, " on integers")
     if mode not in ("linear", "bilinear", "trilinear", "bicubic", "lanczos", "area"):

@@ -18,6 +18,7 @@ from loopgrad.compiler.elements.operations import arithmetic, movement
 from loopgrad.compiler.elements.operations.arithmetic import pointwise, shaped, wide
 from loopgrad.compiler.elements.operations.standins import like_proxy
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
+from loopgrad.compiler.elements.tracing.tracer import Tracer, current
 
 
 def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,7 +26,7 @@ def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @with_in_place
     def handler(call: LibraryCall, *args: Any, **kwargs: Any) -> Any:
-        found = call.result()
+        like = call.result()
 
         def widened(x: Any) -> Any:
             is_float = isinstance(x, TracedTensor) and x.dtype.is_floating_point
@@ -39,9 +40,11 @@ def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
             result = NotImplemented
         if result is NotImplemented:
             return on_host(call, " with these arguments")
-        if isinstance(found, list):
-            return tuple(arithmetic.cast(x, like) for x, like in zip(result, found, strict=True))
-        return arithmetic.cast(result.reshape(found.shape), found)
+        if isinstance(like, list):
+            return tuple(
+                arithmetic.cast(call.tracer, x, part) for x, part in zip(result, like, strict=True)
+            )
+        return arithmetic.cast(call.tracer, result.reshape(like.shape), like)
 
     return handler
 
@@ -55,13 +58,15 @@ def _extreme(which: str) -> Callable[..., Any]:
         call: LibraryCall, input: Any, dim: Any = None, keepdim: bool = False, *,
         other: Any = None, axis: Any = None, keepdims: bool = False,
     ) -> Any:  # fmt: skip
-        found, dim = call.result(), axis if dim is None else dim
+        like, dim = call.result(), axis if dim is None else dim
         if isinstance(dim, Proxy) or other is not None:
-            return pointwise(f"{which}imum", found, input, dim if other is None else other)
+            return pointwise(
+                call.tracer, f"{which}imum", like, input, dim if other is None else other
+            )
         if dim is None:
-            return arithmetic.reduce(f"a{which}", found, input, None)
-        values = arithmetic.reduce(f"first_{which}", found[0], input, dim)
-        indices = arithmetic.reduce(f"arg{which}", found[1], input, dim, input.dtype)
+            return arithmetic.reduce(call.tracer, f"a{which}", like, input, None)
+        values = arithmetic.reduce(call.tracer, f"first_{which}", like[0], input, dim)
+        indices = arithmetic.reduce(call.tracer, f"arg{which}", like[1], input, dim, input.dtype)
         return _named(which, (values, indices))
 
     return handler
@@ -78,7 +83,7 @@ def vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) ->
         return abs(x).sum(dim, keepdim)
     if ord == 2:
         squares = (x * x).sum(dim, keepdim)
-        return pointwise("root_of_squares", like_proxy(squares), squares)
+        return pointwise(current(), "root_of_squares", like_proxy(squares), squares)
     return _power_off_zero(_power_off_zero(abs(x), ord).sum(dim, keepdim), 1 / ord)
 
 
@@ -100,14 +105,14 @@ def _linalg_norm(input: Any, ord: Any = None, dim: Any = None, keepdim: bool = F
     return _norm(input, ord, dim, keepdim) if is_vector or ord in (None, "fro") else NotImplemented
 
 
-def _sorted(x: Any, dim: int, descending: bool) -> tuple[Any, Any]:
+def _sorted(tracer: Tracer, x: Any, dim: int, descending: bool) -> tuple[Any, Any]:
     if not x.ndim:
-        return tuple(part[0] for part in _sorted(x[None], 0, descending))
-    found, static = shaped(like_proxy(x), x.shape), (dim, bool(descending))
-    indices = found._replace(dtype=torch.int64)
+        return tuple(part[0] for part in _sorted(tracer, x[None], 0, descending))
+    like, static = shaped(like_proxy(x), x.shape), (dim, bool(descending))
+    indices = like._replace(dtype=torch.int64)
     return (
-        arithmetic.block("sorted", found, x, static=static),
-        arithmetic.block("argsort", indices, x, static=static, compute=wide(x.dtype)),
+        arithmetic.block(tracer, "sorted", like, x, static=static),
+        arithmetic.block(tracer, "argsort", indices, x, static=static, compute=wide(x.dtype)),
     )
 
 
@@ -115,7 +120,7 @@ def _sort(
     call: LibraryCall, input: Any, dim: int = -1, descending: Any = False, stable: Any = 0
 ) -> Any:
     call.result()
-    values, indices = _sorted(input, dim, descending)
+    values, indices = _sorted(call.tracer, input, dim, descending)
     return indices if call.name == "argsort" else _named("sort", (values, indices))
 
 
@@ -126,16 +131,16 @@ def _topk(
     call._replace(args=(input, k, dim), kwargs={}).result()
     if not sorted:
         call.refuse(" with sorted=False, which leaves the order open")
-    parts = _sorted(input, dim, largest)
+    parts = _sorted(call.tracer, input, dim, largest)
     return _named("topk", [x.narrow(dim, 0, k).clone() if x.ndim else x for x in parts])
 
 
 def _median(call: LibraryCall, input: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-    found = call.result()
+    like = call.result()
     x, axis = (input.flatten(), 0) if dim is None or not input.ndim else (input, dim)
     if not x.shape[axis]:
         return on_host(call)
-    values, indices = _sorted(x, axis, False)
+    values, indices = _sorted(call.tracer, x, axis, False)
     last, middle = values.select(axis, -1), (x.shape[axis] - 1) // 2
     median = values.select(axis, middle).where(last == last, last)  # NaN sorts last, and wins.
     if dim is None:  # Equal values share the gradient.
@@ -145,15 +150,19 @@ def _median(call: LibraryCall, input: Any, dim: int | None = None, keepdim: bool
         shared = x.where(is_tied, 0.0).sum() / is_tied.sum()
         return (median.detach() + (shared - shared.detach())).where(shared.isfinite(), median)
     index = indices.select(axis, middle).where(last == last, x.argmax(axis))
-    return _named("median", [y.reshape(found[0].shape) for y in (median, index)])
+    return _named("median", [y.reshape(like[0].shape) for y in (median, index)])
 
 
 def _running_extreme(call: LibraryCall, input: Any, dim: int) -> Any:
     values, indices = call.result()
     if not input.ndim or 0 in input.shape:
-        return _named(call.name, (input.clone(), arithmetic.zeros(indices)))
-    where = arithmetic.block(f"arg_{call.name}", indices, input, static=(dim,), compute=input.dtype)
-    return _named(call.name, (arithmetic.block(call.name, values, input, static=(dim,)), where))
+        return _named(call.name, (input.clone(), arithmetic.zeros(call.tracer, indices)))
+    where = arithmetic.block(
+        call.tracer, f"arg_{call.name}", indices, input, static=(dim,), compute=input.dtype
+    )
+    return _named(
+        call.name, (arithmetic.block(call.tracer, call.name, values, input, static=(dim,)), where)
+    )
 
 
 def _cross(input: Any, other: Any, dim: int | None = None) -> Any:
@@ -164,10 +173,10 @@ def _cross(input: Any, other: Any, dim: int | None = None) -> Any:
 def _nan_to_num(
     call: LibraryCall, input: Any, nan: Any = 0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    found = call.result()
-    if not found.dtype.is_floating_point:
+    like = call.result()
+    if not like.dtype.is_floating_point:
         return input.clone()
-    largest = torch.finfo(found.dtype).max
+    largest = torch.finfo(like.dtype).max
     x = input.where(input == input, nan or 0.0)
     x = x.where(x != math.inf, largest if posinf is None else posinf)
     return x.where(x != -math.inf, -largest if neginf is None else neginf)
@@ -229,6 +238,10 @@ HANDLERS: Handlers = {
     "median": _median,
     "nan_to_num": with_in_place(_nan_to_num),
     "logsumexp": common.reduction("logsumexp"),
-    "clamp_min": with_in_place(lambda call, x, min: arithmetic.clamp(call.result(), x, min, None)),
-    "clamp_max": with_in_place(lambda call, x, max: arithmetic.clamp(call.result(), x, None, max)),
+    "clamp_min": with_in_place(
+        lambda call, x, min: arithmetic.clamp(call.tracer, call.result(), x, min, None)
+    ),
+    "clamp_max": with_in_place(
+        lambda call, x, max: arithmetic.clamp(call.tracer, call.result(), x, None, max)
+    ),
 }

@@ -23,14 +23,14 @@ def _scatter(adds: bool) -> Callable[..., Any]:
         known, src = movement.known(index), value if src is None else src
         call._replace(args=(x, dim, known, src), kwargs={}).result()
         result = _target(call, x)
-        stand_in, _, origin = numbered(result)
+        stand_in, _, origin = numbered(call.tracer, result)
         cells = stand_in.gather(dim, known).numpy().astype(np.intp) - origin
         if isinstance(src, TracedTensor) and src.ndim and cells.size:
             src = src[tuple(slice(n) for n in cells.shape or (1,))]
         if cells.size and adds:
-            movement.accumulate(result.region, cells, src)
+            movement.accumulate(call.tracer, result.region, cells, src)
         elif cells.size:
-            movement.assign(result.region, src, cells[None])
+            movement.assign(call.tracer, result.region, src, cells[None])
         return result
 
     return handler
@@ -47,16 +47,16 @@ def _index_add(
     call._replace(args=(x, dim, known, source), kwargs={}).result()
     result = _target(call, x)
     whole = result if x.ndim else result[None]
-    view, cells = indexing.target(whole, _along(dim, whole, known))
+    view, cells = indexing.target(call.tracer, whole, _along(dim, whole, known))
     assert cells is not None
-    movement.accumulate(view, cells[0], source if alpha == 1 else source * alpha)
+    movement.accumulate(call.tracer, view, cells[0], source if alpha == 1 else source * alpha)
     return result
 
 
 def _index_select(call: LibraryCall, input: Any, dim: int, index: Any) -> Any:
     if not input.ndim or index.ndim != 1:
         return common.mover(call, input, dim, index)
-    arithmetic.require("less", index, 0, IndexError("index out of range in self"))
+    arithmetic.require(call.tracer, "less", index, 0, IndexError("index out of range in self"))
     return input[_along(dim, input, index)].contiguous()
 
 
@@ -66,7 +66,7 @@ def _index_write(call: LibraryCall, x: Any, dim: int, index: Any, value: Any) ->
     call._replace(args=(x, dim, known, value), kwargs={}).result()
     result = _target(call, x)
     whole = result if x.ndim else result[None]
-    indexing.setitem(whole, _along(dim, whole, known), value)
+    indexing.setitem(call.tracer, whole, _along(dim, whole, known), value)
     return result
 
 
@@ -77,12 +77,12 @@ def _index_put(
     call._replace(args=(x, known, values), kwargs={}).result()
     result = _target(call, x)
     if not accumulate:
-        indexing.setitem(result, known, values)
+        indexing.setitem(call.tracer, result, known, values)
         return result
-    stand_in, _, origin = numbered(result)
+    stand_in, _, origin = numbered(call.tracer, result)
     cells = stand_in[known].numpy().astype(np.intp) - origin
     if cells.size:
-        movement.accumulate(result.region, cells, values)
+        movement.accumulate(call.tracer, result.region, cells, values)
     return result
 
 

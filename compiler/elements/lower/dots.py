@@ -32,7 +32,7 @@ def find_dots(left: np.ndarray, right: np.ndarray) -> Dots | None:
     if left.size < _FEWEST_PRODUCTS or left[0].size < _SHORTEST_ROW:
         return None
     factors = [factor(side[:, 0, 0])[0] for side in (left, right)]
-    if all(stride is not None for own in factors for _, stride in own):
+    if all(stride is not None for side_factors in factors for _, stride in side_factors):
         return None  # Affine tables are broadcasts, which XLA fuses.
     tables, gathers = [], []
     for side in (left, right):

@@ -83,8 +83,8 @@ class Reader:
             numbers = (fill,) * bool(fill and PAD in present)  # type: ignore[assignment]
             shifts[[ZERO, PAD]] = EMPTY - ZERO, (0 if numbers else EMPTY) - PAD
         sources, size = [], len(numbers)
-        for found in (found for found in present if found >= FIRST):
-            node = self.nodes[found % count - FIRST]
-            sources.append((node, found >= count))
-            shifts[found], size = size - node.first, size + node.size
+        for owner in (owner for owner in present if owner >= FIRST):
+            node = self.nodes[owner % count - FIRST]
+            sources.append((node, owner >= count))
+            shifts[owner], size = size - node.first, size + node.size
         return numbers, sources, np.asarray(places + shifts.take(which))

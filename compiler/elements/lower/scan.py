@@ -54,11 +54,13 @@ class Scan:
         shared = {i: x[0] for i, x in enumerate(streams) if len(x) == 1}
 
         def step(rings: list[Array], given: Any) -> tuple[list[Array], list[Array]]:
-            time, own = given[0], shared | given[1]
+            time, streams_now = given[0], shared | given[1]
             results: list[Array] = []
             for member in self.members:
                 dtype = in_jax(member.compute.rule.compute)
-                operands = [_operand(*x, own, rings, results, dtype) for x in member.operands]
+                operands = [
+                    _operand(*x, streams_now, rings, results, dtype) for x in member.operands
+                ]
                 results.append(member.compute(*operands).astype(in_jax(member.dtype)).ravel())
             return [_pushed(*pair, time) for pair in zip(rings, results, strict=True)], results
 
@@ -100,9 +102,11 @@ def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
         return len(streams) - 1
 
     tables = [[without_broadcasts(table) for table in node.operands] for node in nodes]
-    found = [[_inside(table, nodes) for table in own] for own in tables]
+    inner_reads = [[_inside(table, nodes) for table in per_operand] for per_operand in tables]
     lags = [0] * len(nodes)
-    for source, _, _, _, lag, _ in (part for own in found for parts in own for part in parts):
+    for source, _, _, _, lag, _ in (
+        part for per_operand in inner_reads for parts in per_operand for part in parts
+    ):
         lags[source] = max(lags[source], int(lag.max()))
     depths = [
         lag and reader.sizes.fit((node.op, "ring"), lag)
@@ -133,11 +137,13 @@ def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
         ), tuple(parts)
 
     members = []
-    for node, own, insides, depth, size in zip(nodes, tables, found, depths, sizes, strict=True):
+    for node, per_operand, insides, depth, size in zip(
+        nodes, tables, inner_reads, depths, sizes, strict=True
+    ):
         reader.dtypes |= {node.op.dtype, node.op.detail.compute}
         shapes = tuple(table.shape[1:] for table in node.operands)
         compute = Compute(node.op.detail, node.op.kind, shapes, node.op in spared)
-        operands = tuple(operand(node, *pair) for pair in zip(own, insides, strict=True))
+        operands = tuple(operand(node, *pair) for pair in zip(per_operand, insides, strict=True))
         members.append(_Member(compute, operands, node.op.dtype, (depth, size)))
     return Scan(length, tuple(streams), tuple(members))
 
@@ -146,14 +152,14 @@ def _inside(table: np.ndarray, nodes: list[Node]) -> list[Any]:
     """For each way that a table reads the cycle: where, how many steps back, and which cells."""
     places, parts = table & ~CUT, []
     for source, node in enumerate(nodes):
-        own = (places >= node.first) & (places < node.first + node.size)
-        if own.any():
-            steps, cells = np.divmod(places[own] - node.first, node.size // node.shape[0])
-            lags, cuts = np.nonzero(own)[0] - steps, table[own] >= CUT
+        is_read = (places >= node.first) & (places < node.first + node.size)
+        if is_read.any():
+            steps, cells = np.divmod(places[is_read] - node.first, node.size // node.shape[0])
+            lags, cuts = np.nonzero(is_read)[0] - steps, table[is_read] >= CUT
             for is_past, is_cut in np.ndindex(2, 2):
                 if (chosen := ((lags > 0) == is_past) & (cuts == is_cut)).any():
-                    mask = own.copy()
-                    mask[own] = chosen
+                    mask = is_read.copy()
+                    mask[is_read] = chosen
                     parts.append(
                         (source, bool(is_past), bool(is_cut), mask, lags[chosen], cells[chosen])
                     )

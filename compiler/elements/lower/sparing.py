@@ -71,8 +71,10 @@ def by_rows(name: str, fn: Function, rank: int) -> Function:
         is_odd = is_odd.any(range(rank, y.ndim))
 
         def by_row(x: Array) -> Array:
-            own = is_odd if x.shape[:rank] == is_odd.shape else is_odd.all().reshape((1,) * rank)
-            return own.reshape(*own.shape, *(1,) * (x.ndim - rank))
+            odd_rows = (
+                is_odd if x.shape[:rank] == is_odd.shape else is_odd.all().reshape((1,) * rank)
+            )
+            return odd_rows.reshape(*odd_rows.shape, *(1,) * (x.ndim - rank))
 
         varying = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
         harmless = [jnp.where(by_row(x), 1, x) for x in args]

@@ -21,35 +21,38 @@ from loopgrad.compiler.elements.tracing.proxy import (
     TracedTensor,
     is_contiguous,
 )
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.stack import running_site
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 
 _MOST_PADDING = 4
 _TAKEN = slice(None)  # in place of an index tensor, and told apart by its identity
 
 
-def getitem(x: Proxy, index: Any) -> Any:
+def getitem(tracer: Tracer, x: Proxy, index: Any) -> Any:
     index = index if isinstance(index, tuple) else (index,)
     if all(map(_is_basic, index)):
-        view = _select(x, index, [])
+        view = _select(tracer, x, index, [])
         if isinstance(x, TracedTensor) or view.shape or any(i is ... for i in index):
-            return movement.view_of(x, view)
+            return movement.view_of(tracer, x, view)
         if not view.storage.dtype.is_floating_point:
             return TracedScalar(view).number()
-        ids, grad = current().read(view)  # A NumPy scalar is a copy.
-        return TracedScalar(current().new(ids, view.storage.dtype, grad))
-    if (found := _take(x, index, may_pad=True)) is None:
-        return movement.move("getitem", operator.getitem, x, index)
-    if found.counts is not None:
-        return Selection(*found, like_proxy(x))
-    ids, grad = current().read(found.view, found.cells)
-    return wrap(ids, grad, shaped(like_proxy(x), ids.shape[1:]))
+        ids, grad = tracer.heap.read(view)  # A NumPy scalar is a copy.
+        return TracedScalar(tracer.heap.new(ids, view.storage.dtype, grad))
+    if (taken := _take(tracer, x, index, may_pad=True)) is None:
+        return movement.move(tracer, "getitem", operator.getitem, x, index)
+    if taken.counts is not None:
+        return Selection(tracer, *taken, like_proxy(x))
+    ids, grad = tracer.heap.read(taken.view, taken.cells)
+    return wrap(tracer, ids, grad, shaped(like_proxy(x), ids.shape[1:]))
 
 
-def setitem(x: Proxy, index: Any, value: Any) -> None:
-    view, cells = target(x, index if isinstance(index, tuple) else (index,), value)
+def setitem(tracer: Tracer, x: Proxy, index: Any, value: Any) -> None:
+    view, cells = target(tracer, x, index if isinstance(index, tuple) else (index,), value)
     if cells is None and isinstance(value, Proxy) and _is_written(view, value.region):
         return
-    movement.assign(view, value, cells, RuntimeError if isinstance(x, TracedTensor) else ValueError)
+    movement.assign(
+        tracer, view, value, cells, RuntimeError if isinstance(x, TracedTensor) else ValueError
+    )
 
 
 def _is_written(view: View, value: View) -> bool:
@@ -60,17 +63,19 @@ def _is_written(view: View, value: View) -> bool:
     return np.array_equal(ours, theirs)
 
 
-def target(x: Proxy, index: tuple[Any, ...], value: Any = None) -> tuple[View, np.ndarray | None]:
+def target(
+    tracer: Tracer, x: Proxy, index: tuple[Any, ...], value: Any = None
+) -> tuple[View, np.ndarray | None]:
     """The view that an index selects, or the cells of one, (lanes or 1, *shape)."""
     if all(map(_is_basic, index)):
-        return _select(x, index, []), None
-    if (found := _take(x, index, may_pad=value is not None)) is not None:
-        if found.counts is not None:  # Padding repeats a cell, which must get the same value again.
+        return _select(tracer, x, index, []), None
+    if (taken := _take(tracer, x, index, may_pad=value is not None)) is not None:
+        if taken.counts is not None:  # Padding repeats a cell, which must get the same value again.
             shape = value.region.shape if isinstance(value, Proxy) else np.shape(value)
-            if ((1,) * found.cells.ndim + tuple(shape))[found.axis + 1 - found.cells.ndim] != 1:
-                raise Unmasked(current().site())
-        return found.view, found.cells
-    stand_in, _, origin = numbered(x)
+            if ((1,) * taken.cells.ndim + tuple(shape))[taken.axis + 1 - taken.cells.ndim] != 1:
+                raise Unmasked(running_site())
+        return taken.view, taken.cells
+    stand_in, _, origin = numbered(tracer, x)
     return x.region, np.asarray(stand_in[movement.known(index)])[None].astype(np.intp) - origin
 
 
@@ -82,7 +87,7 @@ def _is_basic(i: Any) -> bool:
     return is_whole(i)
 
 
-def _select(x: Proxy, index: tuple[Any, ...], taken: list[int]) -> View:
+def _select(tracer: Tracer, x: Proxy, index: tuple[Any, ...], taken: list[int]) -> View:
     """The view that ints, slices, None and `...` select. Notes the axes that are `_TAKEN`."""
     view = x.region
     used = sum([i is not None and i is not ... for i in index])
@@ -105,20 +110,20 @@ def _select(x: Proxy, index: tuple[Any, ...], taken: list[int]) -> View:
             if type(i) is slice:
                 if i is _TAKEN:
                     taken.append(len(shape))
-                i, count, step = _bounds(i, size)
+                i, count, step = _bounds(tracer, i, size)
                 if step < 0 and isinstance(x, TracedTensor):
                     raise ValueError("step must be greater than zero")
                 shape.append(count)
                 strides.append(stride * step)
             else:
-                i = _position(i, size, axis)
+                i = _position(tracer, i, size, axis)
             steps.append((i, stride))
             axis += 1
     shape += view.shape[axis:]
     strides += view.strides[axis:]
     offset: Any = sum([(i.now() if type(i) is Lanes else i) * stride for i, stride in steps])
     if type(offset) is not int:
-        offset = Lanes(offset, current().nest.top, int)
+        offset = Lanes(offset, tracer.nest.top, int)
     return View(view.storage, offset, tuple(shape), tuple(strides), view.access, view.detach)
 
 
@@ -130,31 +135,31 @@ def _whole(i: Any) -> Any:
     return i if isinstance(i, Lanes) and is_whole(i) else operator.index(i)
 
 
-def _position(i: Any, size: int, axis: int) -> Any:
+def _position(tracer: Tracer, i: Any, size: int, axis: int) -> Any:
     i = i if type(i) is int else _whole(i)
     if type(i) is Lanes:
-        return Lanes(_in_range(i.now(), size, axis), current().nest.top, int)
+        return Lanes(_in_range(tracer, i.now(), size, axis), tracer.nest.top, int)
     if not -size <= i < size:
         raise IndexError(f"index {i} is out of bounds for dimension {axis} with size {size}")
     return i % size
 
 
-def _in_range(indices: np.ndarray, size: int, axis: int) -> np.ndarray:
+def _in_range(tracer: Tracer, indices: np.ndarray, size: int, axis: int) -> np.ndarray:
     indices = indices.astype(np.intp, copy=False)
     low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
     if low < -size or high >= size:
-        _position(low if low < -size else high, size, axis)
+        _position(tracer, low if low < -size else high, size, axis)
     return indices % size if low < 0 else indices
 
 
-def _bounds(cut: slice, size: int) -> tuple[Any, int, int]:
+def _bounds(tracer: Tracer, cut: slice, size: int) -> tuple[Any, int, int]:
     """A slice's start, length and step. Only the start may differ between the lanes that go on."""
     ends = [None if end is None else _whole(end) for end in (cut.start, cut.stop)]
     step = 1 if cut.step is None else operator.index(cut.step)
     if step <= 0 or not any(type(end) is Lanes for end in ends):
         chosen = range(*slice(ends[0], ends[1], step).indices(size))
         return chosen.start if chosen else 0, len(chosen), chosen.step
-    top = current().nest.top
+    top = tracer.nest.top
     start, stop = (
         np.full(top.size, default)
         if end is None
@@ -175,7 +180,7 @@ class _Taken(NamedTuple):
     counts: Any  # of the cells along `axis` that are no padding, if the lanes differ in that
 
 
-def _take(x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
+def _take(tracer: Tracer, x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
     """The cells that index tensors and masks select in each lane, where the result is dense."""
     tensors = [i for i in index if not _is_basic(i)]
     kinds = (torch.int64, torch.int32, torch.bool)
@@ -189,25 +194,31 @@ def _take(x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
         return None
     ranks = {id(i): i.ndim if i.region.storage.dtype is torch.bool else 1 for i in tensors}
     axes: list[int] = []
-    view = _select(x, tuple(j for i in index for j in [_TAKEN] * ranks.get(id(i), 0) or [i]), axes)
+    view = _select(
+        tracer, x, tuple(j for i in index for j in [_TAKEN] * ranks.get(id(i), 0) or [i]), axes
+    )
     moving = [stride for n, stride in zip(view.shape, view.strides, strict=True) if n > 1]
     if axes[-1] - axes[0] >= len(axes) or moving != sorted(moving, reverse=True):
         return None
 
-    tracer, axis, parts, counts = current(), axes[0], [], None
+    axis, parts, counts = axes[0], [], None
     may_pad = may_pad and len(tensors) == 1 and isinstance(x, TracedTensor)
     for i in tensors:
         top, values = tracer.nest.top, tracer.evaluate(i.region)
-        own = slice(axis, axis + ranks[id(i)])
+        indexed = slice(axis, axis + ranks[id(i)])
         if values.dtype != bool:
-            parts.append((_in_range(values, view.shape[axis], axis) * view.strides[axis], top))
-        elif values.shape[1:] != view.shape[own]:
-            raise IndexError(f"a mask of shape {values.shape[1:]} does not fit {view.shape[own]}")
+            parts.append(
+                (_in_range(tracer, values, view.shape[axis], axis) * view.strides[axis], top)
+            )
+        elif values.shape[1:] != view.shape[indexed]:
+            raise IndexError(
+                f"a mask of shape {values.shape[1:]} does not fit {view.shape[indexed]}"
+            )
         else:
-            cells = relative_cells(view.shape[own], view.strides[own]).ravel()
-            cells, counts = _under_mask(values, cells, may_pad)
+            cells = relative_cells(view.shape[indexed], view.strides[indexed]).ravel()
+            cells, counts = _under_mask(tracer, values, cells, may_pad)
             parts.append((cells, tracer.nest.top))
-        axis = own.stop
+        axis = indexed.stop
     rows = [tracer.nest.top.take(part, top).T for part, top in parts]
     try:
         rank = max(row.ndim for row in rows)
@@ -223,13 +234,14 @@ def _take(x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
     return _Taken(view, cells + after if after.ndim else cells, axes[0], counts)
 
 
-def _under_mask(mask: np.ndarray, cells: np.ndarray, may_pad: bool) -> tuple[np.ndarray, Any]:
+def _under_mask(
+    tracer: Tracer, mask: np.ndarray, cells: np.ndarray, may_pad: bool
+) -> tuple[np.ndarray, Any]:
     """The chosen cells in each lane that goes on, and their counts if they had to be padded."""
-    tracer = current()
     top, chosen = tracer.nest.top, np.flatnonzero(mask)
     starts = np.searchsorted(chosen, np.arange(top.size + 1) * cells.size)
     counts = np.diff(starts)
-    may_pad = may_pad and top.size > 1 and tracer.site() not in tracer.choices.branching
+    may_pad = may_pad and top.size > 1 and running_site() not in tracer.choices.branching
     # Far longer selections go apart, so that the padding is bounded.
     sizes = np.sign(counts) + (counts > _MOST_PADDING * counts.mean())
     tracer.nest.split(sizes if may_pad else counts)

@@ -20,14 +20,14 @@ from loopgrad.compiler.elements.operations.arithmetic import (
 from loopgrad.compiler.elements.operations.standins import (
     Like,
     device_of,
-    like,
+    like_value,
     numbered,
     remembered,
 )
 from loopgrad.compiler.elements.tracing.lanes import Lanes
 from loopgrad.compiler.elements.tracing.memory import Access, Grad, View
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedArray, TracedScalar, TracedTensor
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.trees import replace
 
 
@@ -42,57 +42,62 @@ def _known(leaf: Any) -> Any:
     return leaf.single(typed=False) if isinstance(leaf, Lanes) else leaf
 
 
-def view_of(x: Proxy, view: View) -> Proxy:
+def view_of(tracer: Tracer, x: Proxy, view: View) -> Proxy:
     """Another proxy on the same storage."""
-    if view.access is Access.KEEP and current().cuts_gradients():
+    if view.access is Access.KEEP and tracer.heap.cuts_gradients():
         view = view._replace(access=Access.CUT)
     return (TracedTensor if isinstance(x, TracedTensor) else TracedArray)(view, x.device)
 
 
 def assign(
-    view: View, value: Any, cells: Any = None, error: type[Exception] = RuntimeError
+    tracer: Tracer, view: View, value: Any, cells: Any = None, error: type[Exception] = RuntimeError
 ) -> None:
     """Broadcast a value into a view, or into some of its cells."""
-    tracer = current()
     if 0 in view.strides and any(
         n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True)
     ):
         raise error("more than one element of the written-to tensor refers to one memory location")
     top = tracer.nest.top
-    ids, grad = _fitted(value, view, view.shape if cells is None else cells.shape[1:], error)
+    ids, grad = _fitted(
+        tracer, value, view, view.shape if cells is None else cells.shape[1:], error
+    )
     if cells is not None and len(cells) > 1:
         cells = tracer.nest.top.take(cells, top)
-    tracer.write(view, ids, grad, cells)
+    tracer.heap.write(view, ids, grad, cells)
 
 
-def accumulate(view: View, cells: np.ndarray, value: Any) -> None:
+def accumulate(tracer: Tracer, view: View, cells: np.ndarray, value: Any) -> None:
     """Add a value into some cells, the same in each lane, as often as they are listed."""
-    tracer, dtype = current(), view.storage.dtype
-    ids, grad = _fitted(value, view, cells.shape, RuntimeError)
+    dtype = view.storage.dtype
+    ids, grad = _fitted(tracer, value, view, cells.shape, RuntimeError)
     ids = spread(ids, (tracer.lanes, *cells.shape)).reshape(tracer.lanes, -1)
     order = np.argsort(cells, axis=None, kind="stable")
     distinct, starts, counts = np.unique(
         cells.ravel()[order], return_index=True, return_counts=True
     )
-    old, own = tracer.read(view, distinct[None])
+    old, old_grad = tracer.heap.read(view, distinct[None])
     rule = Rule("amax" if dtype is torch.bool else "sum", (-1,), dtype)
     for count in np.unique(counts).tolist():
         (chosen,) = np.nonzero(counts == count)
         added = ids[:, order[starts[chosen, None] + np.arange(count)]]
         terms = np.concatenate([old[:, chosen, None], added], -1)
-        sums = tracer.record(Kind.REDUCE, rule, [terms], chosen.shape, dtype)
-        tracer.write(view, sums, max(grad, own), distinct[None, chosen])
+        sums = tracer.journal.record(Kind.REDUCE, rule, [terms], chosen.shape, dtype)
+        tracer.heap.write(view, sums, max(grad, old_grad), distinct[None, chosen])
 
 
-def _fitted(value: Any, view: View, shape: Any, error: type[Exception]) -> tuple[np.ndarray, Grad]:
+def _fitted(
+    tracer: Tracer, value: Any, view: View, shape: Any, error: type[Exception]
+) -> tuple[np.ndarray, Grad]:
     check_fits(value, view.storage.dtype, in_numpy=error is ValueError)
-    ids, grad, given = operand(value, view.storage.dtype)
-    ids, own = cast_ids(ids, given, view.storage.dtype), ids.shape[1:]
-    if own != shape:
-        padded = (1,) * (len(shape) - len(own)) + own
+    ids, grad, given = operand(tracer, value, view.storage.dtype)
+    ids, value_shape = cast_ids(tracer, ids, given, view.storage.dtype), ids.shape[1:]
+    if value_shape != shape:
+        padded = (1,) * (len(shape) - len(value_shape)) + value_shape
         extra = len(padded) - len(shape)
         if any(n not in (1, m) for n, m in zip(padded, (1,) * extra + shape, strict=True)):
-            raise error(f"a value of shape {own} cannot be broadcast to a target of shape {shape}")
+            raise error(
+                f"a value of shape {value_shape} cannot be broadcast to a target of shape {shape}"
+            )
         ids = ids.reshape(len(ids), *padded[extra:])
     return ids, grad
 
@@ -107,71 +112,80 @@ class _Moved(NamedTuple):
 
 
 def move(
-    name: str, fn: Callable[..., Any], x: Proxy, *args: Any, fill: Any = 0, **kwargs: Any
+    tracer: Tracer,
+    name: str,
+    fn: Callable[..., Any],
+    x: Proxy,
+    *args: Any,
+    fill: Any = 0,
+    **kwargs: Any,
 ) -> Any:
     """Apply a function that rearranges one tensor, and perhaps pads it with `fill`."""
     numbers, (args, kwargs) = kwargs.pop("numbers", np.int32), known((args, kwargs))
 
     def find() -> tuple[Any, list[_Moved]]:
-        stand_in, memory, origin = numbered(x, numbers)
+        stand_in, memory, origin = numbered(tracer, x, numbers)
         result = fn(stand_in, *args, **kwargs)
         if result is stand_in:
             return None, []
         several = isinstance(result, tuple | list)
         parts = result if several else [result]
-        return type(result) if several else None, [_moved(y, x, memory, origin) for y in parts]
+        return type(result) if several else None, [
+            _moved(tracer, y, x, memory, origin) for y in parts
+        ]
 
-    kind, parts = remembered(("move", name, x, args, kwargs), find)
-    results = [_apply(part, x, fill) for part in parts]
+    kind, parts = remembered(tracer, ("move", name, x, args, kwargs), find)
+    results = [_apply(tracer, part, x, fill) for part in parts]
     return kind(results) if kind else results[0] if results else x
 
 
-def _moved(result: Any, x: Proxy, memory: np.ndarray, origin: int) -> _Moved:
-    found, numbers = (
-        like(result, x.device)._replace(dtype=x.region.storage.dtype),
+def _moved(tracer: Tracer, result: Any, x: Proxy, memory: np.ndarray, origin: int) -> _Moved:
+    like, numbers = (
+        like_value(tracer, result, x.device)._replace(dtype=x.region.storage.dtype),
         np.asarray(result),
     )
     if np.may_share_memory(numbers, memory):
-        return _Moved(found, int(numbers.flat[0]) - origin, None, None)
+        return _Moved(like, int(numbers.flat[0]) - origin, None, None)
     padding = numbers == 0
     cells = np.where(padding, 0, numbers.astype(np.intp) - origin)[None]
-    return _Moved(found, 0, cells, padding if padding.any() or not padding.size else None)
+    return _Moved(like, 0, cells, padding if padding.any() or not padding.size else None)
 
 
-def _apply(moved: _Moved, x: Proxy, fill: Any) -> Any:
-    tracer, view, (found, offset, cells, padding) = current(), x.region, moved
+def _apply(tracer: Tracer, moved: _Moved, x: Proxy, fill: Any) -> Any:
+    view, (like, offset, cells, padding) = x.region, moved
     if cells is None:
         offset = view.offset + offset if offset else view.offset
-        return view_of(x, view._replace(offset=offset, shape=found.shape, strides=found.strides))
+        return view_of(
+            tracer, x, view._replace(offset=offset, shape=like.shape, strides=like.strides)
+        )
     if padding is not None and padding.all():
-        ids, grad = np.zeros((tracer.lanes, *found.shape), np.int32), view.grad
+        ids, grad = np.zeros((tracer.lanes, *like.shape), np.int32), view.grad
     else:
-        ids, grad = tracer.read(view, cells)
+        ids, grad = tracer.heap.read(view, cells)
     if padding is not None:
-        ids = np.where(padding, tracer.number(fill, found.dtype)[0] if fill else ZERO, ids)
-    result = wrap(ids, grad, found)
+        ids = np.where(padding, tracer.journal.number(fill, like.dtype)[0] if fill else ZERO, ids)
+    result = wrap(tracer, ids, grad, like)
     return (
-        result.number()
-        if found.cls is TracedScalar and not found.dtype.is_floating_point
-        else result
+        result.number() if like.cls is TracedScalar and not like.dtype.is_floating_point else result
     )
 
 
-def pad(x: Proxy, widths: Sequence[int], fill: Any, found: Like) -> Proxy:
+def pad(tracer: Tracer, x: Proxy, widths: Sequence[int], fill: Any, like: Like) -> Proxy:
     """Put a constant border around the last axes, whose widths come in torch's order."""
-    tracer = current()
-    tracer.check_size(tracer.lanes * math.prod(found.shape))
-    ids, grad = tracer.read(x.region)
-    padded = np.full((len(ids), *found.shape), tracer.number(fill, found.dtype)[0])
+    tracer.limits.check_size(tracer.lanes * math.prod(like.shape))
+    ids, grad = tracer.heap.read(x.region)
+    padded = np.full((len(ids), *like.shape), tracer.journal.number(fill, like.dtype)[0])
     inside = [slice(w, w + n) for w, n in zip(widths[::2], ids.shape[::-1], strict=False)]
     padded[(slice(None),) * (ids.ndim - len(inside)) + tuple(inside[::-1])] = ids
-    return wrap(padded, grad, found)
+    return wrap(tracer, padded, grad, like)
 
 
-def join(name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: Any) -> Proxy:
+def join(
+    tracer: Tracer, name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: Any
+) -> Proxy:
     """Apply a function that arranges a sequence of tensors into one."""
-    tracer, parts = current(), list(parts)
-    read = _read_together(parts) or [operand(part, None) for part in parts]
+    parts = list(parts)
+    read = _read_together(tracer, parts) or [operand(tracer, part, None) for part in parts]
     shapes, dtypes = [ids.shape[1:] for ids, _, _ in read], {dtype for _, _, dtype in read}
     is_torch = any(isinstance(part, TracedTensor) for part in parts)
 
@@ -187,17 +201,23 @@ def join(name: str, fn: Callable[..., Any], parts: Any, *args: Any, **kwargs: An
         promoted = torch.cat(empties) if is_torch else np.concatenate([e.numpy() for e in empties])
         order = np.asarray(joined)
         is_in_order = (np.diff(order.ravel()) == 1).all()
-        return like(joined)._replace(dtype=like(promoted).dtype), None if is_in_order else order
+        return like_value(tracer, joined)._replace(
+            dtype=like_value(tracer, promoted).dtype
+        ), None if is_in_order else order
 
     key = "join", name, is_torch, repr(shapes), repr(dtypes), args, kwargs
-    found, order = remembered(key, find)
-    flat = [cast_ids(ids, own, found.dtype).reshape(tracer.lanes, -1) for ids, _, own in read]
+    like, order = remembered(tracer, key, find)
+    flat = [
+        cast_ids(tracer, ids, given, like.dtype).reshape(tracer.lanes, -1) for ids, _, given in read
+    ]
     ids = np.concatenate(flat, 1)
-    ids = ids.reshape(len(ids), *found.shape) if order is None else ids.take(order, 1)
-    return wrap(ids, max(grad for _, grad, _ in read), found._replace(device=device_of(parts)))
+    ids = ids.reshape(len(ids), *like.shape) if order is None else ids.take(order, 1)
+    return wrap(
+        tracer, ids, max(grad for _, grad, _ in read), like._replace(device=device_of(parts))
+    )
 
 
-def _read_together(parts: list[Any]) -> list[tuple[np.ndarray, Grad, torch.dtype]]:
+def _read_together(tracer: Tracer, parts: list[Any]) -> list[tuple[np.ndarray, Grad, torch.dtype]]:
     """With one read, views that are evenly spaced in one storage, as a loop's slices often are."""
     if len(parts) < 3 or not all(isinstance(x, Proxy) for x in parts):
         return []
@@ -209,20 +229,20 @@ def _read_together(parts: list[Any]) -> list[tuple[np.ndarray, Grad, torch.dtype
     if any(view.offset != first.offset + i * step for i, view in enumerate(views)):
         return []
     whole = first._replace(shape=(len(views), *first.shape), strides=(step, *first.strides))
-    ids, grad = current().read(whole)
+    ids, grad = tracer.heap.read(whole)
     return [(part, grad, first.storage.dtype) for part in ids.swapaxes(0, 1)]
 
 
-def nested(data: Any, found: Like) -> Proxy:
+def nested(tracer: Tracer, data: Any, like: Like) -> Proxy:
     """A new tensor from nested lists of numbers and proxies."""
     grads = [Grad.NONE]
 
     def ids_of(item: Any) -> np.ndarray:
         if isinstance(item, list | tuple) and item:
             return np.stack([ids_of(part) for part in item], 1)
-        ids, grad, dtype = operand(item, found.dtype)
+        ids, grad, dtype = operand(tracer, item, like.dtype)
         grads.append(grad)
-        return cast_ids(ids, dtype, found.dtype)
+        return cast_ids(tracer, ids, dtype, like.dtype)
 
-    ids = ids_of(data).reshape((current().lanes, *found.shape))
-    return wrap(ids, max(grads), shaped(found, found.shape))
+    ids = ids_of(data).reshape((tracer.lanes, *like.shape))
+    return wrap(tracer, ids, max(grads), shaped(like, like.shape))

@@ -17,7 +17,8 @@ from loopgrad.compiler.elements.tracing.frames import Unmasked
 from loopgrad.compiler.elements.tracing.lanes import Lanes
 from loopgrad.compiler.elements.tracing.memory import View
 from loopgrad.compiler.elements.tracing.proxy import TracedTensor
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.stack import running_site
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 
 _RULES = {"sum": "sum", "mean": "sum", "amax": "amax", "amin": "amin", "max": "amax", "min": "amin"}
 
@@ -27,11 +28,12 @@ class Selection(TracedTensor):
 
     __slots__ = ("_parts",)
 
-    def __init__(self, view: View, cells: np.ndarray, axis: int, counts: Lanes, like: Like) -> None:
-        tracer = current()
-        ids, grad = tracer.read(view, cells)
-        padded = arithmetic.wrap(ids, grad, arithmetic.shaped(like, ids.shape[1:]))
-        object.__setattr__(self, "_parts", (padded, axis, counts, tracer.site()))
+    def __init__(
+        self, tracer: Tracer, view: View, cells: np.ndarray, axis: int, counts: Lanes, like: Like
+    ) -> None:
+        ids, grad = tracer.heap.read(view, cells)
+        padded = arithmetic.wrap(tracer, ids, grad, arithmetic.shaped(like, ids.shape[1:]))
+        object.__setattr__(self, "_parts", (padded, axis, counts, running_site()))
         self.device = like.device
 
     @property
@@ -42,7 +44,13 @@ class Selection(TracedTensor):
         return super().__getattr__(name) if name in _RULES or name[:2] == "__" else self.region
 
     def reduce(
-        self, name: str, dim: Any = None, keepdim: Any = False, *more: Any, **others: Any
+        self,
+        tracer: Tracer,
+        name: str,
+        dim: Any = None,
+        keepdim: Any = False,
+        *more: Any,
+        **others: Any,
     ) -> Any:
         """The result of a torch function whose first argument this is."""
         padded, axis, counts, site = self._parts
@@ -50,16 +58,18 @@ class Selection(TracedTensor):
         gives_indices = name in ("max", "min") and dim is not None
         if name not in _RULES or more or others or gives_indices or not is_over_axis:
             raise Unmasked(site)
-        tracer, rule, dtype = current(), _RULES[name], padded.dtype
+        rule, dtype = _RULES[name], padded.dtype
         if dtype not in (torch.float32, torch.float64):
             raise Unmasked(site)
-        ids, grad = tracer.read(padded.region)
+        ids, grad = tracer.heap.read(padded.region)
         counted = np.arange(padded.shape[axis]) < counts.now()[:, None]
         counted = np.expand_dims(counted, [1 + a for a in range(padded.ndim) if a != axis])
-        fill = ZERO if rule == "sum" else tracer.number(rules.identity(rule, dtype), dtype)[0]
+        fill = (
+            ZERO if rule == "sum" else tracer.journal.number(rules.identity(rule, dtype), dtype)[0]
+        )
         like = Like(TracedTensor, padded.shape, padded.region.strides, dtype, padded.device)
-        terms = arithmetic.wrap(np.where(counted, ids, fill), grad, like)
-        result = arithmetic.reduce(rule, _reduced(like, dim, keepdim), terms, dim)
+        terms = arithmetic.wrap(tracer, np.where(counted, ids, fill), grad, like)
+        result = arithmetic.reduce(tracer, rule, _reduced(like, dim, keepdim), terms, dim)
         if name != "mean":
             return result
         return result / (counts * (1 if dim is not None else ids[0].size // padded.shape[axis]))

@@ -26,7 +26,7 @@ from loopgrad.compiler.elements.tracing.proxy import (
     TracedScalar,
     TracedTensor,
 )
-from loopgrad.compiler.elements.tracing.tracer import current
+from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.interop.settings import autocast_dtypes
 from loopgrad.interop.specs import JAX_DTYPES, TORCH_DTYPES
@@ -52,44 +52,50 @@ def device_of(tree: Any) -> torch.device:
     return next((x.device for x in proxies_in(tree) if x.device != CPU), CPU)
 
 
-def like(value: Any, device: torch.device = CPU) -> Like:
+def like_value(tracer: Tracer, value: Any, device: torch.device = CPU) -> Like:
     """The proxy that would stand for a real value."""
     if isinstance(value, Tensor):
-        found = Like(TracedTensor, tuple(value.shape), value.stride(), value.dtype, device)
+        like = Like(TracedTensor, tuple(value.shape), value.stride(), value.dtype, device)
     elif isinstance(value, np.ndarray | np.generic) and value.dtype in TORCH_DTYPES:
         cls = TracedScalar if isinstance(value, np.generic) else TracedArray
         strides = tuple(stride // value.itemsize for stride in value.strides)
-        found = Like(cls, value.shape, strides, TORCH_DTYPES[value.dtype])
+        like = Like(cls, value.shape, strides, TORCH_DTYPES[value.dtype])
     elif isinstance(value, float | bool):
-        found = Like(TracedFloat, (), (), torch.float64 if isinstance(value, float) else torch.bool)
+        like = Like(TracedFloat, (), (), torch.float64 if isinstance(value, float) else torch.bool)
     else:
         kind = getattr(value, "dtype", type(value).__name__)
-        current().refuse(f"a value of type {kind} cannot be traced", "Use a numeric dtype.")
-    if found.dtype.is_complex:
-        current().refuse("complex values cannot be traced", "Keep real and imaginary parts apart.")
-    return found
+        tracer.refuse(f"a value of type {kind} cannot be traced", "Use a numeric dtype.")
+    if like.dtype.is_complex:
+        tracer.refuse("complex values cannot be traced", "Keep real and imaginary parts apart.")
+    return like
 
 
 def like_proxy(x: Proxy) -> Like:
     return Like(type(x), x.region.shape, x.region.strides, x.region.storage.dtype, x.device)
 
 
-def probe(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, operands: int = 0) -> Any:
+def probe(
+    tracer: Tracer, name: str, fn: Callable[..., Any], args: Any, kwargs: Any, operands: int = 0
+) -> Any:
     """The `Like` of each result of `fn`. The values of the first `operands` do not matter."""
 
     def run() -> Any:
-        _check_size(fn, args, kwargs)
+        _check_size(tracer, fn, args, kwargs)
         with np.errstate(all="ignore"):
             result = fn(*replace(args, _ones), **replace(kwargs, _ones))
         device = device_of((args, kwargs))
         several = isinstance(result, tuple | list)
-        return [like(x, device) for x in result] if several else like(result, device)
+        return (
+            [like_value(tracer, x, device) for x in result]
+            if several
+            else like_value(tracer, result, device)
+        )
 
     head = [type(x) if type(x) is float else x for x in args[:operands]]
-    return remembered((name, head, args[operands:], kwargs), run)
+    return remembered(tracer, (name, head, args[operands:], kwargs), run)
 
 
-def _check_size(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+def _check_size(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """Refuse a result that broadcasting makes too large, before a stand-in is made for it."""
     proxies = proxies_in((args, kwargs))
     axes = itertools.zip_longest(*(x.region.shape[::-1] for x in proxies), fillvalue=1)
@@ -103,30 +109,30 @@ def _check_size(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
 
     with contextlib.suppress(TypeError, RuntimeError):  # The real call will say what is wrong.
         results = leaves(fn(*replace(args, empty), **replace(kwargs, empty)), Tensor)
-        current().check_size(sum(result.numel() for result in results))
+        tracer.limits.check_size(sum(result.numel() for result in results))
 
 
-def remembered(arguments: Any, find: Callable[[], Any]) -> Any:
+def remembered(tracer: Tracer, arguments: Any, find: Callable[[], Any]) -> Any:
     """What `find` gave for arguments that looked the same, or gives now."""
-    cache, key = current().choices.probes, (_signature(arguments), autocast_dtypes())
-    found = cache.get(key)
-    if found is None:
+    cache, key = tracer.choices.probes, (_signature(arguments), autocast_dtypes())
+    answer = cache.get(key)
+    if answer is None:
         if len(cache) >= _MOST_PROBES:
             cache.clear()
-        found = cache[key] = find()
-    return found
+        answer = cache[key] = find()
+    return answer
 
 
-def numbered(x: Proxy, dtype: Any = np.int32) -> tuple[Any, np.ndarray, int]:
+def numbered(tracer: Tracer, x: Proxy, dtype: Any = np.int32) -> tuple[Any, np.ndarray, int]:
     """A stand-in that holds its own cells' numbers, the memory that it views, and their origin.
 
     Cell c, counted from the view's offset, has the number c + origin. No cell has the number 0.
     """
-    view, tracer = x.region, current()
+    view = x.region
     low, high = extent(view.shape, view.strides)
-    if len(tracer.numbers) < high - low:
-        tracer.numbers = np.arange(1, high - low + 1, dtype=np.int32)
-    cells = tracer.numbers[: max(1, high - low)].astype(dtype, copy=False)
+    if len(tracer.cell_numbers) < high - low:
+        tracer.cell_numbers = np.arange(1, high - low + 1, dtype=np.int32)
+    cells = tracer.cell_numbers[: max(1, high - low)].astype(dtype, copy=False)
     return _strided(cells, view, -low, type(x)), cells, 1 - low
 
 

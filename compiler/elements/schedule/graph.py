@@ -84,7 +84,7 @@ class Graph:
             needs[reader].add(source)
         # The order must not depend on the data, or each call would compile again.
         sorter = graphlib.TopologicalSorter(
-            {c: (own - {c}) & set(members) for c, own in needs.items()}
+            {c: (sources - {c}) & set(members) for c, sources in needs.items()}
         )
         sorter.prepare()
         order: list[int] = []
@@ -123,8 +123,8 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
         if event.kind is not Kind.ALIAS and not event.is_discarded:
             shapes = tuple([x.shape[1:] for x in event.operands])
             detail = None if event.kind is Kind.CONSTANT else event.detail
-            own = shapes if event.kind is Kind.BLOCK else ()
-            alike[Op(event.kind, detail, event.site, event.dtype, own), shapes].append(
+            block_shapes = shapes if event.kind is Kind.BLOCK else ()
+            alike[Op(event.kind, detail, event.site, event.dtype, block_shapes), shapes].append(
                 (event, start)
             )
 
@@ -180,8 +180,8 @@ def _reachable(
     group_of = np.repeat(numbers, np.diff(starts, append=unit_of[-1] + 1))
     joined: dict[int, Rows] = {}
     links = [roots]
-    for own in links:
-        for i in np.flatnonzero(np.bincount(group_of.take(own[1]))[: len(groups)]).tolist():
+    for frontier in links:
+        for i in np.flatnonzero(np.bincount(group_of.take(frontier[1]))[: len(groups)]).tolist():
             if i not in joined:
                 rows = joined[i] = _joined(groups[i][1], resolve)
                 links += [_links(rows.units, x, unit_of) for x in rows.operands]
@@ -211,7 +211,8 @@ def by_common_axes(op: Op, parts: Sequence[Rows]) -> Rows:
 
     tables = [[*map(rows, (p.ids, *p.operands))] for p in parts]
     units = [
-        np.repeat(p.units, len(own[0]) // len(p.ids)) for p, own in zip(parts, tables, strict=True)
+        np.repeat(p.units, len(flat[0]) // len(p.ids))
+        for p, flat in zip(parts, tables, strict=True)
     ]
     ids, *operands = (_stacked(column) for column in zip(*tables, strict=True))
     return Rows(np.concatenate(units), ids, operands)
@@ -238,7 +239,7 @@ def _matrix(rows: np.ndarray, columns: np.ndarray, size: int) -> csr_array:
 def _joined(events: list[tuple[Event, int]], resolve: Callable[..., np.ndarray]) -> Rows:
     if events[0][0].kind is Kind.CONSTANT:
         ids = [event.ids.ravel() for event, _ in events]
-        units = np.repeat([unit for _, unit in events], [len(own) for own in ids])
+        units = np.repeat([unit for _, unit in events], [len(event_ids) for event_ids in ids])
         return Rows(units, np.concatenate(ids), [])
     lanes = np.array([event.shape[0] for event, _ in events])
     within = np.arange(lanes.sum()) - np.repeat(np.cumsum(lanes) - lanes, lanes)

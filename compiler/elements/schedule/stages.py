@@ -90,8 +90,8 @@ def schedule(graph: Graph, sizes: Sizes) -> Program:
         for node, ids in laid_out:
             node.first, first, count = first, first + node.size, count + 1
             is_run = node.op.kind is Kind.INPUT  # Its ids are in a row, and often the most.
-            own = slice(ids.flat[0], ids.flat[-1] + 1) if is_run else ids.ravel()
-            places[own] = np.arange(node.first, node.first + ids.size, dtype=np.int32)
+            run = slice(ids.flat[0], ids.flat[-1] + 1) if is_run else ids.ravel()
+            places[run] = np.arange(node.first, node.first + ids.size, dtype=np.int32)
             _check_limits(node.op, count, first)
         stages.append(Stage([node for node, _ in laid_out], is_recurrence))
     places[PAD] = PAD
@@ -121,7 +121,9 @@ def _stages(graph: Graph, sizes: Sizes) -> Iterator[tuple[list[tuple[Node, np.nd
             step_of = wavefronts.steps_of_units(graph, ops)
             whole = [_whole(op, graph.batches[op], sizes) for op in ops]
             steps = [step_of[rows.units] for rows in whole]
-            fronts = sorted((t, i) for i, own in enumerate(steps) for t in np.unique(own).tolist())
+            fronts = sorted(
+                (t, i) for i, op_steps in enumerate(steps) for t in np.unique(op_steps).tolist()
+            )
             if len(fronts) > max(_MOST_UNROLLED, 2 * len(ops)):
                 yield _recurrence(ops, whole, steps, sizes), True
                 continue
@@ -181,12 +183,12 @@ def _recurrence(
     ops: list[Op], whole: list[Rows], steps: list[np.ndarray], sizes: Sizes
 ) -> list[tuple[Node, np.ndarray]]:
     placed = wavefronts.even_out(steps)
-    length = sizes.fit((ops[0], "steps"), max(int(own.max()) for own, _ in placed) + 1)
+    length = sizes.fit((ops[0], "steps"), max(int(row_steps.max()) for row_steps, _ in placed) + 1)
     inside, nodes = np.concatenate([rows.ids.ravel() for rows in whole]), []
-    for op, rows, (own, slots) in zip(ops, whole, placed, strict=True):
+    for op, rows, (row_steps, slots) in zip(ops, whole, placed, strict=True):
         width = sizes.fit((op, "slots"), int(slots.max()) + 1)
         _check_limits(op, 0, length * width * rows.ids[0].size)
-        where, operands = own * width + slots, []
+        where, operands = row_steps * width + slots, []
         for table in _dense(op, rows, sizes, op):
             is_shared = not table.strides[0] and not np.isin(table[0] & ~CUT, inside).any()
             if sizes.padded and op.kind is not Kind.BLOCK:

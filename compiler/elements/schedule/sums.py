@@ -32,7 +32,7 @@ def merge(graph: Graph, ops: list[Op]) -> tuple[Op, Rows] | None:
         return None
     is_partial = np.zeros(graph.size, bool)
     is_partial[ids[partial]] = True
-    others = (rows for op, own in graph.batches.items() if op not in ops for rows in own)
+    others = (rows for op, batch in graph.batches.items() if op not in ops for rows in batch)
     tables = (*graph.outputs, *(x for rows in others for x in rows.operands))
     if any(is_partial.take(without_broadcasts(x) & ~CUT).any() for x in tables):
         return None

@@ -59,14 +59,17 @@ def even_out(steps: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]
 
     Every step is padded to the widest, so one that is over twice the average is split.
     """
-    length = max(int(own.max()) for own in steps) + 1
+    length = max(int(op_steps.max()) for op_steps in steps) + 1
     extra, placed = np.zeros(length, int), []
-    for own in steps:
-        width, counts = -(-2 * len(own) // length), np.bincount(own, minlength=length)
-        ranks = np.empty_like(own)
-        ranks[np.argsort(own, kind="stable")] = np.arange(len(own))
-        part, slots = np.divmod(ranks - (np.cumsum(counts) - counts)[own], width)
-        placed.append((extra[own] + part, slots))
+    for op_steps in steps:
+        width, counts = -(-2 * len(op_steps) // length), np.bincount(op_steps, minlength=length)
+        ranks = np.empty_like(op_steps)
+        ranks[np.argsort(op_steps, kind="stable")] = np.arange(len(op_steps))
+        part, slots = np.divmod(ranks - (np.cumsum(counts) - counts)[op_steps], width)
+        placed.append((extra[op_steps] + part, slots))
         extra += np.maximum(counts - 1, 0) // width
     starts = np.arange(length) + np.cumsum(extra) - extra
-    return [(starts[own] + part, slots) for own, (part, slots) in zip(steps, placed, strict=True)]
+    return [
+        (starts[op_steps] + part, slots)
+        for op_steps, (part, slots) in zip(steps, placed, strict=True)
+    ]

@@ -6,7 +6,13 @@ from typing import Any
 
 from loopgrad.compiler.elements.source.conditions import short_circuit, wrap_decisive
 from loopgrad.compiler.elements.source.exits import Flattener, located
-from loopgrad.compiler.elements.source.outline import HOOKS, Outline, maskable_branches, outlines
+from loopgrad.compiler.elements.source.outline import (
+    HOOKS,
+    TRACER,
+    Outline,
+    maskable_branches,
+    outlines,
+)
 
 _IMITATED = re.compile(r"(Tensor|Parameter|ndarray|generic|float\w*|Number|Real)$")
 
@@ -19,6 +25,8 @@ def instrument(function: ast.AST) -> Any:
 
 def _hook(name: str, *args: Any, of: str = HOOKS) -> ast.Call:
     nodes = [x if isinstance(x, ast.expr) else ast.Constant(x) for x in args]
+    if of == HOOKS:  # and no method of a loop's or a branch's handle
+        nodes.insert(0, ast.Name(TRACER, ast.Load()))
     return ast.Call(ast.Attribute(ast.Name(of, ast.Load()), name, ast.Load()), nodes, [])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 HOOKS = "_loopgrad_"  # starts each name that rewriting adds
+TRACER = f"{HOOKS}tracer"
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -28,7 +29,7 @@ def outlines(function: ast.AST) -> dict[ast.For, Outline]:
     """The outline of each loop in a function that may be able to run as lanes."""
     nodes = list(ast.walk(function))
     outer = _outer_names(function)
-    found = {}
+    by_loop = {}
     for loop in nodes:
         if isinstance(loop, ast.For) and _is_fit(loop):
             uses = [use for statement in loop.body for use in _uses(statement, frozenset())]
@@ -41,25 +42,25 @@ def outlines(function: ast.AST) -> dict[ast.For, Outline]:
                     {n for n in stored if first[n]},
                     {n for n in stored if not first[n]},
                 )
-                found[loop] = Outline(*(tuple(sorted(part)) for part in parts), ())  # type: ignore[call-arg]
+                by_loop[loop] = Outline(*(tuple(sorted(part)) for part in parts), ())  # type: ignore[call-arg]
     closures = (n for n in nodes[1:] if isinstance(n, (*_SCOPES, ast.GeneratorExp)))
     captured = outer.union(*map(_names, closures))
     for name, statement in _appending(nodes):
         for loop in ast.walk(statement):
-            if loop in found and name in _names(loop) and name not in captured:
-                found[loop] = found[loop]._replace(lists=(*found[loop].lists, name))
-    return found
+            if loop in by_loop and name in _names(loop) and name not in captured:
+                by_loop[loop] = by_loop[loop]._replace(lists=(*by_loop[loop].lists, name))
+    return by_loop
 
 
 def maskable_branches(function: ast.AST) -> dict[ast.If, tuple[str, ...]]:
     """Each `if` whose sides could both run, and the variables that they assign."""
-    found, outer = {}, _outer_names(function)
+    assigned, outer = {}, _outer_names(function)
     for node in ast.walk(function):
         if isinstance(node, ast.If) and can_be_masked(node):
             names = {name for name, stores in _uses(node, frozenset()) if stores}
             if not names & outer and not any(isinstance(n, ast.NamedExpr) for n in ast.walk(node)):
-                found[node] = tuple(sorted(names))
-    return found
+                assigned[node] = tuple(sorted(names))
+    return assigned
 
 
 def can_be_masked(statement: ast.AST) -> bool:

@@ -11,11 +11,11 @@ import functools
 import linecache
 import weakref
 from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from loopgrad.compiler.elements.source.instrument import instrument
-from loopgrad.compiler.elements.source.outline import HOOKS
+from loopgrad.compiler.elements.source.outline import HOOKS, TRACER
 
 _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "LOAD_SMALL_INT")
@@ -28,15 +28,15 @@ def is_rewritten(fn: FunctionType) -> bool:
     return fn.__code__ in _rewritten
 
 
-def with_hooks(fn: FunctionType, hooks: Any) -> FunctionType | None:
-    """The function with calls to `hooks` in it, or None if its source is not to be had."""
+def with_hooks(fn: FunctionType, hooks: ModuleType, tracer: object) -> FunctionType | None:
+    """The function with calls to `hooks` that pass `tracer`, or None if it has no source."""
     code = fn.__code__
     linecache.lazycache(code.co_filename, fn.__globals__)
     hooked = _hooked_code(code, code.co_filename)
     if hooked is None:
         return None
     cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
-    cells[HOOKS] = CellType(hooks)
+    cells[HOOKS], cells[TRACER] = CellType(hooks), CellType(tracer)
     closure = tuple(cells[name] for name in hooked.co_freevars)
     copy = FunctionType(hooked, fn.__globals__, fn.__name__, fn.__defaults__, closure)
     copy.__kwdefaults__ = fn.__kwdefaults__
@@ -60,8 +60,8 @@ def _from_lines(code: CodeType, file: str) -> CodeType | None:
         first = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
         if first == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name:
             # The file may have changed since it was imported, and a line may hold two lambdas.
-            own, wanted = _fingerprint(_compile(node, owner, code)), _fingerprint(code)
-            if own == wanted or "@pytest_ar" in repr(wanted):  # Pytest rewrites each `assert`.
+            compiled, wanted = _fingerprint(_compile(node, owner, code)), _fingerprint(code)
+            if compiled == wanted or "@pytest_ar" in repr(wanted):  # Pytest rewrites each `assert`.
                 return _noted(_compile(instrument(node), owner, code))
     return None
 
@@ -79,23 +79,23 @@ def _fingerprint(code: CodeType) -> Any:
 
     The other instructions depend on the scope that it was compiled in.
     """
-    found: set[Any] = set()
+    marks: set[Any] = set()
     for instruction in dis.get_instructions(code):
         _, line, _, column = instruction.positions or dis.Positions()
         if line is not None and column is None:  # `PYTHONNODEBUGRANGES` leaves only their order.
-            column = len(found)
+            column = len(marks)
         if instruction.opcode in dis.hasconst:
             value = code.co_consts[instruction.arg or 0]
             # The place of a call's keywords depends on the scope too.
             is_keywords = isinstance(value, tuple) and all(isinstance(k, str) for k in value)
-            found.add((None if is_keywords else (line, column), _constant(value)))
+            marks.add((None if is_keywords else (line, column), _constant(value)))
         elif instruction.opcode in _NAMED:
-            found.add((line, column, instruction.argval))
+            marks.add((line, column, instruction.argval))
         elif instruction.opname.startswith(_OPERATORS):
-            found.add((line, column, instruction.opname, instruction.arg))
+            marks.add((line, column, instruction.opname, instruction.arg))
         elif instruction.opname in _EXITS:
-            found.add((line, column, instruction.opname))
-    return code.co_varnames, frozenset(found)
+            marks.add((line, column, instruction.opname))
+    return code.co_varnames, frozenset(marks)
 
 
 def _constant(value: Any) -> Any:
@@ -115,11 +115,8 @@ def _definitions(node: ast.AST, owner: str | None) -> Iterator[tuple[Any, str | 
 
 def _compile(node: Any, owner: str | None, like: CodeType) -> CodeType:
     """Compile a definition in a scope that has the original's free variables and class name."""
-    module: Any = ast.parse(
-        f"class {owner or '_'}:\n def _({', '.join((HOOKS, *like.co_freevars))}): pass"
-        if owner
-        else f"def _({', '.join((HOOKS, *like.co_freevars))}): pass"
-    )
+    header = f"def _({', '.join((HOOKS, TRACER, *like.co_freevars))}): pass"
+    module: Any = ast.parse(f"class {owner}:\n {header}" if owner else header)
     scope = module.body[0].body[0] if owner else module.body[0]
     scope.body = [ast.Expr(node) if isinstance(node, ast.Lambda) else node]
     if like.co_name not in like.co_freevars and not isinstance(node, ast.Lambda):

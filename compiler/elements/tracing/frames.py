@@ -7,6 +7,7 @@ through the loop's body. This only makes tracing faster: whatever lanes cannot d
 """
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,11 +95,11 @@ class Frame:
 
     def loops_below(self, depth: int) -> list[tuple[Loop, int, np.ndarray]]:
         """The enclosing loops, innermost first, each with its pass and our lanes' numbers in it."""
-        found, frame = [], self
+        enclosing, frame = [], self
         while frame.loop is not None and frame.depth > depth:
-            found.append((frame.loop, frame.in_pass, self.take(frame.lanes, frame)))
+            enclosing.append((frame.loop, frame.in_pass, self.take(frame.lanes, frame)))
             frame = frame.loop.entry
-        return found
+        return enclosing
 
     def times(self, moment: int, depth: int) -> list[Any]:
         """Numbers, or one for each lane, whose order is that of the plain loops below a depth."""
@@ -135,11 +136,15 @@ def _all(masks: list[np.ndarray]) -> Any:
 
 
 class Nest:
-    """The loops that are running as lanes, the frame of the innermost, and the open masks."""
+    """The loops and masks that are open, the running lanes, and how earlier ones were run."""
 
     def __init__(self) -> None:
         self.loops: list[Loop] = []
         self.masks: list[Mask] = []
+        self.handlers = 0  # the `try` and `with` blocks that are open, and might catch an error
+        self.iterations: Counter[Site] = Counter()
+        self.as_lanes: dict[Site, frozenset[str]] = {}  # latest last, with the names they unbind
+        self.masked: dict[Site, frozenset[str]] = {}  # the same for each `if` that had masks
         self._made: dict[int, tuple[Any, Any]] = {}  # containers, by id, with where they were made
         self.root = self.top = Frame(self, None, np.zeros(1, np.intp), None, None)
 
@@ -191,13 +196,16 @@ class Nest:
                 raise Diverged(loop.site, "nearly each of its iterations takes a path of its own")
             order = stable_order(numbers)
             parts = np.split(order, np.cumsum(np.bincount(numbers))[:-1])
-            own = parts.pop(numbers[0])
+            going = parts.pop(numbers[0])
             loop.waiting += [self.top.lanes[rows] for rows in parts[::-1]]
-            self.narrow(own)
+            self.narrow(going)
 
     @property
     def mask(self) -> Mask | None:
         return self.masks[-1] if self.masks else None
+
+    def last_masked(self) -> Site:
+        return next(reversed(self.masked))
 
     @property
     def is_plain(self) -> bool:

@@ -69,7 +69,7 @@ def _stands(answer: Answer, loop: Loop, host: Host) -> bool:
     """Whether Python would do no more than it did, given the new values. Recalls the rest."""
     values = host.evaluate(answer.ids, answer.dtype)
     rows, gate = answer.frame.stayed(), answer.gate
-    if gate is None or any(own.is_sealed for own, _, _ in gate.loops_below(loop.entry.depth)):
+    if gate is None or any(inner.is_sealed for inner, _, _ in gate.loops_below(loop.entry.depth)):
         return values[rows].tobytes() == answer.values[rows].tobytes()
     has_flipped = (values.astype(bool) != answer.values.astype(bool)).ravel()
     went_on = gate.rows_in(answer.frame)

@@ -109,10 +109,10 @@ class Host:
         if low >= high:
             return [log.events[high - 1]] if high else []
         if ids.size < high - low:
-            found = {bisect.bisect_right(log.firsts, i) for i in ids.ravel().tolist()}
+            numbers = {bisect.bisect_right(log.firsts, i) for i in ids.ravel().tolist()}
         else:
-            found = set(low + np.unique(np.searchsorted(log.firsts[low:high], ids, "right")))
-        return [log.events[i - 1] for i in found if i]
+            numbers = set(low + np.unique(np.searchsorted(log.firsts[low:high], ids, "right")))
+        return [log.events[i - 1] for i in numbers if i]
 
     def _advance(self, event: Event, operands: list[np.ndarray]) -> bool:
         """Compute the lanes whose operands are known, and say whether that was all of them."""

@@ -77,9 +77,9 @@ class View(NamedTuple):
 
     @property
     def grad(self) -> Grad:
-        own = self.storage.grad
-        if self.access is Access.KEEP or not own:
-            return own
+        stored = self.storage.grad
+        if self.access is Access.KEEP or not stored:
+            return stored
         return Grad.CUT if self.access is Access.CUT else Grad.LIVE
 
 
@@ -120,11 +120,11 @@ def read(view: View, frame: Frame, cells: np.ndarray | None = None) -> np.ndarra
 
 def write(view: View, frame: Frame, ids: np.ndarray, cells: np.ndarray | None = None) -> None:
     """Overwrite the view's cells with `ids`, in a storage that the running lanes do not share."""
-    own = own_cells(view.storage)
+    flat = own_cells(view.storage)
     if cells is None and not isinstance(view.offset, Lanes) and frame is view.storage.frame:
         _window(view)[...] = ids
     else:
-        own[addresses(view, frame, cells)] = ids
+        flat[addresses(view, frame, cells)] = ids
 
 
 def own_cells(storage: Storage) -> np.ndarray:
@@ -148,8 +148,8 @@ def addresses(view: View, frame: Frame, cells: np.ndarray | None = None) -> np.n
         start = start + size * frame.rows_in(view.storage.frame)
     if cells is None:
         cells = relative_cells(view.shape, view.strides)[None]
-    found = np.reshape(start, (-1,) + (1,) * (cells.ndim - 1)) + cells
-    return spread(found, (frame.size, *cells.shape[1:]))
+    places = np.reshape(start, (-1,) + (1,) * (cells.ndim - 1)) + cells
+    return spread(places, (frame.size, *cells.shape[1:]))
 
 
 def relative_cells(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:

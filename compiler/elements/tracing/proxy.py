@@ -1,12 +1,12 @@
 """What the user's code holds in place of a tensor, a NumPy array or a float.
 
-A proxy only forwards: `torch_calls` and `numpy_calls` say what each operation does.
+A proxy only forwards: the tracer's `Libraries` say what each operation does.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,7 +27,6 @@ class Proxy:
     __slots__ = ("device", "region")
     region: View
     device: torch.device
-    call: ClassVar[Callable[..., Any]]  # (name, real function, args, kwargs)
     imitates: ClassVar[type]
 
     def __init__(self, view: View, device: torch.device = CPU) -> None:
@@ -35,8 +34,7 @@ class Proxy:
         _set_device(self, device)
 
     def _call(self, name: str, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        with without_torch_function():
-            return type(self).call(name, fn, args, kwargs)
+        return _forward(isinstance(self, TracedTensor), name, fn, args, kwargs)
 
     def value(self, *, is_data: bool = False) -> Any:
         """The real value, in the lanes that go on. `is_data` is as for `Tracer.evaluate`."""
@@ -111,17 +109,23 @@ class Proxy:
 
     @classmethod
     def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_torch_function():
-            return TracedTensor.call(fn.__name__, fn, args, kwargs or {})
+        return _forward(True, fn.__name__, fn, args, kwargs or {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        with without_torch_function():
-            return TracedArray.call(name, getattr(ufunc, method), args, kwargs)
+        return _forward(False, name, getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        with without_torch_function():
-            return TracedArray.call(fn.__name__, fn, args, kwargs)
+        return _forward(False, fn.__name__, fn, args, kwargs)
+
+
+def _forward(
+    is_torch: bool, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    tracer = current()
+    library = tracer.libraries.torch if is_torch else tracer.libraries.numpy
+    with without_torch_function():
+        return library(tracer, name, fn, args, kwargs)
 
 
 # The slots' own setters pass by the `__setattr__` below, which would slow down every operation.
@@ -161,8 +165,8 @@ class _Shaped(Proxy):
         member = getattr(self.imitates, name)
 
         def fn(x: Any, *args: Any, **kwargs: Any) -> Any:
-            found = getattr(x, name)
-            return found(*args, **kwargs) if callable(member) else found
+            attribute = getattr(x, name)
+            return attribute(*args, **kwargs) if callable(member) else attribute
 
         return Method(self, name, fn) if callable(member) else self._call(name, fn, self)
 

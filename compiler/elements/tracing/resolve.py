@@ -58,23 +58,23 @@ class _History:
 
     def last_writes(self) -> list[np.ndarray]:
         """The ids that each read gets, if recalled lanes write nothing."""
-        found, ends = self._before, self._ends
+        latest, ends = self._before, self._ends
         if self._writes:
-            found, is_write = found.copy(), np.zeros(len(found), bool)
+            latest, is_write = latest.copy(), np.zeros(len(latest), bool)
             for (use, rows, _), ids, start in zip(self._writes, self._written, ends, strict=False):
                 counts = np.zeros(use.addresses.shape, bool)
                 counts[use.frame.unrecalled()] = True
-                own = slice(start, start + len(ids))
-                is_write[own] = counts[rows].ravel()
-                np.copyto(found[own], ids, where=is_write[own])
+                span = slice(start, start + len(ids))
+                is_write[span] = counts[rows].ravel()
+                np.copyto(latest[span], ids, where=is_write[span])
             # A read gets what the entry before it got, unless it is the first at its address.
             order = self._order
             is_source = is_write.take(order) | self._is_first
             sources = np.maximum.accumulate(np.arange(len(order)) * is_source)
-            found[order] = found.take(order.take(sources))
+            latest[order] = latest.take(order.take(sources))
         spans = itertools.pairwise(ends[len(self._writes) :])
         return [
-            memory.seen_through(use.access, found[start:end].reshape(-1, *use.addresses.shape[1:]))
+            memory.seen_through(use.access, latest[start:end].reshape(-1, *use.addresses.shape[1:]))
             for (use, _, _), (start, end) in zip(self.reads, spans, strict=True)
         ]
 
@@ -161,7 +161,9 @@ def _keys(uses: Sequence[_Timed]) -> np.ndarray:
         if span > _LONGEST_TIME:
             time, span = np.unique(time, return_inverse=True)[1], len(time)
     keys = [
-        (use.addresses[rows].T * span + own).T.ravel()
-        for (use, rows, _), own in zip(uses, np.split(time, np.cumsum(counts)[:-1]), strict=True)
+        (use.addresses[rows].T * span + moments).T.ravel()
+        for (use, rows, _), moments in zip(
+            uses, np.split(time, np.cumsum(counts)[:-1]), strict=True
+        )
     ]
     return np.concatenate(keys)

@@ -26,9 +26,9 @@ class _Stored:
         if self.codec is None:
             return self.packed
         tensor = self.codec.decode(self.packed)
-        found = _outline(tensor) if isinstance(tensor, Tensor) else None
-        if found != self.outline:
-            got = f"a {type(tensor).__name__}" if found is None else _words(*found)
+        outline = _outline(tensor) if isinstance(tensor, Tensor) else None
+        if outline != self.outline:
+            got = f"a {type(tensor).__name__}" if outline is None else _words(*outline)
             raise ValueError(
                 f"`{type(self.codec).__name__}.decode` returned {got}, but `encode` was given "
                 f"{_words(*self.outline)}. Store the shape, dtype and device with the values, "
