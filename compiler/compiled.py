@@ -1,4 +1,4 @@
-"""`compile`, and the function that it returns."""
+"""`compile`, and the function that it returns. Released pickles name `compile` in this module."""
 
 import functools
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.layers import compile_layer
-from loopgrad.interop.naming import pickled_name
+from loopgrad.interop.naming import pickled_name, public
 
 
+@public
 def compile(
     fn: Callable[..., Any] | None = None, through_numpy: bool = False, *, strict: bool = False
 ) -> Any:

@@ -38,9 +38,13 @@ def start_of(fn: Any) -> Site:
 class CompileError(Exception):
     """`loopgrad.compile` cannot keep the meaning of the Python function. Nothing was changed."""
 
+    __module__ = "loopgrad"  # for pickles
+
 
 class CompileWarning(UserWarning):
     """A function under `loopgrad.compile` runs as plain Python, for the reason that this gives."""
+
+    __module__ = "loopgrad"  # for pickles
 
 
 def refusal(cause: str, site: Site | None, cure: str) -> CompileError:

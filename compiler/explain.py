@@ -14,6 +14,7 @@ from loopgrad.compiler.compiled import Compiled, compile
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.errors import start_of
 from loopgrad.compiler.guards.state import State
+from loopgrad.interop.naming import public
 from loopgrad.interop.specs import Spec
 
 _MOST_NOTES_PER_LINE = 6
@@ -35,6 +36,7 @@ class Explanation:
         return f"<Explanation of a JAX function of {self.inputs}>"
 
 
+@public
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Print, by source line, what each loop of `fn` becomes for these arguments, and why.
 

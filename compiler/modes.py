@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Literal, cast, get_args
 
+from loopgrad.interop.naming import public
+
 Mode = Literal["auto", "compiled", "plain"]
 
 _VARIABLE = "LOOPGRAD_MODE"
@@ -14,6 +16,7 @@ _MODES = get_args(Mode)
 _chosen: ContextVar[Mode | None] = ContextVar("loopgrad_mode", default=None)
 
 
+@public
 def mode(name: Mode) -> contextlib.AbstractContextManager[None]:
     """Choose how functions under `compile` run, in a `with` block and on this thread.
 

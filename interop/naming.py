@@ -1,11 +1,19 @@
-"""The names by which errors and pickles refer to a user's function and its arguments."""
+"""The names by which errors and pickles refer to functions and their arguments."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def public(fn: _Function) -> _Function:
+    """Have pickles name a function as `loopgrad.<name>`, wherever its code may move."""
+    fn.__module__ = "loopgrad"
+    return fn
 
 
 def name_of(fn: Any) -> str:

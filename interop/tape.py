@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack
 from loopgrad.interop.bridge.arguments import common_device
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.foreign import first_order
-from loopgrad.interop.naming import leaf_names, name_of
+from loopgrad.interop.naming import leaf_names, name_of, public
 
 _CUT = (
     "The gradient is cut inside it: by `predict`, `.numpy()`, `tf.stop_gradient` or an op that "
@@ -21,6 +21,7 @@ _CUT = (
 )
 
 
+@public
 def from_tensorflow(model: Callable[..., Any]) -> Callable[..., Any]:
     """Make a Keras model or a TensorFlow function take torch tensors, and pass their gradients.
 
@@ -48,7 +49,7 @@ def _tensorflow() -> Any:
 
 
 class _TensorFlowOp:
-    """A class, because a closure could not be pickled."""
+    """A class, because a closure could not be pickled. Released pickles name it in this module."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self._model = model
@@ -66,6 +67,9 @@ class _TensorFlowOp:
         run = functools.partial(call.run, names, is_taped or is_transformed())
         outputs = first_order.apply(call.name, run, inputs)
         return _tensorflow().nest.pack_sequence_as(call.results, outputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_tensorflow, (self._model,)
 
     def __repr__(self) -> str:
         return f"from_tensorflow({name_of(self._model)})"

@@ -75,9 +75,6 @@ __all__ = [
     "unfold",
 ]
 
-# Pickles name a class by its module, and must not depend on where the code lives.
-TapTable.__module__ = CompileError.__module__ = CompileWarning.__module__ = __name__
-
 _NEED_TORCH = {
     "compile": "loopgrad.compiler.compiled",
     "explain": "loopgrad.compiler.explain",

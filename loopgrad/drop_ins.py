@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from loopgrad.dispatch import Array, Sizes, autocast, dispatch
+from loopgrad.interop.naming import public
 from loopgrad.ops import grid_sample as sampling
 from loopgrad.ops import padding as pads
 from loopgrad.ops import shuffles, unfolding
 
 
+@public
 def pixel_shuffle(input: Array, upscale_factor: Sizes) -> Array:
     """Turn (*, C * r * r, H, W) into (*, C, H * r, W * r).
 
@@ -21,6 +23,7 @@ def pixel_shuffle(input: Array, upscale_factor: Sizes) -> Array:
     return dispatch(shuffles.pixel_shuffle, {"input": input}, upscale_factor=upscale_factor)
 
 
+@public
 def pixel_unshuffle(input: Array, downscale_factor: Sizes) -> Array:
     """The inverse of `pixel_shuffle`.
 
@@ -30,6 +33,7 @@ def pixel_unshuffle(input: Array, downscale_factor: Sizes) -> Array:
     return dispatch(shuffles.pixel_unshuffle, {"input": input}, downscale_factor=downscale_factor)
 
 
+@public
 def channel_shuffle(input: Array, groups: int) -> Array:
     """Interleave `groups` runs of channels, as in ShuffleNet.
 
@@ -39,6 +43,7 @@ def channel_shuffle(input: Array, groups: int) -> Array:
     return dispatch(shuffles.channel_shuffle, {"input": input}, groups=groups)
 
 
+@public
 def pad(
     input: Array, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Array:
@@ -52,6 +57,7 @@ def pad(
     return dispatch(pads.pad, {"input": input}, pad=pad, mode=mode, value=value)
 
 
+@public
 def unfold(
     input: Array, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Array:
@@ -69,6 +75,7 @@ def unfold(
     return dispatch(unfolding.unfold, {"input": input}, **window)
 
 
+@public
 def fold(
     input: Array,
     output_size: Sizes,
@@ -86,6 +93,7 @@ def fold(
     return dispatch(unfolding.fold, {"input": input}, output_size=output_size, **window)
 
 
+@public
 def grid_sample(
     input: Array,
     grid: Array,

@@ -5,6 +5,7 @@ from typing import Any
 
 from loopgrad import index_cache
 from loopgrad.dispatch import Array, Sizes, autocast, dispatch, given, positive_scalar
+from loopgrad.interop.naming import public
 from loopgrad.ops import correlation as cost_volume
 from loopgrad.ops import deform_conv, density, overlapping_tiles, table_pool, tiling
 from loopgrad.ops import local_conv as local
@@ -15,6 +16,7 @@ from loopgrad.ops.taps import TapTable, check_taps
 from loopgrad.ops.tiling import Order
 
 
+@public
 def depth_to_space(x: Array, block: int | Sequence[int], order: Order = "CRD") -> Array:
     """Spread groups of channels over blocks of pixels.
 
@@ -29,6 +31,7 @@ def depth_to_space(x: Array, block: int | Sequence[int], order: Order = "CRD") -
     return dispatch(tiling.depth_to_space, {"x": x}, block=block, order=order)
 
 
+@public
 def space_to_depth(x: Array, block: int | Sequence[int], order: Order = "CRD") -> Array:
     """Collect blocks of pixels into groups of channels: the inverse of `depth_to_space`.
 
@@ -38,6 +41,7 @@ def space_to_depth(x: Array, block: int | Sequence[int], order: Order = "CRD") -
     return dispatch(tiling.space_to_depth, {"x": x}, block=block, order=order)
 
 
+@public
 def expand_patches(x: Array, taps: TapTable) -> Array:
     """Replace each position by its patch of taps.
 
@@ -51,6 +55,7 @@ def expand_patches(x: Array, taps: TapTable) -> Array:
     return dispatch(table.expand_patches, {"x": x}, taps=taps)
 
 
+@public
 def table_conv(x: Array, taps: TapTable, weight: Array, bias: Array | None = None) -> Array:
     """Convolve through a table: `expand_patches`, then a convolution that strides by the patch.
 
@@ -65,6 +70,7 @@ def table_conv(x: Array, taps: TapTable, weight: Array, bias: Array | None = Non
     return dispatch(table.table_conv, arrays, taps=taps)
 
 
+@public
 def table_max_pool(x: Array, taps: TapTable) -> Array:
     """The largest tap of each position. As in `max_pool2d`, the first of equals gets the gradient.
 
@@ -75,6 +81,7 @@ def table_max_pool(x: Array, taps: TapTable) -> Array:
     return dispatch(table_pool.table_max_pool, {"x": x}, taps=taps)
 
 
+@public
 def remap(x: Array, index: Any, weights: Array | None = None) -> Array:
     """Read every channel through a table: `x.flatten(2)[:, :, index]`.
 
@@ -97,6 +104,7 @@ def remap(x: Array, index: Any, weights: Array | None = None) -> Array:
     return dispatch(remapping.remap, {**arrays, "index": index})
 
 
+@public
 def local_conv(
     x: Array, kernels: Array, *, stride: Sizes = 1, dilation: Sizes = 1, groups: int = 1
 ) -> Array:
@@ -116,6 +124,7 @@ def local_conv(
     return dispatch(local.local_conv, arrays, stride=stride, dilation=dilation, groups=groups)
 
 
+@public
 def locally_connected(
     x: Array,
     weight: Array,
@@ -138,6 +147,7 @@ def locally_connected(
     )
 
 
+@public
 def correlation(a: Array, b: Array, max_displacement: Sizes, *, step: Sizes = 1) -> Array:
     """The cost volume: the mean over channels of `a` times `b`, for each displacement of `b`.
 
@@ -154,6 +164,7 @@ def correlation(a: Array, b: Array, max_displacement: Sizes, *, step: Sizes = 1)
     )
 
 
+@public
 def deform_conv2d(
     input: Array,
     offset: Array,
@@ -179,6 +190,7 @@ def deform_conv2d(
     )
 
 
+@public
 def split_tiles(x: Array, size: Sizes, overlap: Sizes = 0) -> Array:
     """Cut (batch, channels, *spatial) into (batch, tiles, channels, *size), row by row.
 
@@ -192,6 +204,7 @@ def split_tiles(x: Array, size: Sizes, overlap: Sizes = 0) -> Array:
     return dispatch(overlapping_tiles.split_tiles, {"x": x}, size=size, overlap=overlap)
 
 
+@public
 def merge_tiles(tiles: Array, shape: Sequence[int], overlap: Sizes = 0) -> Array:
     """Blend tiles into images of the spatial `shape`: the inverse of `split_tiles`.
 
@@ -203,6 +216,7 @@ def merge_tiles(tiles: Array, shape: Sequence[int], overlap: Sizes = 0) -> Array
     return dispatch(overlapping_tiles.merge_tiles, {"tiles": tiles}, shape=shape, overlap=overlap)
 
 
+@public
 def kde(samples: Array, points: Array, bandwidth: Array | float) -> Array:
     """The Gaussian density estimate of 1-D `samples` at 1-D `points`.
 

@@ -47,6 +47,8 @@ class TapTable:
     TapTable(image_shape=(8, 12), output_shape=(4, 6), kernel_size=(2, 2))
     """
 
+    __module__ = "loopgrad"  # for pickles
+
     def __init__(
         self, rows: Any, cols: Any, image_shape: Sequence[int] | None = None, weights: Any = None
     ) -> None:

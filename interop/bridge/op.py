@@ -8,7 +8,7 @@ import torch
 
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.graph_op import is_observed
-from loopgrad.interop.naming import pickled_name
+from loopgrad.interop.naming import pickled_name, public
 from loopgrad.interop.torch_internals import (
     in_forward_mode,
     in_func_transform,
@@ -17,6 +17,7 @@ from loopgrad.interop.torch_internals import (
 )
 
 
+@public
 def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Make a pure JAX function take and return torch tensors, like a built-in op.
 

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import jax
 
 from loopgrad.interop.foreign import foreign_jax
-from loopgrad.interop.naming import name_of, pickled_name
+from loopgrad.interop.naming import name_of, pickled_name, public
 
 UsersVjp = Callable[..., Any] | Literal["numeric"]
 
 
+@public
 def foreign(fn: Callable[..., Any], vjp: UsersVjp) -> Callable[..., Any]:
     """Make a function of NumPy arrays take torch tensors or JAX arrays, and pass their gradients.
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.op import is_concrete
+from loopgrad.interop.naming import public
 from loopgrad.interop.saved.codecs import BUILT_IN, Codec, is_built_in
 from loopgrad.interop.saved.footprint import bytes_of, is_parameter, span
 from loopgrad.interop.saved.tolerance import codec_for_node, codec_for_tensor, is_statistic
@@ -174,6 +175,7 @@ class Store:
         return stored, view
 
 
+@public
 def saved_activations(codec: str | Codec) -> Store:
     """Keep the activations that a forward pass saves in a smaller format until backward.
 
