@@ -13,7 +13,8 @@ from torch.utils.dlpack import to_dlpack
 from loopgrad.interop.bridge.arguments import common_device
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.foreign import first_order
-from loopgrad.interop.naming import leaf_names, name_of, public
+from loopgrad.interop.foreign.split import Split
+from loopgrad.interop.naming import name_of, public
 
 _CUT = (
     "The gradient is cut inside it: by `predict`, `.numpy()`, `tf.stop_gradient` or an op that "
@@ -58,13 +59,12 @@ class _TensorFlowOp:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         call = _TapedCall(self._model, args, kwargs)
-        if not call.tensors:
+        inputs = call.split.inputs(args, kwargs)
+        if not inputs:
             return self._model(*args, **kwargs)
-        first_order.check_inputs(call.name, call.tensors)
-        inputs = list(call.tensors.values())
+        first_order.check_inputs(call.name, dict(zip(call.split.names, inputs, strict=True)))
         is_taped = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        names, call.tensors = list(call.tensors), {}  # Or the graph would keep them alive.
-        run = functools.partial(call.run, names, is_taped or is_transformed())
+        run = functools.partial(call.run, is_taped or is_transformed())
         outputs = first_order.apply(call.name, run, inputs)
         return _tensorflow().nest.pack_sequence_as(call.results, outputs)
 
@@ -80,21 +80,16 @@ class _TapedCall:
 
     def __init__(self, model: Any, args: Any, kwargs: Any) -> None:
         self.name, self._model = f"lg.from_tensorflow({name_of(model)})", model
-        leaves, self._tree = jax.tree.flatten((args, kwargs))
-        named = zip(leaf_names(getattr(model, "call", model), args, kwargs), leaves, strict=True)
-        self.tensors: dict[str, Any] = {n: x for n, x in named if isinstance(x, Tensor | jax.Array)}
-        self._constants = [None if isinstance(x, Tensor) else x for x in leaves]
+        self.split = Split(getattr(model, "call", model), args, kwargs, _is_array)
         self.results: Any = None
 
     def run(
-        self, names: list[str], is_taped: bool, tensors: Sequence[Tensor]
+        self, is_taped: bool, tensors: Sequence[Tensor]
     ) -> tuple[list[Tensor], first_order.Pullback]:
         tf, device = _tensorflow(), common_device(list(tensors))
         inputs, devices = list(map(_to_tensorflow, tensors)), [x.device for x in tensors]
         watched = {i: x for i, x in enumerate(inputs) if is_taped and x.dtype.is_floating}
-        given = iter(inputs)
-        leaves = [next(given) if x is None else x for x in self._constants]
-        args, kwargs = jax.tree.unflatten(self._tree, leaves)
+        args, kwargs = self.split.joined(inputs, self.split.constants)
         # The tape of this very pass is kept, so backward sees its dropout masks and its weights.
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(watched)
@@ -126,7 +121,7 @@ class _TapedCall:
                 if any(i in through(j, None) for j in unused):
                     return _to_torch(tf.zeros_like(inputs[i]), devices[i])
                 raise ValueError(
-                    f"{self.name} has no gradient for `{names[i]}`. {_CUT} "
+                    f"{self.name} has no gradient for `{self.split.names[i]}`. {_CUT} "
                     "If the argument needs none, detach it."
                 )
 
@@ -147,6 +142,10 @@ class _TapedCall:
                 f"{self.name} returned complex values. Return real and imaginary parts."
             )
         return tf.convert_to_tensor(output)
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, Tensor | jax.Array)
 
 
 def _to_tensorflow(tensor: Tensor) -> Any:

@@ -159,6 +159,10 @@ def pinned_local(frame: Any, name: str) -> Any:
     return variable.guard_as_python_constant()
 
 
+def has_legacy_batch(tensors: Sequence[Tensor | None]) -> bool:
+    return any(t is not None and is_legacy_batched(t) for t in tensors)
+
+
 def over_legacy_batch(
     run: Callable[[tuple[int | None, ...], list[Any]], Sequence[Tensor]], tensors: Sequence[Any]
 ) -> tuple[Tensor, ...]:

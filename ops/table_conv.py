@@ -13,8 +13,9 @@ from loopgrad.ops.pieces.blocking import entries_per_step, per_image, sum_in_ste
 from loopgrad.ops.pieces.checks import check_rank
 from loopgrad.ops.pieces.dtypes import add_bias, contract, promote
 from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.gather import FixedMap
 from loopgrad.ops.pieces.images import flat_planes, reshape, reshape_images
-from loopgrad.ops.taps import Reader, TapTable, check_image
+from loopgrad.ops.taps import TapTable, check_image
 
 
 def expand_patches(x: Array, taps: TapTable) -> Array:
@@ -65,7 +66,7 @@ class _TableConv:
     an index moves a whole vector.
     """
 
-    reader: Reader
+    reader: FixedMap
     taps: int
     slots = 3
 

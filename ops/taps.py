@@ -17,7 +17,7 @@ from loopgrad.ops.pieces.checks import (
     per_axis,
     whole_number,
 )
-from loopgrad.ops.pieces.gather import Gather
+from loopgrad.ops.pieces.gather import FixedMap, Gather
 from loopgrad.ops.pieces.table_input import (
     checked_indices,
     constant_weights,
@@ -29,8 +29,6 @@ from loopgrad.ops.sphere import bilinear_taps, nearest_taps
 # The patch row and column of a ring table's eight taps: from below the centre, anticlockwise.
 _RING_ROWS = (2, 2, 1, 0, 0, 0, 1, 2)
 _RING_COLUMNS = (1, 2, 2, 2, 1, 0, 0, 0)
-
-Reader = Gather | Blend
 
 
 class TapTable:
@@ -152,7 +150,7 @@ class TapTable:
         """A copy of each pixel's share in its tap, or None if a tap is one pixel."""
         return None if self._weights is None else self._weights.copy()
 
-    def _reader(self, *order: int) -> Reader:
+    def _reader(self, *order: int) -> FixedMap:
         pixels = math.prod(self._image_shape)
         if self._weights is None:
             return Gather(self._pixels.transpose(order).ravel(), pixels)
@@ -162,7 +160,7 @@ class TapTable:
         return Blend(index, weights, pixels)
 
     @functools.cached_property
-    def _by_patch(self) -> Reader:
+    def _by_patch(self) -> FixedMap:
         """The reads in the order of the expanded image."""
         return self._reader(0, 2, 1, 3)
 

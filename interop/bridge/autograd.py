@@ -4,7 +4,6 @@ Because each rule goes through `apply` again, every order and every nesting of t
 follows with no further code.
 """
 
-import functools
 import operator
 from collections.abc import Sequence
 from itertools import compress
@@ -48,9 +47,6 @@ def _only(tensors: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
     return [t if kept else None for t, kept in zip(tensors, mask, strict=True)]
 
 
-_is_given = functools.partial(operator.is_not, None)
-
-
 def _asked_for(ctx: Any) -> Flags:
     """The inputs whose gradients this backward pass will use."""
     wanted = ctx.needs_input_grad[1:]
@@ -62,7 +58,7 @@ def _asked_for(ctx: Any) -> Flags:
 
 def _apply_derived(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     read = _only(tensors, kernel.reads)
-    if not any(map(internals.is_legacy_batched, filter(_is_given, read))):
+    if not internals.has_legacy_batch(read):
         return apply(kernel, read)
 
     def run(axes: tuple[int | None, ...], plain: list[Any]) -> tuple[Tensor, ...]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from loopgrad.interop.foreign import differences
 from loopgrad.interop.foreign.differences import Arrays
-from loopgrad.interop.naming import leaf_names, name_of
+from loopgrad.interop.foreign.split import Split
+from loopgrad.interop.naming import name_of
 
 
 def is_float(x: Any) -> bool:
@@ -29,18 +30,10 @@ class BlackBox:
     ) -> None:
         self.name = f"lg.foreign({name_of(fn)})"
         self._fn, self._vjp = fn, vjp
-        leaves, self._tree = jax.tree.flatten((args, kwargs))
-        self._slots = [i for i, leaf in enumerate(leaves) if is_input(leaf)]
-        self._constants = [None if is_input(leaf) else _copied(leaf) for leaf in leaves]
-        names, paths = leaf_names(fn, args, kwargs), jax.tree.leaves_with_path((args, kwargs))
-        self.names = [names[i] for i in self._slots]
-        self._paths = [paths[i][0] for i in self._slots]
+        self.split = Split(fn, args, kwargs, is_input)
+        self.split.constants = list(map(_copied, self.split.constants))
         self._positional = len(args)
         self._results: Any = None
-
-    def inputs(self, args: Any, kwargs: Any) -> list[Any]:
-        leaves = jax.tree.leaves((args, kwargs))
-        return [leaves[i] for i in self._slots]
 
     def result(self, outputs: Sequence[Any]) -> Any:
         """The outputs in the containers that the function returned."""
@@ -48,14 +41,14 @@ class BlackBox:
 
     def check_wanted(self, inputs: Sequence[Any], wanted: Sequence[bool]) -> None:
         """Refuse gradients that could not be given, before any work is done."""
-        for name, path, needs in zip(self.names, self._paths, wanted, strict=True):
+        for name, path, needs in zip(self.split.names, self.split.paths, wanted, strict=True):
             if needs and path[0].idx and callable(self._vjp):
                 raise ValueError(
                     f"`{name}` needs a gradient, but `vjp` gives those of positional arguments "
                     "only. Pass it by position, or detach it."
                 )
         if not callable(self._vjp):
-            named = zip(self.names, inputs, wanted, strict=True)
+            named = zip(self.split.names, inputs, wanted, strict=True)
             differences.check_size({name: x.shape for name, x, needs in named if needs})
 
     def forward(self, inputs: Arrays) -> list[np.ndarray]:
@@ -82,19 +75,19 @@ class BlackBox:
         )
         return [
             self._gradient(gradients, name, path, x) if needs else None
-            for name, path, x, needs in zip(self.names, self._paths, inputs, wanted, strict=True)
+            for name, path, x, needs in zip(
+                self.split.names, self.split.paths, inputs, wanted, strict=True
+            )
         ]
 
     def _arguments(self, inputs: Arrays) -> Any:
-        leaves = list(map(_copied, self._constants))
-        for slot, x in zip(self._slots, inputs, strict=True):
-            leaves[slot] = np.array(x, order="C")
-        return jax.tree.unflatten(self._tree, leaves)
+        copies = (np.array(x, order="C") for x in inputs)
+        return self.split.joined(copies, map(_copied, self.split.constants))
 
     def _by_position(self, gradients: Any) -> dict[int, Any]:
         """A VJP has an entry for each positional argument, or for each that holds an input."""
         entries = gradients if isinstance(gradients, tuple | list) else (gradients,)
-        holders = sorted({path[1].idx for path in self._paths if not path[0].idx})
+        holders = sorted({path[1].idx for path in self.split.paths if not path[0].idx})
         if len(entries) == len(holders):
             return dict(zip(holders, entries, strict=True))
         if len(entries) != self._positional:

@@ -123,7 +123,7 @@ class _Backward(torch.autograd.Function):
 
 
 def _backward(job: _Job, wanted: tuple[bool, ...], *tensors: Any) -> tuple[Tensor, ...]:
-    if not any(x is not None and internals.is_legacy_batched(x) for x in tensors):
+    if not internals.has_legacy_batch(tensors):
         return _Backward.apply(job, wanted, *tensors)
 
     def run(axes: tuple[int | None, ...], plain: list[Any]) -> tuple[Tensor, ...]:

@@ -16,8 +16,8 @@ from loopgrad.interop.foreign.differences import Arrays
 
 def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:
     box = BlackBox(fn, vjp, args, kwargs, lambda leaf: isinstance(leaf, Array))
-    inputs = list(map(jnp.asarray, box.inputs(args, kwargs)))
-    for name, x in zip(box.names, inputs, strict=True):
+    inputs = list(map(jnp.asarray, box.split.inputs(args, kwargs)))
+    for name, x in zip(box.split.names, inputs, strict=True):
         if jnp.iscomplexobj(x):
             raise TypeError(f"`{name}` is {x.dtype}. Pass its real and imaginary parts.")
     return box.result(_differentiable(box)(*inputs))

@@ -16,7 +16,7 @@ from loopgrad.interop.foreign.black_box import BlackBox, is_float
 
 def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:
     box = BlackBox(fn, vjp, args, kwargs, lambda leaf: isinstance(leaf, Tensor | jax.Array))
-    tensors = dict(zip(box.names, box.inputs(args, kwargs), strict=True))
+    tensors = dict(zip(box.split.names, box.split.inputs(args, kwargs), strict=True))
     first_order.check_inputs(box.name, tensors)
     inputs = list(tensors.values())
     box.check_wanted(inputs, [x.requires_grad and torch.is_grad_enabled() for x in inputs])

@@ -1,7 +1,6 @@
 """Weighted sums of reads through a fixed table."""
 
 import hashlib
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,27 +8,19 @@ from jax import Array
 
 from loopgrad.ops.pieces.blocking import sum_unrolled
 from loopgrad.ops.pieces.dtypes import widen
-from loopgrad.ops.pieces.gather import Gather, take
+from loopgrad.ops.pieces.gather import FixedMap, Gather, take
 
 
-class Blend:
+class Blend(FixedMap):
     """As a `Gather`, but each output is a sum of sources with constant weights.
 
     `index` and `weights` are (terms, outputs).
     """
 
-    slots = 2
-
     def __init__(self, index: np.ndarray, weights: np.ndarray, sources: int) -> None:
         self._gather, self._weights = Gather(index.ravel(), sources), weights
         self.outputs = index.shape[1]
         self._key = (self._gather, weights.shape, hashlib.sha256(weights.tobytes()).digest())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Blend) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
 
     def __repr__(self) -> str:
         return f"Blend({self._gather})"
@@ -48,10 +39,6 @@ class Blend:
             return _scaled(take(wide, readers % self.outputs, axis), weights, axis)
 
         return self._gather.inverse.total(term, axis)
-
-    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
-        (x,) = others
-        return self.read(x) if slot == 1 else self.sum_readers(x).astype(x.dtype)
 
 
 def _scaled(values: Array, weights: Array, axis: int) -> Array:

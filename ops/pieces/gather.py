@@ -4,9 +4,10 @@ Autodiff would transpose it to a scatter, which is slow on a CPU and unrepeatabl
 Instead each source sums its readers, listed in an inverse table that is built once on the host.
 """
 
+import abc
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -42,41 +43,52 @@ class Inverse:
         return take(jnp.concatenate(sums, axis), self.places, axis)
 
 
-class Gather:
-    """Which of `sources` elements each output reads. A linear form on the last axis.
-
-    `index` is flat and in range, or -1 for a zero. Tables compare by content, so equal ones
-    share their kernels.
-    """
+class FixedMap(abc.ABC):
+    """A linear form on the last axis. Maps compare by content, so equal ones share their kernels."""
 
     slots = 2
+    outputs: int
+    _key: Hashable
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @abc.abstractmethod
+    def read(self, x: Array, axis: int = -1) -> Array:
+        """Sources to outputs, along a negative axis."""
+
+    @abc.abstractmethod
+    def sum_readers(self, y: Array, axis: int = -1) -> Array:
+        """The transpose of `read`, in the dtype for sums."""
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        """The slots are (sources, outputs). One fused pass needs no blocking."""
+        (x,) = others
+        return self.read(x) if slot == 1 else self.sum_readers(x).astype(x.dtype)
+
+
+class Gather(FixedMap):
+    """Which of `sources` elements each output reads.
+
+    `index` is flat and in range, or -1 for a zero.
+    """
 
     def __init__(self, index: np.ndarray, sources: int) -> None:
         self.index = np.array(index, np.int32)
         self.sources, self.outputs = sources, self.index.size
         self._key = (hashlib.sha256(self.index.tobytes()).digest(), sources)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Gather) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
     def __repr__(self) -> str:
         return f"Gather({self.outputs} from {self.sources})"
 
     def read(self, x: Array, axis: int = -1) -> Array:
-        """Sources to outputs, along a negative axis."""
         return or_zero(lambda index: take(x, index, axis), self.index, axis)
 
     def sum_readers(self, y: Array, axis: int = -1) -> Array:
-        """The transpose of `read`, in the dtype for sums."""
         return self.inverse.total(lambda readers: widen(take(y, readers, axis)), axis)
-
-    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
-        """The slots are (sources, outputs). One fused pass needs no blocking."""
-        (x,) = others
-        return self.read(x) if slot == 1 else self.sum_readers(x).astype(x.dtype)
 
     @functools.cached_property
     def inverse(self) -> Inverse:
