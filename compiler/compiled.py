@@ -1,7 +1,7 @@
 """`compile`, and the function that it returns. Released pickles name `compile` in this module."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -75,10 +75,10 @@ class Compiled:
             return hooks.callee(current(), self)(*args, **kwargs)
         return self._chooser.call(args, kwargs)
 
-    def plan(self, args: Any, kwargs: Any) -> tuple[Plan, State]:
+    def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, State]:
         """The plan for these arguments, made now if no cached one fits, and not yet checked."""
         return self._chooser.planner.plan((args, kwargs))
 
-    def why_plain(self, args: Any, kwargs: Any) -> str | None:
+    def why_plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
         """What earlier calls have found against the plan for these arguments."""
         return self._chooser.planner.look_up((args, kwargs)).variant.standing.objection()

@@ -1,7 +1,9 @@
 """Walk the nested tuples, lists, dicts and slices that a call's arguments come in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+Arguments = tuple[Sequence[Any], dict[str, Any]]  # a call's args and kwargs
 
 
 def replace(tree: Any, change: Callable[[Any], Any]) -> Any:
@@ -16,7 +18,7 @@ def replace(tree: Any, change: Callable[[Any], Any]) -> Any:
     return change(tree)
 
 
-def leaves(tree: Any, kinds: Any) -> list[Any]:
+def leaves(tree: Any, kinds: type | tuple[type, ...]) -> list[Any]:
     """The leaves that are instances of `kinds`."""
     matches, pending = [], [tree]
     for item in pending:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -29,7 +29,7 @@ def pickled_name(op: Any) -> str | None:
     return name if holder is op else None
 
 
-def leaf_names(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:
+def leaf_names(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
     """A name for each leaf of `(args, kwargs)`, in the order of `jax.tree.leaves`."""
     try:
         parameters = inspect.signature(fn).parameters.values()

@@ -78,7 +78,7 @@ class _TensorFlowOp:
 class _TapedCall:
     """The model with every argument but the tensors filled in."""
 
-    def __init__(self, model: Any, args: Any, kwargs: Any) -> None:
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.name, self._model = f"lg.from_tensorflow({name_of(model)})", model
         self.split = Split(getattr(model, "call", model), args, kwargs, _is_array)
         self.results: Any = None

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 
 from loopgrad.compiler.choice.history import History
 from loopgrad.compiler.choice.judge import Judge, Terms, Verdict
-from loopgrad.compiler.choice.planner import Arguments, Planner, has_jax_arrays
+from loopgrad.compiler.choice.planner import Planner, has_jax_arrays
 from loopgrad.compiler.choice.signature import signature
 from loopgrad.compiler.elements import execute
 from loopgrad.compiler.errors import CompileError, CompileWarning, start_of, warn
 from loopgrad.compiler.modes import Mode, current_mode
+from loopgrad.compiler.trees import Arguments
 from loopgrad.interop import torch_internals as internals
 
 _MOST_SIGNATURES = 256
@@ -39,7 +41,7 @@ class Chooser:
         self._owed_by_new = 0.0  # as `_Tab.owed`, for the signatures that are yet to come
         self._warned: set[str] = set()
 
-    def call(self, args: Any, kwargs: Any) -> Any:
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         asked = mode = current_mode()
         if self._strict and asked == "auto":
             mode = "compiled"

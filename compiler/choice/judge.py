@@ -10,7 +10,7 @@ import torch
 
 from loopgrad.compiler.budget import Budget, OverBudget, affordable
 from loopgrad.compiler.choice import forecast
-from loopgrad.compiler.choice.planner import LOCK, Arguments, Irreversible, Match, Planner
+from loopgrad.compiler.choice.planner import LOCK, Irreversible, Match, Planner
 from loopgrad.compiler.choice.rehearsal import can_rehearse
 from loopgrad.compiler.choice.signature import torch_settings
 from loopgrad.compiler.choice.trial import REPORT, Trial
@@ -19,6 +19,7 @@ from loopgrad.compiler.elements.admission.catching import site_of
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.errors import CompileError, refusal, start_of
 from loopgrad.compiler.guards.state import NewName, State
+from loopgrad.compiler.trees import Arguments
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.runtime.handoff import jax_device
 from loopgrad.interop.runtime.process import check_not_forked, is_forked

@@ -6,7 +6,7 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,11 +24,9 @@ from loopgrad.compiler.errors import CompileError, Site, refusal, start_of, warn
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import NewName, State
 from loopgrad.compiler.guards.walk import capture
-from loopgrad.compiler.trees import leaves
+from loopgrad.compiler.trees import Arguments, leaves
 from loopgrad.interop.naming import name_of
 from loopgrad.interop.torch_internals import outside_transforms
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _MOST_VARIANTS = 32
 # Above this many values, a function is first taken to be called with the same indices again.
@@ -48,7 +46,7 @@ class Irreversible(CompileError):
 class Variant:
     """The plans for one key. They differ in the values that indices and branches have read."""
 
-    key: Any
+    key: tuple[object, ...]
     hashed: int
     fixed: Plan | None = None  # Its tables are part of its program.
     latest: Plan | None = None  # Its tables are padded, and passed to a program in `padded`.
@@ -228,6 +226,6 @@ def _outdated(plan: Plan, state: State) -> str | None:
     return next(changed, None) or next((name_of(x.fn) for x in plan.lookups if not x.holds()), None)
 
 
-def _first_change(old: Any, new: Any, state: State) -> str:
+def _first_change(old: Sequence[object], new: Sequence[object], state: State) -> str:
     pairs = zip(old, new, state.labels, strict=False)
     return next((label for a, b, label in pairs if a != b), state.labels[-1])

@@ -23,7 +23,7 @@ from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.modes import mode
-from loopgrad.compiler.trees import replace
+from loopgrad.compiler.trees import Arguments, replace
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.op import is_concrete
 
@@ -55,7 +55,12 @@ class Rehearsal:
     """What the rehearsals of one call share."""
 
     def __init__(
-        self, fn: Callable[..., Any], call: Any, state: State, plan: Plan, with_gradients: bool
+        self,
+        fn: Callable[..., Any],
+        call: Arguments,
+        state: State,
+        plan: Plan,
+        with_gradients: bool,
     ) -> None:
         self._fn, self._call, self._state, self._plan = fn, call, state, plan
         self._with_gradients = with_gradients

@@ -1,6 +1,6 @@
 """A quick summary of a call, by which it can go plain without the guards' whole walk."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ def torch_settings() -> Hashable:
     return torch.is_grad_enabled(), torch.get_default_dtype(), autocast_dtypes(), is_deterministic
 
 
-def signature(fn: Any, args: Any, kwargs: Any) -> Hashable:
+def signature(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
     values = getattr(fn, "__self__", None), *args, *kwargs.values()
     return torch_settings(), *kwargs, *[_summary(value, True) for value in values]
 

@@ -11,6 +11,7 @@ from loopgrad.compiler.elements.admission.catching import site_of, unsupported
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.errors import refusal, start_of
 from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.trees import Arguments
 
 SECONDS = 2.0  # for one run of the plain function, forward and backward
 _MEMORY = 2e9
@@ -25,8 +26,8 @@ class Trial:
     """It starts with a run of the plain function, which may take `seconds`."""
 
     def __init__(
-        self, fn: Callable[..., Any], call: Any, state: State, plan: Plan, through_numpy: bool,
-        seconds: float = 0,
+        self, fn: Callable[..., Any], call: Arguments, state: State, plan: Plan,
+        through_numpy: bool, seconds: float = 0,
     ) -> None:  # fmt: skip
         self._fn, self._state, self._plan, self._through_numpy = fn, state, plan, through_numpy
         # The plain function's gradient is cut where that of `through_numpy` is not.

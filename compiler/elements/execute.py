@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -116,7 +117,7 @@ def is_stale(write: Write, target: Tensor) -> bool:
     return linked is not None and (write.kept is None or not (write.kept & linked).any())
 
 
-def has_our_history(array: Any) -> bool:
+def has_our_history(array: object) -> bool:
     return isinstance(array, Tensor) and _linked(array) is not None
 
 
@@ -160,7 +161,7 @@ def overlap(plan: Plan, state: State) -> CompileError | None:
         if isinstance(x, Tensor) and is_concrete(x)
     }
 
-    def in_numpy(holders: Any) -> list[tuple[str, int, int]]:
+    def in_numpy(holders: Iterable[object]) -> list[tuple[str, int, int]]:
         tables = (x for x in holders if isinstance(x, np.ndarray | Table))
         return [("a NumPy array", *byte_bounds(a)) for x in tables for a in effects.arrays_of(x)]
 

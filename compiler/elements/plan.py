@@ -1,9 +1,11 @@
 """Everything that a call needs once its function has been traced. It holds no tensor."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import torch
 
@@ -93,7 +95,7 @@ class Plan:
     effort: Effort
 
     @property
-    def program(self) -> Any:
+    def program(self) -> Callable[..., list[jax.Array]]:
         """What plans that differ only in their tables have in common."""
         return self.emitted.executable.function
 

@@ -88,7 +88,7 @@ def slots_of(kind: type) -> tuple[str, ...]:
     return tuple(n for base in bases for n, m in base.items() if type(m) is MemberDescriptorType)
 
 
-def is_shared(holder: Any, name: str) -> bool:
+def is_shared(holder: object, name: str) -> bool:
     """Whether an attribute comes from a module or a class of the user's, and not an instance."""
     if isinstance(holder, ModuleType):
         return not is_library(holder.__name__)
@@ -96,7 +96,7 @@ def is_shared(holder: Any, name: str) -> bool:
     return any(name in vars(base) and not is_library(base.__module__) for base in bases)
 
 
-def wraps_function(value: Any) -> bool:
+def wraps_function(value: object) -> bool:
     """Whether this is a function under numba's decorator or ours, which keep it as `py_func`."""
     return type(value).__module__.startswith(("numba", "loopgrad")) and hasattr(value, "py_func")
 

@@ -40,8 +40,8 @@ class State:
 
     names: set[str]  # grows as code is found; a function keeps it from call to call
     fn: Callable[..., Any]
-    key: list[Any] = field(default_factory=list)
-    labels: list[Any] = field(default_factory=list)  # where each part of the key was found
+    key: list[object] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)  # where each part of the key was found
     arrays: list[Any] = field(default_factory=list)
     described: list[Described] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
@@ -75,7 +75,7 @@ class State:
 class Table(NamedTuple):
     """Many arrays that were compared together."""
 
-    arrays: Any
+    arrays: list[np.ndarray]
 
 
 class Globals(NamedTuple):

@@ -13,7 +13,7 @@ import operator
 import pickle
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import (
     CellType,
@@ -73,7 +73,7 @@ def capture(fn: Callable[..., Any], arguments: dict[str, Any], names: set[str]) 
             return state
 
 
-def _part(state: State, part: Any, path: str) -> None:
+def _part(state: State, part: object, path: str) -> None:
     state.key.append(part)
     state.labels.append(path)
 
@@ -180,7 +180,7 @@ def _walk_dict(state: State, mapping: dict[Any, Any], path: str) -> None:
         _walk(state, mapping.default_factory, path)
 
 
-def _walk_named(state: State, namespace: Any, names: Any, prefix: str) -> None:
+def _walk_named(state: State, namespace: Any, names: Iterable[str], prefix: str) -> None:
     for name in names:
         _part(state, name, prefix + name)
         _walk(state, namespace[name], prefix + name)

@@ -1,6 +1,6 @@
 """Bring a call's tensors to one device, and name the argument that cannot cross the bridge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ def from_numpy(array: np.ndarray, tensors: list[Tensor]) -> Tensor:
     return tensor.to(common_device(tensors), dtype)
 
 
-def check_arguments(fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+def check_arguments(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Raise for the first argument that the bridge cannot take."""
     named = dict(zip(leaf_names(fn, args, kwargs), jax.tree.leaves((args, kwargs)), strict=True))
     tensors = {name: leaf for name, leaf in named.items() if isinstance(leaf, Tensor)}

@@ -3,7 +3,7 @@
 This module is imported on first use, since importing Dynamo takes a second or two.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ _NEEDS_PINNING = torch.__version__ < "2.13"
 comptime = comptime_function()
 
 
-def call_in_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_in_graph(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """As `call_with_tensors`, without a graph break."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     result = _call(_name(fn), tree_map(lambda leaf: _encode(leaf, tensors), (args, kwargs)))

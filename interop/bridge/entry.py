@@ -29,7 +29,7 @@ class _Irregular(Exception):
     """The tensors are not all dense and on one device."""
 
 
-def call_with_tensors(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_with_tensors(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`fn(*args, **kwargs)` as one differentiable torch op. With no tensor it is just that call.
 
     A call that hits the cache only builds its key; the arguments are examined when that fails.

@@ -1,7 +1,7 @@
 """`from_jax`: a JAX function as a torch op."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     return _Op(fn)
 
 
-def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`from_jax(fn)(*args, **kwargs)`."""
     if torch.compiler.is_dynamo_compiling():
         from loopgrad.interop.bridge.dynamo import call_in_graph

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from loopgrad.interop.foreign import differences
 from loopgrad.interop.foreign.differences import Arrays
 from loopgrad.interop.foreign.split import Split
 from loopgrad.interop.naming import name_of
+
+UsersVjp = Callable[..., Any] | Literal["numeric"]
 
 
 def is_float(x: Any) -> bool:
@@ -26,7 +28,12 @@ class BlackBox:
     """
 
     def __init__(
-        self, fn: Any, vjp: Any, args: Any, kwargs: Any, is_input: Callable[[Any], bool]
+        self,
+        fn: Callable[..., Any],
+        vjp: UsersVjp,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        is_input: Callable[[Any], bool],
     ) -> None:
         self.name = f"lg.foreign({name_of(fn)})"
         self._fn, self._vjp = fn, vjp

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from loopgrad.interop.foreign.black_box import BlackBox, is_float
+from loopgrad.interop.foreign.black_box import BlackBox, UsersVjp, is_float
 from loopgrad.interop.foreign.differences import Arrays
 
 
-def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:
+def call(fn: Callable[..., Any], vjp: UsersVjp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     box = BlackBox(fn, vjp, args, kwargs, lambda leaf: isinstance(leaf, Array))
     inputs = list(map(jnp.asarray, box.split.inputs(args, kwargs)))
     for name, x in zip(box.split.names, inputs, strict=True):

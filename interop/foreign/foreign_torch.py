@@ -1,7 +1,7 @@
 """Call a NumPy function on torch tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from loopgrad.interop.bridge.arguments import common_device
 from loopgrad.interop.foreign import first_order
-from loopgrad.interop.foreign.black_box import BlackBox, is_float
+from loopgrad.interop.foreign.black_box import BlackBox, UsersVjp, is_float
 
 
-def call(fn: Any, vjp: Any, args: Any, kwargs: Any) -> Any:
+def call(fn: Callable[..., Any], vjp: UsersVjp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     box = BlackBox(fn, vjp, args, kwargs, lambda leaf: isinstance(leaf, Tensor | jax.Array))
     tensors = dict(zip(box.split.names, box.split.inputs(args, kwargs), strict=True))
     first_order.check_inputs(box.name, tensors)

@@ -3,14 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
 from loopgrad.interop.foreign import foreign_jax
+from loopgrad.interop.foreign.black_box import UsersVjp
 from loopgrad.interop.naming import name_of, pickled_name, public
-
-UsersVjp = Callable[..., Any] | Literal["numeric"]
 
 
 @public

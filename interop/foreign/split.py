@@ -1,6 +1,6 @@
 """Split a call's arguments into the arrays that foreign code is differentiated by, and the rest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,11 @@ class Split:
     """It keeps the constants, and none of the inputs, which a graph must be able to free."""
 
     def __init__(
-        self, fn: Callable[..., Any], args: Any, kwargs: Any, is_input: Callable[[Any], bool]
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        is_input: Callable[[Any], bool],
     ) -> None:
         located, self._tree = jax.tree.flatten_with_path((args, kwargs))
         names = leaf_names(fn, args, kwargs)
@@ -21,7 +25,7 @@ class Split:
         self.paths = [located[i][0] for i in self._slots]
         self.constants = [None if is_input(leaf) else leaf for _, leaf in located]
 
-    def inputs(self, args: Any, kwargs: Any) -> list[Any]:
+    def inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         leaves = jax.tree.leaves((args, kwargs))
         return [leaves[i] for i in self._slots]
 

@@ -44,7 +44,7 @@ class Inverse:
 
 
 class FixedMap(abc.ABC):
-    """A linear form on the last axis. Maps compare by content, so equal ones share their kernels."""
+    """A linear form on the last axis. Maps compare by content, so equal ones share kernels."""
 
     slots = 2
     outputs: int

@@ -6,7 +6,6 @@ with a tensor but call torch functions on it.
 
 import sys
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
 
 import torch
 
@@ -50,7 +49,7 @@ _IN_PYTHON = (FunctionType, staticmethod, classmethod)  # overrides that `super(
 _WRAPPERS = ("context_decorator.", "_wrap_generator.", "autocast_decorator.", "contextmanager.")
 
 
-def module_of(fn: Any, owner: Any) -> str:
+def module_of(fn: object, owner: object) -> str:
     """Where a function, or a method of `owner`, is from."""
     if isinstance(fn, MethodType | FunctionType):
         return fn.__module__ or "builtins"
@@ -63,7 +62,7 @@ def module_of(fn: Any, owner: Any) -> str:
     return next(in_c, kind).__module__
 
 
-def may_call(fn: Any, owner: Any, module: str) -> bool:
+def may_call(fn: object, owner: object, module: str) -> bool:
     name, package = getattr(fn, "__name__", ""), module.partition(".")[0]
     if package == "torch":
         return _may_call_in_torch(fn, owner, module, name)
@@ -73,7 +72,7 @@ def may_call(fn: Any, owner: Any, module: str) -> bool:
     return is_pure and not module.startswith("scipy.io") and not holds_users_code(fn)
 
 
-def _may_call_in_torch(fn: Any, owner: Any, module: str, name: str) -> bool:
+def _may_call_in_torch(fn: object, owner: object, module: str, name: str) -> bool:
     if isinstance(owner, torch.nn.Module):
         return name in _LAYER_READS
     if isinstance(fn, type) and issubclass(fn, torch.nn.Module | tuple):
@@ -85,7 +84,7 @@ def _may_call_in_torch(fn: Any, owner: Any, module: str, name: str) -> bool:
     return is_op or is_listed or isinstance(owner, torch.Tensor | tuple)
 
 
-def may_read(module: ModuleType, member: Any) -> bool:
+def may_read(module: ModuleType, member: object) -> bool:
     """Whether a member of a library's module stays as it is. The guards do not follow it."""
     if callable(member) or isinstance(member, ModuleType):
         return True
@@ -101,12 +100,12 @@ def is_plain_wrapper(fn: FunctionType) -> bool:
     return fn.__code__.co_qualname.startswith(_WRAPPERS) and hasattr(fn, "__wrapped__")
 
 
-def is_users_function(value: Any) -> bool:
+def is_users_function(value: object) -> bool:
     is_function = isinstance(value, FunctionType | MethodType)
     return is_function and not is_library(getattr(value, "__globals__", {}).get("__name__"))
 
 
-def holds_users_code(holder: Any) -> bool:
+def holds_users_code(holder: object) -> bool:
     """Whether a library's object keeps a function of the user's, which it would call unseen."""
     is_object = not isinstance(holder, type | MethodType)
     return is_object and any(map(is_users_function, getattr(holder, "__dict__", {}).values()))

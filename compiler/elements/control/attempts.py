@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from loopgrad.compiler.elements.tracing.tracer import Libraries, Tracer
 from loopgrad.compiler.errors import CompileError, Site, refusal, start_of
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.trees import Arguments
 
 LIBRARIES = Libraries(torch_calls.run, numpy_calls.run)
 
@@ -39,7 +40,7 @@ class Trace(NamedTuple):
 
 def trace(
     fn: Callable[..., Any],
-    call: Any,
+    call: Arguments,
     state: State,
     choices: Choices,
     through_numpy: bool,
@@ -59,7 +60,9 @@ def trace(
             pass
 
 
-def _attempt(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+def _attempt(
+    tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Trace:
     state, result, error = tracer.state, None, None
     before, start = effects.snapshot(state.objects), start_of(fn)
     try:

@@ -90,7 +90,7 @@ class Branch:
         with without_torch_function():
             return [*map(self._merged, self._names, self._after, self._variables())]
 
-    def _can_mask(self, part: Any) -> bool:
+    def _can_mask(self, part: TracedTensor) -> bool:
         tracer = self._tracer
         if tracer.through_numpy or self._site in tracer.choices.branching:
             return False

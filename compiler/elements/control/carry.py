@@ -7,10 +7,11 @@ when the loop ends. Each check here raises `Diverged` if Python could tell the d
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
+import torch
 
 from loopgrad.compiler.elements.tracing.frames import Diverged, Frame
 from loopgrad.compiler.elements.tracing.lanes import Lanes
-from loopgrad.compiler.elements.tracing.memory import Access, Storage
+from loopgrad.compiler.elements.tracing.memory import Access, Storage, View
 from loopgrad.compiler.elements.tracing.proxy import Proxy
 from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site
@@ -34,7 +35,7 @@ def carry(tracer: Tracer, before: Any, after: Any, site: Site, name: str) -> Car
     return _Same(after, site, name)
 
 
-def _is_int(value: Any) -> bool:
+def _is_int(value: object) -> bool:
     return (value.kind if isinstance(value, Lanes) else type(value)) is int
 
 
@@ -85,7 +86,7 @@ class _Cell:
         self._tracer.heap.write(self._cell, *self._tracer.heap.read(value.region))
         self._retire(value)
 
-    def _copy(self, view: Any) -> Any:
+    def _copy(self, view: View) -> View:
         ids, grad = self._tracer.heap.read(view)
         return self._tracer.heap.new(ids, view.storage.dtype, grad)
 
@@ -108,7 +109,7 @@ class _Cell:
             held.watcher, held.sources = lambda _: _give_up(*where), ()
 
 
-def _outline(x: Proxy) -> Any:
+def _outline(x: Proxy) -> tuple[type, tuple[int, ...], torch.dtype, torch.device]:
     return type(x), x.region.shape, x.region.storage.dtype, x.device
 
 

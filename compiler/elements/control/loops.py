@@ -3,7 +3,7 @@
 import operator
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ class Running:
             nest.narrow(going)
         return not when
 
-    def is_over(self, is_going: Any) -> bool:
+    def is_over(self, is_going: bool | Flag) -> bool:
         """Whether to break. A traced flag masks the other iterations instead, if they are few."""
         if isinstance(is_going, Flag):
             series = series_of(self._tracer, self._iterable) if self._tracer.nest.loops else None
@@ -95,7 +95,7 @@ class Running:
             return False
         return not self._outline.carried or longest >= FEWEST_CARRYING
 
-    def _counts(self, count: Any) -> np.ndarray:
+    def _counts(self, count: int | Lanes) -> np.ndarray:
         return count.now() if isinstance(count, Lanes) else np.full(self._tracer.lanes, count)
 
     def _one_by_one(self, count: int) -> Iterator[Any]:
@@ -170,7 +170,7 @@ class Running:
         self._tracer.nest.iterations[self._site] += self._tracer.lanes
         self._tracer.limits.count_step()
 
-    def _locals(self, names: Any) -> list[Any]:
+    def _locals(self, names: Collection[str]) -> list[Any]:
         values = user_frame().f_locals if names else {}
         if not all(name in values for name in names):
             raise Diverged(self._site, "a variable is not always set")

@@ -30,7 +30,7 @@ class Template(NamedTuple):
 class _Loader(pickle.Unpickler):
     sources: tuple[Sequence[Any], ...]
 
-    def persistent_load(self, hole: Any) -> Any:
+    def persistent_load(self, hole: tuple[int, int]) -> Any:
         return self.sources[hole[0]][hole[1]]
 
 
@@ -41,7 +41,7 @@ class _Saver(pickle.Pickler):
         self.proxies: dict[int, tuple[int, Proxy]] = {}
         self.kept: list[Any] = []
 
-    def persistent_id(self, part: Any) -> Any:
+    def persistent_id(self, part: object) -> tuple[int, int] | None:
         if isinstance(part, Proxy):
             return 0, self.proxies.setdefault(id(part), (len(self.proxies), part))[0]
         if id(part) in self.seen:

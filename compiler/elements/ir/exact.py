@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -146,7 +147,7 @@ def _logsumexp_jvp(axis: int, args: Any, tangents: Any) -> tuple[Array, Array]:
     return y, (tangents[0] * jnp.exp(args[0] - jnp.expand_dims(y, axis))).sum(axis)
 
 
-def convert(x: Array, dtype: Any) -> Array:
+def convert(x: Array, dtype: np.dtype) -> Array:
     """A float goes to a short integer through a long one, so it wraps where XLA would saturate."""
     is_short = jnp.issubdtype(dtype, jnp.integer) and jnp.dtype(dtype).itemsize < 4
     return (x.astype(jnp.int32) if is_short else x).astype(dtype)

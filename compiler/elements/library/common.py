@@ -141,8 +141,8 @@ def reduction(name: str) -> Callable[..., Any]:
     """A handler that takes the axes as torch or as NumPy names them."""
 
     def handler(
-        call: LibraryCall, input: Any, dim: Any = None, keepdim: Any = False, *,
-        axis: Any = None, keepdims: Any = False, dtype: Any = None,
+        call: LibraryCall, input: Any, dim: Any = None, keepdim: bool = False, *,
+        axis: Any = None, keepdims: bool = False, dtype: Any = None,
     ) -> Any:  # fmt: skip
         axes = axis if dim is None else dim
         if isinstance(input, TracedTensor) and isinstance(axes, tuple | list) and not axes:
@@ -199,8 +199,8 @@ def _spread(root: bool) -> Callable[..., Any]:
 
     def handler(
         call: LibraryCall, input: Any, dim: Any = None, unbiased: Any = None,
-        keepdim: Any = False, *,
-        correction: Any = None, axis: Any = None, ddof: Any = None, keepdims: Any = False,
+        keepdim: bool = False, *,
+        correction: Any = None, axis: Any = None, ddof: Any = None, keepdims: bool = False,
     ) -> Any:  # fmt: skip
         like, is_torch = call.result(), isinstance(input, TracedTensor)
         dim, unbiased = (None, dim) if type(dim) is bool else (dim, unbiased)
@@ -227,8 +227,8 @@ def _quantifier(name: str) -> Callable[..., Any]:
     """`any` or `all`, by counting."""
 
     def handler(
-        call: LibraryCall, input: Any, dim: Any = None, keepdim: Any = False, *,
-        axis: Any = None, keepdims: Any = False,
+        call: LibraryCall, input: Any, dim: Any = None, keepdim: bool = False, *,
+        axis: Any = None, keepdims: bool = False,
     ) -> Any:  # fmt: skip
         like, odd = call.result(), input != 0 if name == "any" else input == 0
         counted = like._replace(dtype=torch.int32)

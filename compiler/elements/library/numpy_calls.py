@@ -1,5 +1,6 @@
 """What each NumPy function and array method does to proxies, and what floats do."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def _as_numpy(tracer: Tracer, tree: Any) -> Any:
     )
 
 
-def run(tracer: Tracer, name: str, fn: Any, args: Any, kwargs: Any) -> Any:
+def run(tracer: Tracer, name: str, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = _as_numpy(tracer, (tuple(args), kwargs))
     return dispatch(HANDLERS, LibraryCall(tracer, name, fn, args, kwargs))
 

@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ class Intercept(TorchFunctionMode):
             return run(self._tracer, name, fn, args, kwargs)
 
 
-def run(tracer: Tracer, name: str, fn: Any, args: Any, kwargs: Any) -> Any:
+def run(tracer: Tracer, name: str, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = lift_all(tracer, (tuple(args), kwargs))
     if args and type(args[0]) is Selection:
         return args[0].reduce(tracer, name, *args[1:], **kwargs)
@@ -126,7 +126,7 @@ def _fill_value(*args: Any, **kwargs: Any) -> Any:
 
 
 def _converted(
-    tracer: Tracer, x: Any, dtype: Any = None, device: Any = None, copy: bool = False
+    tracer: Tracer, x: Any, dtype: torch.dtype | None = None, device: Any = None, copy: bool = False
 ) -> Any:
     present = like_proxy(x)
     wanted = present._replace(dtype=dtype or present.dtype, device=_device(device, present.device))
@@ -170,7 +170,12 @@ def from_numpy(tracer: Tracer, array: Any) -> TracedTensor:
 
 
 def tensor(
-    tracer: Tracer, data: Any, dtype: Any = None, device: Any = None, *, copy: bool = True
+    tracer: Tracer,
+    data: Any,
+    dtype: torch.dtype | None = None,
+    device: Any = None,
+    *,
+    copy: bool = True,
 ) -> Any:
     """`torch.tensor`, or with `copy=False`, `torch.as_tensor`."""
     if not copy and isinstance(data, TracedTensor):

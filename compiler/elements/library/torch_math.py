@@ -93,7 +93,7 @@ def _power_off_zero(x: Any, exponent: float) -> Any:
 
 def _norm(
     input: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: Any = None,
-    dtype: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> Any:  # fmt: skip
     if p == "nuc" or dtype is not None:
         return NotImplemented
@@ -117,7 +117,7 @@ def _sorted(tracer: Tracer, x: Any, dim: int, descending: bool) -> tuple[Any, An
 
 
 def _sort(
-    call: LibraryCall, input: Any, dim: int = -1, descending: Any = False, stable: Any = 0
+    call: LibraryCall, input: Any, dim: int = -1, descending: bool = False, stable: Any = 0
 ) -> Any:
     call.result()
     values, indices = _sorted(call.tracer, input, dim, descending)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Executable(NamedTuple):
     """A function of the inputs and then the extras. JAX and the bridge know it by its identity."""
 
     function: Callable[..., list[Array]]
-    jitted: Any
+    jitted: Callable[..., list[Array]]
 
 
 def _executable(routine: Routine) -> Executable:
@@ -58,7 +58,8 @@ class Family:
     executable: Any = field(
         default_factory=lambda: functools.lru_cache(_MOST_ROUTINES)(_executable)
     )
-    shapes: dict[int, Any] = field(default_factory=dict)  # of each output, or None if it varies
+    # Each output's shape, or None if it varies.
+    shapes: dict[int, tuple[int, ...] | None] = field(default_factory=dict)
     spared: set[Op] = field(default_factory=set)  # the ops that need `sparing`
 
 
@@ -120,7 +121,7 @@ class _Lowering:
     def __init__(self, reader: Reader, spared: set[Op]) -> None:
         self.reader, self._spared = reader, spared
         self.nodes: list[Node] = []  # that have been lowered
-        self.constants: dict[Any, torch.Tensor] = {}
+        self.constants: dict[Hashable, torch.Tensor] = {}
         self.notes: list[tuple[Site | None, str]] = []
 
     def lower(self, stage: Stage) -> Step:

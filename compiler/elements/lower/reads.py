@@ -29,6 +29,9 @@ class Reader:
         if not self.sizes.padded:
             self.entries += table.size
             return Fixed(table)
+        return self._given(table)
+
+    def _given(self, table: np.ndarray) -> Given:
         self.tables.append(table.ravel())
         self._length += table.size
         return Given(self._length - table.size, table.shape)
@@ -53,7 +56,7 @@ class Reader:
                 local = local.flat[:1].reshape((1,) * local.ndim)
             return Fixed(as_numpy(torch.cat([ends[0], *known, ends[1]]))[local], dtype), "constants"
         self.needed.update(node for node, _ in sources)
-        pick = self.table(local) if self.sizes.padded else plan_read(local, is_result)
+        pick = self._given(local) if self.sizes.padded else plan_read(local, is_result)
         if isinstance(pick, Read) and pick.gather is not None:
             self.entries += pick.gather.index.size
         how = "a gather whose table comes with the call" if self.sizes.padded else str(pick)

@@ -1,7 +1,7 @@
 """A recurrence as one `lax.scan`, which carries only the steps that later ones still read."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,12 +31,26 @@ class _Part:
     mask: int | None
 
 
+_Operand = tuple[int | None, tuple[_Part, ...]]  # a stream from outside, overlaid with parts
+
+
+class _InnerRead(NamedTuple):
+    """The entries of a table that read one node of the cycle in one way."""
+
+    source: int
+    is_past: bool
+    is_cut: bool
+    mask: np.ndarray  # which entries
+    lags: np.ndarray  # how many steps back each reads
+    cells: np.ndarray  # and where in that step
+
+
 @dataclass(frozen=True)
 class _Member:
-    """A node of the cycle. An operand is a stream from outside, overlaid with parts."""
+    """A node of the cycle."""
 
     compute: Compute
-    operands: tuple[tuple[int | None, tuple[_Part, ...]], ...]
+    operands: tuple[_Operand, ...]
     dtype: torch.dtype
     ring: tuple[int, int]  # how many steps are kept, and the size of one
 
@@ -53,7 +67,9 @@ class Scan:
         streams = [stream(values) for stream in self.streams]
         shared = {i: x[0] for i, x in enumerate(streams) if len(x) == 1}
 
-        def step(rings: list[Array], given: Any) -> tuple[list[Array], list[Array]]:
+        def step(
+            rings: list[Array], given: tuple[Array, dict[int, Array]]
+        ) -> tuple[list[Array], list[Array]]:
             time, streams_now = given[0], shared | given[1]
             results: list[Array] = []
             for member in self.members:
@@ -70,7 +86,12 @@ class Scan:
 
 
 def _operand(
-    outside: int | None, parts: Any, streams: Any, rings: Any, results: Any, dtype: Any
+    outside: int | None,
+    parts: tuple[_Part, ...],
+    streams: dict[int, Array],
+    rings: list[Array],
+    results: list[Array],
+    dtype: np.dtype,
 ) -> Array:
     value: Any = None if outside is None else streams[outside]
     for part in parts:
@@ -113,7 +134,7 @@ def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
         for node, lag in zip(nodes, lags, strict=True)
     ]
 
-    def operand(node: Node, table: np.ndarray, inside: list[Any]) -> Any:
+    def operand(node: Node, table: np.ndarray, inside: list[_InnerRead]) -> _Operand:
         rule, places, parts = node.op.detail, table & ~CUT, []
         is_inside = (places >= low) & (places < high)
         is_whole = len(inside) == 1 and not padded and is_inside.all()
@@ -123,7 +144,7 @@ def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
             index[mask] = rows * sizes[source] + cell
             steady = index.max(0)
             if not padded and ((index == steady) | ~mask).all():
-                pick: Any = plan_read(steady)
+                pick: int | Read = plan_read(steady)
             else:
                 pick = stream(reader.table(np.maximum(index, 0)))
             where = None if is_whole else stream(reader.table(mask if padded else _lean(mask)))
@@ -148,8 +169,7 @@ def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
     return Scan(length, tuple(streams), tuple(members))
 
 
-def _inside(table: np.ndarray, nodes: list[Node]) -> list[Any]:
-    """For each way that a table reads the cycle: where, how many steps back, and which cells."""
+def _inside(table: np.ndarray, nodes: list[Node]) -> list[_InnerRead]:
     places, parts = table & ~CUT, []
     for source, node in enumerate(nodes):
         is_read = (places >= node.first) & (places < node.first + node.size)
@@ -161,7 +181,9 @@ def _inside(table: np.ndarray, nodes: list[Node]) -> list[Any]:
                     mask = is_read.copy()
                     mask[is_read] = chosen
                     parts.append(
-                        (source, bool(is_past), bool(is_cut), mask, lags[chosen], cells[chosen])
+                        _InnerRead(
+                            source, bool(is_past), bool(is_cut), mask, lags[chosen], cells[chosen]
+                        )
                     )
     return parts
 

@@ -4,7 +4,7 @@ A step whose tables come with the call compares by value, so equal programs shar
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,19 +24,19 @@ from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.gather import Gather, take
 
 # Each node's values, flat, by its first place; and the call's arrays, by `argument`.
-Values = dict[Any, Array]
+Values = dict[Hashable, Array]
 Step = Callable[[Values], Any]
 
 TABLES = "tables"
 
 
-def in_jax(dtype: torch.dtype) -> Any:
+def in_jax(dtype: torch.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(JAX_DTYPES[dtype])
 
 
 @dataclass(frozen=True)
 class Argument:
-    key: Any
+    key: Hashable
 
     def __call__(self, values: Values) -> Array:
         return values["argument", self.key]
@@ -74,7 +74,7 @@ class Fetch:
 
     numbers: tuple[float, ...]
     sources: tuple[tuple[int, bool], ...]
-    pick: Any  # a `Given` index, or a function of the flat array
+    pick: Given | Callable[[Array], Array]  # an index, or a function of the flat array
     dtype: torch.dtype
 
     def __call__(self, values: Values) -> Array:
@@ -152,7 +152,7 @@ class Segments:
 class Routine:
     """A whole program. Each stage gives the values of some nodes, which have these dtypes."""
 
-    arguments: tuple[Any, ...]
+    arguments: tuple[Hashable, ...]
     stages: tuple[tuple[tuple[tuple[int, torch.dtype], ...], Step], ...]
     outputs: tuple[tuple[Step, tuple[int, ...]], ...]
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def constant(tracer: Tracer, value: Any, device: Any = None) -> Any:
+def constant(tracer: Tracer, value: Any, device: torch.device | str | None = None) -> Any:
     """A proxy for a real tensor or array that depends on no input."""
     like = (
         like_value(tracer, value)
@@ -112,7 +112,7 @@ def pointwise(
     like: Like,
     *args: Any,
     compute: torch.dtype | None = None,
-    static: Any = (),
+    static: tuple[Hashable, ...] = (),
 ) -> Any:
     """Apply a rule to each element of the broadcast operands."""
     compute = compute or wide(like.dtype)
@@ -161,7 +161,7 @@ def clamp(tracer: Tracer, like: Like, x: Any, low: Any, high: Any) -> Any:
     return x
 
 
-def require(tracer: Tracer, name: str, x: Any, bound: Any, error: Exception) -> None:
+def require(tracer: Tracer, name: str, x: Any, bound: float, error: Exception) -> None:
     """Have each call raise `error` unless `name(x, bound)` is false for every element."""
     if isinstance(x, Proxy):
         like = shaped(like_proxy(x), x.region.shape, torch.bool)
@@ -221,7 +221,12 @@ def reduce(
 
 
 def _reduced(
-    tracer: Tracer, name: str, like: Like, terms: np.ndarray, grad: Grad, compute: Any
+    tracer: Tracer,
+    name: str,
+    like: Like,
+    terms: np.ndarray,
+    grad: Grad,
+    compute: torch.dtype | None,
 ) -> Any:
     rule = Rule(name, (-1,), compute or wide(like.dtype))
     return wrap(
@@ -233,7 +238,12 @@ def _reduced(
 
 
 def block(
-    tracer: Tracer, name: str, like: Like, *args: Any, static: Any = (), compute: Any = None
+    tracer: Tracer,
+    name: str,
+    like: Like,
+    *args: Any,
+    static: tuple[Hashable, ...] = (),
+    compute: torch.dtype | None = None,
 ) -> Any:
     """Apply a rule to whole operands."""
     read = [operand(tracer, x, None) for x in args]

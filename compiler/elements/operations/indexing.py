@@ -41,7 +41,7 @@ def getitem(tracer: Tracer, x: Proxy, index: Any) -> Any:
     if (taken := _take(tracer, x, index, may_pad=True)) is None:
         return movement.move(tracer, "getitem", operator.getitem, x, index)
     if taken.counts is not None:
-        return Selection(tracer, *taken, like_proxy(x))
+        return Selection(tracer, taken.view, taken.cells, taken.axis, taken.counts, like_proxy(x))
     ids, grad = tracer.heap.read(taken.view, taken.cells)
     return wrap(tracer, ids, grad, shaped(like_proxy(x), ids.shape[1:]))
 
@@ -177,7 +177,7 @@ class _Taken(NamedTuple):
     view: View
     cells: np.ndarray
     axis: int
-    counts: Any  # of the cells along `axis` that are no padding, if the lanes differ in that
+    counts: Lanes | None  # of the cells along `axis` that are no padding, if those differ
 
 
 def _take(tracer: Tracer, x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _Taken | None:
@@ -236,7 +236,7 @@ def _take(tracer: Tracer, x: Proxy, index: tuple[Any, ...], may_pad: bool) -> _T
 
 def _under_mask(
     tracer: Tracer, mask: np.ndarray, cells: np.ndarray, may_pad: bool
-) -> tuple[np.ndarray, Any]:
+) -> tuple[np.ndarray, Lanes | None]:
     """The chosen cells in each lane that goes on, and their counts if they had to be padded."""
     top, chosen = tracer.nest.top, np.flatnonzero(mask)
     starts = np.searchsorted(chosen, np.arange(top.size + 1) * cells.size)

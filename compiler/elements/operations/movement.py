@@ -50,7 +50,11 @@ def view_of(tracer: Tracer, x: Proxy, view: View) -> Proxy:
 
 
 def assign(
-    tracer: Tracer, view: View, value: Any, cells: Any = None, error: type[Exception] = RuntimeError
+    tracer: Tracer,
+    view: View,
+    value: Any,
+    cells: np.ndarray | None = None,
+    error: type[Exception] = RuntimeError,
 ) -> None:
     """Broadcast a value into a view, or into some of its cells."""
     if 0 in view.strides and any(
@@ -86,7 +90,7 @@ def accumulate(tracer: Tracer, view: View, cells: np.ndarray, value: Any) -> Non
 
 
 def _fitted(
-    tracer: Tracer, value: Any, view: View, shape: Any, error: type[Exception]
+    tracer: Tracer, value: Any, view: View, shape: tuple[int, ...], error: type[Exception]
 ) -> tuple[np.ndarray, Grad]:
     check_fits(value, view.storage.dtype, in_numpy=error is ValueError)
     ids, grad, given = operand(tracer, value, view.storage.dtype)
@@ -117,7 +121,7 @@ def move(
     fn: Callable[..., Any],
     x: Proxy,
     *args: Any,
-    fill: Any = 0,
+    fill: float = 0,
     **kwargs: Any,
 ) -> Any:
     """Apply a function that rearranges one tensor, and perhaps pads it with `fill`."""
@@ -151,7 +155,7 @@ def _moved(tracer: Tracer, result: Any, x: Proxy, memory: np.ndarray, origin: in
     return _Moved(like, 0, cells, padding if padding.any() or not padding.size else None)
 
 
-def _apply(tracer: Tracer, moved: _Moved, x: Proxy, fill: Any) -> Any:
+def _apply(tracer: Tracer, moved: _Moved, x: Proxy, fill: float) -> Any:
     view, (like, offset, cells, padding) = x.region, moved
     if cells is None:
         offset = view.offset + offset if offset else view.offset
@@ -170,7 +174,7 @@ def _apply(tracer: Tracer, moved: _Moved, x: Proxy, fill: Any) -> Any:
     )
 
 
-def pad(tracer: Tracer, x: Proxy, widths: Sequence[int], fill: Any, like: Like) -> Proxy:
+def pad(tracer: Tracer, x: Proxy, widths: Sequence[int], fill: float, like: Like) -> Proxy:
     """Put a constant border around the last axes, whose widths come in torch's order."""
     tracer.limits.check_size(tracer.lanes * math.prod(like.shape))
     ids, grad = tracer.heap.read(x.region)

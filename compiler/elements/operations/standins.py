@@ -7,11 +7,12 @@ Tensors of cell numbers tell where an operation moves data, and whether it makes
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from loopgrad.compiler.elements.ir.ids import MOST_VALUES
@@ -75,7 +76,12 @@ def like_proxy(x: Proxy) -> Like:
 
 
 def probe(
-    tracer: Tracer, name: str, fn: Callable[..., Any], args: Any, kwargs: Any, operands: int = 0
+    tracer: Tracer,
+    name: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    operands: int = 0,
 ) -> Any:
     """The `Like` of each result of `fn`. The values of the first `operands` do not matter."""
 
@@ -95,7 +101,9 @@ def probe(
     return remembered(tracer, (name, head, args[operands:], kwargs), run)
 
 
-def _check_size(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+def _check_size(
+    tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
     """Refuse a result that broadcasting makes too large, before a stand-in is made for it."""
     proxies = proxies_in((args, kwargs))
     axes = itertools.zip_longest(*(x.region.shape[::-1] for x in proxies), fillvalue=1)
@@ -123,7 +131,7 @@ def remembered(tracer: Tracer, arguments: Any, find: Callable[[], Any]) -> Any:
     return answer
 
 
-def numbered(tracer: Tracer, x: Proxy, dtype: Any = np.int32) -> tuple[Any, np.ndarray, int]:
+def numbered(tracer: Tracer, x: Proxy, dtype: DTypeLike = np.int32) -> tuple[Any, np.ndarray, int]:
     """A stand-in that holds its own cells' numbers, the memory that it views, and their origin.
 
     Cell c, counted from the view's offset, has the number c + origin. No cell has the number 0.
@@ -161,7 +169,7 @@ def _ones(leaf: Any) -> Any:
     return ones[()] if isinstance(leaf, TracedScalar) else ones
 
 
-def _signature(tree: Any) -> Any:
+def _signature(tree: Any) -> object:
     kind = type(tree)
     if kind is tuple or kind is list:
         return kind, *[_signature(item) for item in tree]

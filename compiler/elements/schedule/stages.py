@@ -6,7 +6,7 @@ Each value gets a place in its node, and each table of ids becomes a table of pl
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -212,7 +212,9 @@ def _dense(op: Op, rows: Rows, sizes: Sizes, key: Hashable) -> list[np.ndarray]:
     return [terms]
 
 
-def _placed(table: np.ndarray, where: Any, length: int, may_share: bool = False) -> np.ndarray:
+def _placed(
+    table: np.ndarray, where: np.ndarray | slice, length: int, may_share: bool = False
+) -> np.ndarray:
     """A longer table with these rows in some places, and padding in the others."""
     lean, shape = without_broadcasts(table), (length, *table.shape[1:])
     if may_share and not table.strides[0]:

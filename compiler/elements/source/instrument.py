@@ -49,7 +49,7 @@ class _Instrumenter(ast.NodeTransformer):
         self._called: set[ast.AST] = set()
         self._exits: dict[ast.If, tuple[str, list[bool]]] = {}  # outcomes that end an iteration
 
-    def visit_Call(self, node: ast.Call) -> Any:
+    def visit_Call(self, node: ast.Call) -> ast.expr:
         name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
         if node in self._heads and name in ("enumerate", "zip", "product"):
             self._heads.update(node.args)
@@ -62,20 +62,20 @@ class _Instrumenter(ast.NodeTransformer):
             node.func = located(_hook(hook, node.func), node.func)
         return node
 
-    def visit_Subscript(self, node: ast.Subscript) -> Any:
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
         hook = "source" if isinstance(node.ctx, ast.Load) else "target"
         node.value = located(_hook(hook, node.value), node)
         return node
 
-    def visit_List(self, node: ast.expr) -> Any:
+    def visit_List(self, node: ast.expr) -> ast.expr:
         self.generic_visit(node)
         is_value = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
         return located(_hook("made", node), node) if is_value else node
 
     visit_Dict = visit_Set = visit_ListComp = visit_DictComp = visit_List
 
-    def visit_Attribute(self, node: ast.Attribute) -> Any:
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Load):
             node.value = located(_hook("owner", node.value), node)
@@ -83,7 +83,7 @@ class _Instrumenter(ast.NodeTransformer):
             node.value = located(_hook("holder", node.value, node.attr), node)
         return node
 
-    def visit_Compare(self, node: ast.Compare) -> Any:
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         sides = [node.left, *node.comparators]
         is_none = any(isinstance(x, ast.Constant) and x.value is None for x in sides)
@@ -91,14 +91,14 @@ class _Instrumenter(ast.NodeTransformer):
             node.left, *node.comparators = (located(_hook("itself", x), x) for x in sides)
         return node
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
         if not isinstance(node.target, ast.Name):
             return node
         check = ast.Expr(_hook("updated", ast.Name(node.target.id, ast.Load())))
         return [located(check, node), node]
 
-    def visit_Try(self, node: ast.Try | ast.TryStar) -> Any:
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.stmt:
         self.generic_visit(node)
         if node.handlers:
             node.body = [located(ast.With([ast.withitem(_hook("Attempt"))], node.body), node)]
@@ -106,42 +106,42 @@ class _Instrumenter(ast.NodeTransformer):
 
     visit_TryStar = visit_Try
 
-    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> Any:
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         self.generic_visit(node)
         node.body.insert(0, located(ast.Expr(_hook("caught")), node))
         return node
 
-    def visit_withitem(self, node: ast.withitem) -> Any:
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
         self.generic_visit(node)
         node.context_expr = located(_hook("context", node.context_expr), node.context_expr)
         return node
 
-    def visit_Match(self, node: ast.Match) -> Any:
+    def visit_Match(self, node: ast.Match) -> ast.stmt:
         classes = (ast.unparse(n.cls) for n in ast.walk(node) if isinstance(n, ast.MatchClass))
         hook = "matched_by_class" if any(map(_IMITATED.search, classes)) else "itself"
         self.generic_visit(node)
         node.subject = located(_hook(hook, node.subject), node.subject)
         return node
 
-    def visit_MatchValue(self, node: ast.pattern) -> Any:
+    def visit_MatchValue(self, node: ast.pattern) -> ast.AST:
         return node  # A pattern's dotted names must stay as they are.
 
     visit_MatchClass = visit_MatchMapping = visit_MatchValue
 
-    def visit_Global(self, node: ast.Global) -> Any:
+    def visit_Global(self, node: ast.Global) -> list[ast.stmt]:
         return [node, located(ast.Expr(_hook("declared", *node.names)), node)]
 
-    def visit_Nonlocal(self, node: ast.Nonlocal) -> Any:
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
         return [node, located(ast.Expr(_hook("declared")), node)]
 
-    def visit_Import(self, node: ast.AST) -> Any:
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
         names = [alias.name for alias in getattr(node, "names", ())]
         module = getattr(node, "module", None) or names[0]
         return [located(ast.Expr(_hook("imports", module)), node), node]
 
     visit_ImportFrom = visit_Import
 
-    def visit_If(self, node: ast.If) -> Any:
+    def visit_If(self, node: ast.If) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
         names, handle, at = self._branches.get(node), _handle(node), node.test
         short = short_circuit(node.test)
@@ -163,7 +163,7 @@ class _Instrumenter(ast.NodeTransformer):
         ]
         return [located(statement, at) for statement in statements]
 
-    def visit_For(self, node: ast.For) -> Any:
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
         """Lanes find their variables unbound, and leave them so, apart from the carried ones.
 
         So a value that outlives its iteration in any other way raises NameError, which ends

@@ -2,7 +2,8 @@
 
 import ast
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import NamedTuple
 
 HOOKS = "_loopgrad_"  # starts each name that rewriting adds
 TRACER = f"{HOOKS}tracer"
@@ -85,7 +86,7 @@ def _is_fit(loop: ast.For) -> bool:
     )
 
 
-def breaks(node: ast.AST, kinds: Any = ast.Break) -> bool:
+def breaks(node: ast.AST, kinds: type | UnionType = ast.Break) -> bool:
     """Whether a statement has such an exit from the loop around it."""
     parts = node.orelse if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
     return isinstance(node, kinds) or any(breaks(part, kinds) for part in parts)

@@ -10,7 +10,7 @@ import dis
 import functools
 import linecache
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -74,12 +74,12 @@ def _noted(code: CodeType) -> CodeType:
     return code
 
 
-def _fingerprint(code: CodeType) -> Any:
+def _fingerprint(code: CodeType) -> Hashable:
     """A function's names, constants, operators and exits, each with its place in the source.
 
     The other instructions depend on the scope that it was compiled in.
     """
-    marks: set[Any] = set()
+    marks: set[Hashable] = set()
     for instruction in dis.get_instructions(code):
         _, line, _, column = instruction.positions or dis.Positions()
         if line is not None and column is None:  # `PYTHONNODEBUGRANGES` leaves only their order.
@@ -98,7 +98,7 @@ def _fingerprint(code: CodeType) -> Any:
     return code.co_varnames, frozenset(marks)
 
 
-def _constant(value: Any) -> Any:
+def _constant(value: object) -> Hashable:
     if isinstance(value, CodeType):
         return _fingerprint(value)
     if isinstance(value, str):  # An inner class holds its own name, with those of its scopes.
@@ -106,14 +106,16 @@ def _constant(value: Any) -> Any:
     return frozenset(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
-def _definitions(node: ast.AST, owner: str | None) -> Iterator[tuple[Any, str | None]]:
+def _definitions(
+    node: ast.AST, owner: str | None
+) -> Iterator[tuple[ast.FunctionDef | ast.Lambda, str | None]]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef | ast.Lambda):
             yield child, owner
         yield from _definitions(child, child.name if isinstance(child, ast.ClassDef) else owner)
 
 
-def _compile(node: Any, owner: str | None, like: CodeType) -> CodeType:
+def _compile(node: ast.FunctionDef | ast.Lambda, owner: str | None, like: CodeType) -> CodeType:
     """Compile a definition in a scope that has the original's free variables and class name."""
     header = f"def _({', '.join((HOOKS, TRACER, *like.co_freevars))}): pass"
     module: Any = ast.parse(f"class {owner}:\n {header}" if owner else header)

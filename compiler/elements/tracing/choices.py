@@ -17,7 +17,7 @@ class Choices:
     ragged: set[Hashable] = field(default_factory=set)  # where operands have many shapes
     branching: set[Site | None] = field(default_factory=set)  # where a mask will not do
     detached_apart: set[Site | None] = field(default_factory=set)  # where `detach` must copy
-    probes: dict[Any, Any] = field(default_factory=dict)  # for `standins`
+    probes: dict[Hashable, Any] = field(default_factory=dict)  # for `standins`
 
     def copy(self) -> "Choices":
         return Choices(*(part.copy() for part in vars(self).values()))

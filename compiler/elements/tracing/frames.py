@@ -16,6 +16,9 @@ import numpy as np
 from loopgrad.compiler.elements.ir.sorting import group, stable_order
 from loopgrad.compiler.errors import Site
 
+Selector = np.ndarray | slice  # picks some of a frame's lanes
+Times = list[Any]  # ints, or arrays with one for each lane
+
 
 class Restart(BaseException):
     """Trace again, with another choice of loops. No `except Exception` of the user's catches it."""
@@ -69,12 +72,19 @@ class Frame:
     """Lanes that run together, from one split to the next. Outside all loops there is one lane."""
 
     def __init__(
-        self, nest: "Nest", loop: Loop | None, lanes: np.ndarray, parent: Any, rows: Any
+        self,
+        nest: "Nest",
+        loop: Loop | None,
+        lanes: np.ndarray,
+        parent: "Frame | None",
+        rows: np.ndarray | None,
     ) -> None:
         self.nest, self.loop, self.lanes, self.parent = nest, loop, lanes, parent
         self.size, self.depth = len(lanes), len(nest.loops)
         self.in_pass = loop.passes if loop else 0
-        self._rows: dict[Frame, np.ndarray] = {parent: rows}
+        self._rows: dict[Frame, np.ndarray] = (
+            {} if parent is None or rows is None else {parent: rows}
+        )
         self.gates: tuple[Frame, ...] = parent.gates if parent else ()  # the way here
         self.kept: np.ndarray | None = None  # of a gate: which lanes have not been recalled
 
@@ -101,22 +111,22 @@ class Frame:
             frame = frame.loop.entry
         return enclosing
 
-    def times(self, moment: int, depth: int) -> list[Any]:
+    def times(self, moment: int, depth: int) -> Times:
         """Numbers, or one for each lane, whose order is that of the plain loops below a depth."""
-        times: list[Any] = []
+        times: Times = []
         for loop, _, lanes in self.loops_below(depth):
             times[:0], moment = (loop.iterations[lanes], moment), loop.moment
         return times
 
-    def finished(self, depth: int = 0) -> Any:
+    def finished(self, depth: int = 0) -> Selector:
         """An index of the lanes that no later pass has run again."""
         return _all(self._in_final_passes(depth))
 
-    def unrecalled(self) -> Any:
+    def unrecalled(self) -> Selector:
         """An index of the lanes that no gate has recalled."""
         return _all(self._kept_by_gates())
 
-    def stayed(self, depth: int = 0) -> Any:
+    def stayed(self, depth: int = 0) -> Selector:
         """An index of the lanes that count, because they are both."""
         return _all(self._in_final_passes(depth) + self._kept_by_gates())
 
@@ -131,7 +141,7 @@ class Frame:
         return [self.take(gate.kept, gate) for gate in self.gates if gate.kept is not None]
 
 
-def _all(masks: list[np.ndarray]) -> Any:
+def _all(masks: list[np.ndarray]) -> Selector:
     return functools.reduce(np.logical_and, masks) if masks else slice(None)
 
 
@@ -145,7 +155,9 @@ class Nest:
         self.iterations: Counter[Site] = Counter()
         self.as_lanes: dict[Site, frozenset[str]] = {}  # latest last, with the names they unbind
         self.masked: dict[Site, frozenset[str]] = {}  # the same for each `if` that had masks
-        self._made: dict[int, tuple[Any, Any]] = {}  # containers, by id, with where they were made
+        self._made: dict[
+            int, tuple[object, object]
+        ] = {}  # containers, by id, with where they were made
         self.root = self.top = Frame(self, None, np.zeros(1, np.intp), None, None)
 
     def enter(self, site: Site, counts: np.ndarray) -> Loop:
@@ -212,14 +224,14 @@ class Nest:
         """Whether the running code is run just as Python would: once, and only if it is reached."""
         return not self.loops and not self.masks
 
-    def note_made(self, container: Any) -> None:
+    def note_made(self, container: object) -> None:
         self._made[id(container)] = container, self._place()
 
-    def owns(self, container: Any) -> bool:
+    def owns(self, container: object) -> bool:
         """Whether this pass made a Python container, so that no other lane or side can see it."""
         return id(container) in self._made and self._made[id(container)][1] == self._place()
 
-    def _place(self) -> Any:
+    def _place(self) -> tuple[Loop | None, int, Mask | None]:
         return self.top.loop, self.top.in_pass, self.mask
 
     def unmask(self) -> None:

@@ -7,7 +7,6 @@ to a tensor from outside its loop waits, and a write under a mask selects.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -138,10 +137,10 @@ class Heap:
         """Whether a storage comes from outside the side of an `if` that is running."""
         return bool(self._nest.masks) and storage.mask is not self._nest.mask
 
-    def _select(self, ids: np.ndarray, others: Any, dtype: torch.dtype) -> np.ndarray:
+    def _select(self, ids: np.ndarray, others: np.ndarray, dtype: torch.dtype) -> np.ndarray:
         """`ids` where the mask is on, and `others` where it is off."""
         on = self.ids_in(self._nest.masks[-1].condition)
-        operands = on.reshape(-1, *[1] * (ids.ndim - 1)), ids, np.asarray(others)
+        operands = on.reshape(-1, *[1] * (ids.ndim - 1)), ids, others
         whole = [spread(x, ids.shape) for x in operands]
         return self._journal.record(
             Kind.POINTWISE, Rule(BRANCH, (), dtype), whole, ids.shape[1:], dtype

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.elements.ir.ids import ZERO, spread
-from loopgrad.compiler.elements.ir.log import Event, Kind, Log
+from loopgrad.compiler.elements.ir.log import Event, Kind, Log, Rule
 from loopgrad.compiler.elements.tracing.frames import Nest
 from loopgrad.compiler.elements.tracing.limits import Limits
 from loopgrad.compiler.elements.tracing.stack import running_site
@@ -32,7 +32,7 @@ class Journal:
     def record(
         self,
         kind: Kind,
-        detail: Any,
+        detail: Rule | None,
         operands: Sequence[np.ndarray],
         shape: Sequence[int],
         dtype: torch.dtype,
@@ -73,7 +73,7 @@ class Journal:
         return spread(self.unset[dtype], (self._nest.top.size,))
 
     def source(
-        self, kind: Kind, detail: Any, shape: Sequence[int], dtype: torch.dtype
+        self, kind: Kind, detail: Tensor | int, shape: Sequence[int], dtype: torch.dtype
     ) -> np.ndarray:
         """Log values that are computed from no others."""
         self._limits.check_size(self.log.size + math.prod(shape))

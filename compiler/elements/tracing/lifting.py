@@ -9,7 +9,7 @@ from torch import Tensor
 from loopgrad.compiler.elements.tracing.proxy import TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site, refusal
-from loopgrad.compiler.trees import replace
+from loopgrad.compiler.trees import Arguments, replace
 from loopgrad.interop.torch_internals import is_stand_in_class
 
 
@@ -46,7 +46,7 @@ def _has_own_rules(kind: type) -> bool:
     return kind not in (Tensor, torch.nn.Parameter) and not is_stand_in_class(kind)
 
 
-def lift_jax_arrays(tracer: Tracer, arguments: Any, start: Site) -> Any:
+def lift_jax_arrays(tracer: Tracer, arguments: Arguments, start: Site) -> Arguments:
     """Replace the JAX arrays among the arguments, which no protocol would intercept."""
     state = tracer.state
 

@@ -15,7 +15,7 @@ from loopgrad.compiler.elements.ir.ids import spread
 from loopgrad.compiler.elements.ir.log import Event
 from loopgrad.compiler.elements.ir.sorting import stable_order
 from loopgrad.compiler.elements.tracing import memory
-from loopgrad.compiler.elements.tracing.frames import Frame
+from loopgrad.compiler.elements.tracing.frames import Frame, Selector, Times
 from loopgrad.compiler.elements.tracing.memory import Access, Grad, Storage
 
 # An address is below 2**28, so this leaves room for both in an int64.
@@ -37,8 +37,8 @@ class _Timed(NamedTuple):
     """The lanes of a use that count. Comparing `times`, in order, says which of two came first."""
 
     use: Use
-    rows: Any
-    times: list[Any]
+    rows: Selector
+    times: Times
 
 
 class _History:
@@ -139,12 +139,12 @@ class Traffic:
     def _depth(self) -> int:
         return self.storage.frame.depth
 
-    def _timed(self, use: Use, rows: Any) -> _Timed:
+    def _timed(self, use: Use, rows: Selector) -> _Timed:
         times = use.frame.times(use.moment, self._depth)
         return _Timed(use, rows, [x[rows] if np.ndim(x) else x for x in times])
 
 
-def _entries(use: Use, rows: Any) -> tuple[np.ndarray, Any]:
+def _entries(use: Use, rows: Selector) -> tuple[np.ndarray, Any]:
     ids = None if use.ids is None else spread(use.ids, use.addresses.shape)[rows].ravel()
     return use.addresses[rows].ravel(), ids
 
