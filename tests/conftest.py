@@ -34,3 +34,17 @@ def _seeded():
 def unchecked(monkeypatch):
     """No program is compared with the plain function, as for a loop that is too long for that."""
     monkeypatch.setattr("loopgrad.compiler.choice.judge.can_rehearse", lambda state: False)
+
+
+@pytest.fixture
+def no_xla():
+    """The test is of one pass alone, so nothing may be compiled."""
+    events = []
+
+    def listen(event, duration, **_):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert "/jax/core/compile/backend_compile_duration" not in events

@@ -1,0 +1,31 @@
+"""Which library code a trace may run."""
+
+import itertools
+import math
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from loopgrad.compiler.elements.admission import allowed
+
+pytestmark = pytest.mark.usefixtures("no_xla")
+
+
+def may_call(fn):
+    return allowed.may_call(fn, None, allowed.module_of(fn, None))
+
+
+@pytest.mark.parametrize("fn", [len, math.sqrt, itertools.product, np.arange, torch.cat])
+def test_code_that_only_computes_may_run(fn):
+    assert may_call(fn)
+
+
+@pytest.mark.parametrize(
+    "fn", [print, open, time.time, os.getenv, random.randint, np.save, torch.manual_seed]
+)
+def test_code_with_an_effect_or_a_changing_answer_may_not(fn):
+    assert not may_call(fn)
