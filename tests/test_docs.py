@@ -1,37 +1,49 @@
 """The examples in docstrings, in the README and in `docs/` run."""
 
+import ast
 import doctest
 import importlib
-import pkgutil
 import re
 import runpy
+import tomllib
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from sybil import Sybil
 from sybil.parsers.markdown import PythonCodeBlockParser
 
 import loopgrad
+import passes
 from checks import run_source
 
 ROOT = Path(__file__).parents[1]
+SOURCE = "loopgrad", "compiler", "interop", "ops"
 PAGES = "compile", "drop_ins", "foreign", "guide", "interop", "ops", "saved_activations"
 
 
 def test_docstrings():
-    names = [m.name for m in pkgutil.walk_packages(loopgrad.__path__, "loopgrad.")]
-    for package in ("loopgrad.ops", "loopgrad.interop", "loopgrad.compiler"):
-        path = importlib.import_module(package).__path__
-        names += [m.name for m in pkgutil.walk_packages(path, f"{package}.")]
-    known = {"jnp": jnp, "torch": torch, "np": importlib.import_module("numpy")}
-    results = [
-        doctest.testmod(importlib.import_module(name), extraglobs=known)
-        for name in {"loopgrad", *names}
-    ]
-    assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted for result in results) > 15
+    """They are read from the source, as doctest passes over a function with a public path."""
+    public = {name: getattr(loopgrad, name) for name in loopgrad.__all__}
+    known = public | vars(loopgrad.nn) | {"jnp": jnp, "torch": torch, "np": np}
+    parser, runner = doctest.DocTestParser(), doctest.DocTestRunner()
+    for file in (file for folder in SOURCE for file in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                text, name = ast.get_docstring(node) or "", getattr(node, "name", file.stem)
+                runner.run(parser.get_doctest(text, known, name, str(file), None))
+    assert runner.failures == 0
+    assert runner.tries > 50
+
+
+def test_each_folder_is_packaged_and_says_what_it_is_for():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {file.parent for folder in SOURCE for file in (ROOT / folder).rglob("*.py")}
+    names = {".".join(folder.relative_to(ROOT).parts) for folder in folders}
+    assert set(listed) == {name if "loopgrad" in name else f"loopgrad.{name}" for name in names}
+    assert all(importlib.import_module(name).__doc__ for name in listed)
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
@@ -52,3 +64,27 @@ def test_the_api_page_lists_every_public_name():
 def test_the_list_of_operations_is_current():
     script = runpy.run_path(ROOT / "docs/list_operations.py")
     assert script["PAGE"].read_text() == script["page"](), "run python docs/list_operations.py"
+
+
+def test_the_architecture_page_shows_what_the_passes_give(no_xla):
+    page = ROOT / "docs/architecture.md"
+    (example,) = Sybil([PythonCodeBlockParser()]).parse(page)
+    call = (
+        run_source(str(example.parsed), {"__name__": "page"})["fold"],
+        torch.ones(4),
+        torch.ones(()),
+    )
+    for lines in (
+        passes.log_lines(passes.trace_of(*call)),
+        passes.graph_lines(passes.graph_of(*call))[2:],
+        passes.stage_lines(passes.program_of(*call)),
+    ):
+        assert "\n".join(["```text", *lines, "```"]) in page.read_text()
+
+
+def test_the_files_that_the_docs_name_exist():
+    folders = (*SOURCE, "docs", "examples", "tests")
+    tracked = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name in re.findall(r"[\w/]+\.py\b", page.read_text()):
+            assert any(path.endswith(f"/{name.lstrip('/')}") for path in tracked), (page.name, name)
