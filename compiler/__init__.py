@@ -1,1 +1,1 @@
-"""A user's loop as a JAX function. The public names are in `loopgrad`."""
+"""The decorator. A user's function comes in, and goes out as one that is compiled if it can be."""

@@ -1,1 +1,1 @@
-"""Index-remap and tiling kernels as plain JAX functions. The public names are in `loopgrad`."""
+"""Index-remap and tiling ops in plain JAX. JAX arrays come in, and JAX arrays go out."""

@@ -27,13 +27,15 @@ PAGES = "compile", "drop_ins", "foreign", "guide", "interop", "ops", "saved_acti
 def test_docstrings():
     """They are read from the source, as doctest passes over a function with a public path."""
     public = {name: getattr(loopgrad, name) for name in loopgrad.__all__}
-    known = public | vars(loopgrad.nn) | {"jnp": jnp, "torch": torch, "np": np}
+    known = {"jnp": jnp, "torch": torch, "np": np}
     parser, runner = doctest.DocTestParser(), doctest.DocTestRunner()
     for file in (file for folder in SOURCE for file in (ROOT / folder).rglob("*.py")):
+        path = ".".join(file.relative_to(ROOT).with_suffix("").parts).removeprefix("loopgrad.")
+        names = public | vars(importlib.import_module(f"loopgrad.{path}".removesuffix(".__init__")))
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
                 text, name = ast.get_docstring(node) or "", getattr(node, "name", file.stem)
-                runner.run(parser.get_doctest(text, known, name, str(file), None))
+                runner.run(parser.get_doctest(text, names | known, name, str(file), None))
     assert runner.failures == 0
     assert runner.tries > 50
 
