@@ -19,7 +19,8 @@ from torch import Tensor
 
 from loopgrad.compiler.guards.state import State
 
-_TOLERANCES = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Some of torch's float64 kernels use float32 constants, as the backward of `hardsigmoid` does.
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SLACK = 30  # how many times as far as the plain function's own runs a program may stray
 _NOISE_FLOOR = 100  # in units of the last place of 1. Terms that cancel may leave this much.
 _MOST_SAMPLED = 4096

@@ -53,6 +53,8 @@ def module_of(fn: object, owner: object) -> str:
     """Where a function, or a method of `owner`, is from."""
     if isinstance(fn, MethodType | FunctionType):
         return fn.__module__ or "builtins"
+    if isinstance(vars(type(fn)).get("__call__"), FunctionType) and not isinstance(fn, type):
+        return type(fn).__module__  # A wrapper may have copied the `__module__` of what it wraps.
     if owner is None:
         home = getattr(fn, "__objclass__", fn)
         return getattr(home, "__module__", None) or type(fn).__module__

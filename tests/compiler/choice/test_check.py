@@ -202,3 +202,10 @@ def test_another_threads_writes_and_draws_are_left_alone(wrap):
     settings = types.SimpleNamespace(gain=2, served=-1)
     op(torch.ones(4), settings, {})
     assert vars(settings) == {"gain": 2, "served": -1, "last": shared["ours"]}
+
+
+def test_a_float32_constant_in_torchs_float64_kernel_is_no_mismatch():
+    def gates(x):
+        return torch.stack([torch.nn.functional.hardsigmoid(row) for row in x])
+
+    checks.assert_like_loop(gates, *checks.doubles((4, 3)), tol=1e-6)

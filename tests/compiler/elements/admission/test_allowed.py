@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import loopgrad as lg
 from loopgrad.compiler.elements.admission import allowed
 
 pytestmark = pytest.mark.usefixtures("no_xla")
@@ -29,3 +30,8 @@ def test_code_that_only_computes_may_run(fn):
 )
 def test_code_with_an_effect_or_a_changing_answer_may_not(fn):
     assert not may_call(fn)
+
+
+@pytest.mark.parametrize("op", [lg.foreign(np.sin, "numeric"), lg.from_jax(abs)])
+def test_nor_may_a_wrapper_that_has_taken_the_name_of_harmless_code(op):
+    assert not may_call(op)

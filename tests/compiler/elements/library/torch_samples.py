@@ -14,6 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import loopgrad as lg
+from loopgrad.compiler.elements.admission import allowed
 from loopgrad.compiler.elements.library.dispatch import ALIASES
 from loopgrad.compiler.elements.library.torch_calls import HANDLERS
 
@@ -74,6 +75,7 @@ def compare(info, dtype):
 
 def main():
     warnings.simplefilter("ignore")
+    allowed._TORCH_MODULES += ("torch.testing",)  # Its samples call methods through lambdas.
     failures, total = [], 0
     for info in op_db:
         name = info.formatted_name
