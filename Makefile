@@ -3,24 +3,29 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+READY_FOR_ALL := $(VENV)/.ready-for-all
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 # The torch release that CI tests. Without a card we take its much smaller CPU build if pip can
 # find one: on Linux, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index.
 TORCH := torch==2.13.0
 JAX := jax
 HAS_CARD := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
-EXTRAS := dev,examples,tensorflow
+EXTRAS := dev,examples
 ifneq ($(HAS_CARD),0)
 EXTRAS := $(EXTRAS),cuda
 endif
 
-.PHONY: demo test lint bench torch
+.PHONY: demo test test-all lint bench torch
 
 demo: $(READY)
 	$(BIN)/python examples/spherical_mnist.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) --quick $(ARGS)
+
+test-all: $(READY_FOR_ALL)
+	$(PYTEST) $(ARGS)
 
 bench: $(READY)
 	$(BIN)/loopgrad bench $(ARGS)
@@ -39,6 +44,10 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(MAKE) --silent torch
 	$(BIN)/pip install --quiet '$(JAX)' --editable '.[$(EXTRAS)]'
+	touch $@
+
+$(READY_FOR_ALL): $(READY)
+	$(BIN)/pip install --quiet '$(JAX)' --editable '.[$(EXTRAS),tensorflow]'
 	touch $@
 
 torch:

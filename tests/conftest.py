@@ -7,13 +7,17 @@ from hypothesis import settings
 
 import checks
 
-settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
+NEEDS_TENSORFLOW = "test_tape.py"
+
+settings.register_profile("usual", max_examples=12, deadline=None, derandomize=True, database=None)
+settings.register_profile("quick", settings.get_profile("usual"), max_examples=4)
 settings.register_profile("long", max_examples=200, deadline=None, database=None)
-settings.load_profile("quick")
+settings.load_profile("usual")
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests' tensors live: cpu or cuda")
+    parser.addoption("--quick", action="store_true", help="no slow tests, and unoptimised XLA")
 
 
 def pytest_configure(config):
@@ -23,6 +27,19 @@ def pytest_configure(config):
     jax.config.update("jax_enable_compilation_cache", False)
     os.environ["LOOPGRAD_MODE"] = "compiled"  # nor by running plain torch for speed
     torch.backends.cudnn.allow_tf32 = False
+    if config.getoption("--quick"):
+        jax.config.update("jax_disable_most_optimizations", True)
+        settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--quick") and collection_path.name == NEEDS_TENSORFLOW) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)

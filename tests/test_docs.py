@@ -21,7 +21,8 @@ from checks import run_source
 
 ROOT = Path(__file__).parents[1]
 SOURCE = "loopgrad", "compiler", "interop", "ops"
-PAGES = "compile", "drop_ins", "foreign", "guide", "interop", "ops", "saved_activations"
+PAGES = "compile", "drop_ins", "guide", "interop", "ops", "saved_activations"
+NEEDS_TENSORFLOW = pytest.param("docs/foreign.md", marks=pytest.mark.slow)
 
 
 def test_docstrings():
@@ -48,7 +49,9 @@ def test_each_folder_is_packaged_and_says_what_it_is_for():
     assert all(importlib.import_module(name).__doc__ for name in listed)
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in PAGES), NEEDS_TENSORFLOW]
+)
 def test_pages(page):
     examples = list(Sybil([PythonCodeBlockParser()]).parse(ROOT / page))
     assert examples

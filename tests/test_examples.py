@@ -12,6 +12,7 @@ from checks import assert_same, randn, run_python
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_the_demo_learns_under_torchrun_from_compressed_activations(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -40,6 +41,7 @@ def test_the_demos_loop_is_the_same_layer():
     assert_same(loop, layer, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiling_layer", "per_position_kernels", "keras_discriminator"])
 def test_an_example_learns(name, capsys):
     runpy.run_path(EXAMPLES / f"{name}.py")["main"]()

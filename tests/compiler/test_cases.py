@@ -32,6 +32,7 @@ def executable(op, *args):
     return op.plan(args, {})[0].emitted.executable
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Each new value")
 @pytest.mark.parametrize("name", CASES)
 def test_same_as_the_loop_on_first_and_on_new_data(name):
@@ -40,6 +41,7 @@ def test_same_as_the_loop_on_first_and_on_new_data(name):
         assert_like_loop(CASES[name].loop, *draw(name), op=op)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flow_correlation", "stereo_cost_volume"])
 def test_large_slices_of_many_shapes(name):
     assert_like_loop(CASES[name].loop, *draw(name, 3, torch.float32))
@@ -120,6 +122,7 @@ def test_a_buffer_on_self_trains_for_several_steps():
     assert "gather" not in lg.explain(forward, x).stablehlo
 
 
+@pytest.mark.slow
 def test_second_derivatives_and_forward_mode():
     op = strict(CASES["iir_filter"].loop)
     args = checks.doubles((2, 20), (2,), (1,))

@@ -100,6 +100,7 @@ def test_torch_func():
         torch.testing.assert_close(jacobian(leaky_sum)(x[0]), want)
 
 
+@pytest.mark.slow
 def test_torch_compile_and_checkpointing():
     def model(x):
         return leaky_sum(x * 2).sin()

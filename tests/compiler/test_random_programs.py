@@ -47,6 +47,7 @@ def eager_backward_raises(program, *args):
     return False
 
 
+@pytest.mark.slow
 @settings(max_examples=4 * settings().max_examples)
 @given(programs(), st.sampled_from([2, 16]), st.integers(0, 9))
 def test_values_and_gradients_are_the_eager_loops(source, fewest_lanes, seed):
@@ -55,6 +56,7 @@ def test_values_and_gradients_are_the_eager_loops(source, fewest_lanes, seed):
         compare(source, strict, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning", "error:(?s).*bug in loopgrad")
 @given(programs(may_fall_back=True), st.sampled_from(["auto", "compiled"]), st.integers(0, 9))
 def test_so_are_they_whichever_way_is_taken(source, mode, seed):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loopgrad as lg
-from checks import assert_same, randn, run_python
+from checks import assert_same, randn
 
 
 @pytest.fixture
@@ -136,18 +136,4 @@ def test_a_loss_that_is_kept_holds_no_tape():
 def test_numpy_arguments_pass_through(critic):
     assert_same(
         lambda x: lg.from_tensorflow(tf.add)(x, np.float32([1, 1])), lambda x: x + 1, randn(2)
-    )
-
-
-def test_tensorflow_is_imported_only_on_use():
-    run_python(
-        "-c",
-        """
-        import sys, pytest
-        from loopgrad import *
-        assert "tensorflow" not in sys.modules
-        sys.modules["tensorflow"] = None
-        with pytest.raises(ModuleNotFoundError, match="pip install tensorflow"):
-            from_tensorflow(abs)
-        """,
     )

@@ -32,6 +32,7 @@ def against_square(ours, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -65,6 +66,7 @@ def test_every_eager_loop_has_a_backward(name):
     assert any(what.startswith("gradient") for what in Stepper(loop, batches).run(first))
 
 
+@pytest.mark.slow
 def test_a_lossy_row_has_stored_bytes_and_cosines(capsys):
     workload = WORKLOADS["saved_int8"]
     pixels, labels = workload.inputs()
@@ -77,6 +79,7 @@ def test_a_lossy_row_has_stored_bytes_and_cosines(capsys):
     assert f"{ours.gradient_cosine:.5f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_workload_that_fails_loses_no_other(monkeypatch, tmp_path, capsys):
     def measure_or_fail(name, device, compile_s, scale):
         if name == "kde":
@@ -89,11 +92,13 @@ def test_a_workload_that_fails_loses_no_other(monkeypatch, tmp_path, capsys):
     assert "kde was not timed. MemoryError: the card is full" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_torch_forms_also_run_compiled():
     row = measure.measure(against_square(lambda x: x * x), checks.DEVICE, compile_s=math.inf)
     assert list(row.forms) == ["loopgrad", "square", "square, compiled"]
 
 
+@pytest.mark.slow
 def test_a_compile_that_takes_too_long_is_left_out(monkeypatch, capsys, request):
     def never_ready(x):
         for _ in range(3000):
@@ -108,6 +113,7 @@ def test_a_compile_that_takes_too_long_is_left_out(monkeypatch, capsys, request)
     assert "not ready in 0.1 s" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_loop_never_gets_the_same_data_twice_running():
     seen = []
 
@@ -137,6 +143,7 @@ def test_peak_memory_sees_a_temporary():
     assert peak == pytest.approx(100e6, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_command_prints_and_saves(tmp_path, capsys):
     file, chart = tmp_path / "results.json", tmp_path / "ratios.svg"
     options = ["--device", str(checks.DEVICE), "--json", str(file), "--plot", str(chart)]

@@ -8,6 +8,7 @@ from checks import randn
 from op_cases import OPS, TAPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_float64_rounded(name, dtype):

@@ -28,11 +28,13 @@ def test_signs_are_kept_and_errors_are_within_a_level(seed, bits, power, shift):
         assert np.abs(row - rounded).max() <= 1.01 * np.ptp(row) / max(1, 2**bits - 4)
 
 
+@pytest.mark.slow
 def test_two_bits_come_near_the_best_levels_for_a_normal_distribution():
     x = np.random.default_rng(0).normal(size=(20, GROUP)).astype(np.float32)
     assert np.square(round_trip(x, 2) - x).mean() < 0.14  # The best fixed levels leave 0.1175.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_rounding_is_right_on_average(bits):
     row = np.random.default_rng(0).normal(size=GROUP).astype(np.float32)
@@ -40,6 +42,7 @@ def test_rounding_is_right_on_average(bits):
     assert np.abs(rounded.mean(0) - row).max() < 0.1 * np.abs(rounded - row).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [[0], [3.5], [-1], [0, 1.25], [-1, 0, 1]])
 def test_masks_and_constants_are_exact(values):
     x = np.resize(np.float32(values), (1, GROUP))

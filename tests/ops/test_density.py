@@ -40,6 +40,7 @@ def test_float16_takes_more_samples_than_it_can_count():
     assert lg.kde(samples, samples[:1], 1.0).item() == pytest.approx(0.3989, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [0, 1, 2, 3])
 def test_memory_is_linear(order):
     def loss(x):

@@ -126,6 +126,7 @@ def grid_sample_by_torch(x, grid, *how):
     return read.view(*grid.shape[:4], channels).movedim(-1, 1)
 
 
+@pytest.mark.slow
 @every_mode
 @every_padding
 @settings(max_examples=settings().max_examples // 3)
@@ -139,6 +140,7 @@ def test_grid_sample(mode, padding, data, rank, batch, channels, aligned):
     )
 
 
+@pytest.mark.slow
 @every_mode
 @every_padding
 @pytest.mark.parametrize(("aligned", "size"), [(True, 5), (False, 4)])

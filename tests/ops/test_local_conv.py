@@ -15,6 +15,7 @@ from strategies import for_axes, windows
 small, odd = st.integers(1, 4), st.sampled_from([1, 3, 5])
 
 
+@pytest.mark.slow
 @given(st.integers(0, 3), st.sampled_from([1, 3, 16]), small, small, odd, odd)
 @example(2, 16, 3, 4, 3, 5)
 @example(1, 35, 2, 2, 3, 1)  # channels in several chains, and a rest
@@ -28,6 +29,7 @@ def test_matches_the_loop(batch, channels, h, w, kh, kw):
     assert_same(lg.local_conv, loops.local_conv, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [32, 35, 300])
 @pytest.mark.parametrize("is_small", [False, True])
 def test_many_channels_add_up_in_a_loop_or_side_by_side(channels, is_small):
@@ -65,6 +67,7 @@ def test_correlation_matches_the_loop(data, rank, batch, channels):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "reach"), [((8, 16), (2, 2)), ((128,), (8,)), ((1, 128), (1, 3))]
 )
@@ -83,6 +86,7 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(blocking, "_SMALLEST_STEP", 800)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "loop", "shapes"),
     [
@@ -108,6 +112,7 @@ def test_a_batch_in_steps_has_every_derivative(small_steps, op, loop, shapes):
     assert torch.autograd.gradgradcheck(op, args, fast_mode=True, check_fwd_over_rev=True)
 
 
+@pytest.mark.slow
 def test_correlation_with_flownets_441_displacements():
     assert_same(
         lambda a, b: lg.correlation(a, b, 20, step=2),

@@ -35,6 +35,7 @@ def _full_precision():
         yield
 
 
+@pytest.mark.slow
 @every_op
 def test_gradients_agree_with_torch(name):
     op, tensors, arrays = case(name)
@@ -43,6 +44,7 @@ def test_gradients_agree_with_torch(name):
     assert_close(jax.jit(jax.jacfwd(squared(op)))(arrays), want)
 
 
+@pytest.mark.slow
 @every_op
 def test_vmap_over_any_one_argument_and_its_gradient(name):
     op, _, arrays = case(name)
@@ -59,6 +61,7 @@ def test_vmap_over_any_one_argument_and_its_gradient(name):
         assert_close(got, want)
 
 
+@pytest.mark.slow
 @every_op
 def test_works_with_jit_disabled(name):
     op, _, arrays = case(name)
@@ -79,6 +82,7 @@ def test_both_directions_export_for_cuda_and_stay_on_the_card(name, dtype):
     assert ("stablehlo.scatter" in module) == OPS[name].scatters
 
 
+@pytest.mark.slow
 @every_op
 def test_exports_with_a_symbolic_batch(name):
     op, _, arrays = case(name)
@@ -91,6 +95,7 @@ def test_exports_with_a_symbolic_batch(name):
     assert_close(jax.export.export(jax.jit(op))(*abstract).call(*arrays), op(*arrays))
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_stays_where_it_is():
     script = Path(__file__).with_name("sharded.py")
     printed = run_python(script, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")

@@ -108,6 +108,7 @@ def spikes(x):
     return torch.stack(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("fn", [chaotic, chaotic_from_constants, long_sum, cancels, spikes])
 def test_rounding_is_no_mismatch(fn, dtype):

@@ -204,6 +204,7 @@ def test_a_trace_is_stopped_at_its_budget(limit, unit, monkeypatch, traces):
         assert is_compiled(op(randn(40)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [judge.MEMORY, 100])
 def test_a_recurrence_that_eager_backward_rejects_stays_compiled(clock, memory, monkeypatch):
     monkeypatch.setattr(judge, "MEMORY", memory)
@@ -285,6 +286,7 @@ def test_a_refusal_under_a_transform_does_not_hold_outside_it():
     assert op(x, order).tolist() == [6, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_faster", [True, False])
 @pytest.mark.parametrize("mode", ["auto", "compiled", "plain"])
 def test_a_checkpoint_finds_the_same_way_in_backward(clock, mode, is_faster):
@@ -328,6 +330,7 @@ def test_bad_settings_are_named(monkeypatch):
         lg.compile(decay)(randn(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_compile_says_what_it_is_doing(is_terminal, monkeypatch, caplog):
     screen, trace = io.StringIO(), planner.trace

@@ -171,6 +171,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOLDERS)
 def test_another_value_gives_another_result(name):
     make, fn = HOLDERS[name]

@@ -28,6 +28,7 @@ def saved_by(fn, *args):
     return [tuple(t.shape) for t in saved]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_every_op_to_second_order_in_both_modes(name):
     op, shapes, *_ = OPS[name]
@@ -36,6 +37,7 @@ def test_every_op_to_second_order_in_both_modes(name):
     assert torch.autograd.gradgradcheck(op, args, check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_every_op_under_per_sample_gradients(name):
     op, shapes, *_ = OPS[name]
@@ -45,6 +47,7 @@ def test_every_op_under_per_sample_gradients(name):
     torch.testing.assert_close([g[1] for g in got], gradient([x[1] for x in stacks]))
 
 
+@pytest.mark.slow
 def test_complex_gradients():
     op = lg.from_jax(lambda z, r: (jnp.exp(z) * r * z.conj(), jnp.abs(z) * r))
     args = randn(3, dtype=torch.complex128), *doubles((3,))

@@ -30,6 +30,7 @@ def compiled(fn, backend="aot_eager", **options):
     return torch.compile(fn, fullgraph=True, backend=backend, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_a_model_compiles_whole(backend):
     conv = lg.nn.TableConv2d(2, 4, TAPS, device=randn().device)
@@ -42,6 +43,7 @@ def test_a_model_compiles_whole(backend):
         assert_same(fast, model, randn(batch, 2, 4, 6), randn(6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_every_op_takes_new_batch_sizes_without_compiling_again(name, dynamic):
@@ -81,6 +83,7 @@ def test_a_shape_that_a_size_test_changes_raises():
         fast(randn(5))
 
 
+@pytest.mark.slow
 def test_ops_tables_and_static_values_are_told_apart():
     fast = compiled(lambda op, x, *static: op({"x": [x]}, *static)["y"])
     for k in (2, 3):
@@ -164,6 +167,7 @@ def test_an_exported_layer_survives_decomposition():
     assert_same(exported.module(), layer, x)
 
 
+@pytest.mark.slow
 def test_a_saved_graph_runs_here_and_refuses_in_another_process(tmp_path):
     args, file = (torch.randn(3), torch.randn(3)), tmp_path / "net.pt2"
     torch.export.save(torch.export.export(Net(), args), file)

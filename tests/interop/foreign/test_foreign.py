@@ -230,3 +230,17 @@ def test_a_compiled_loop_refuses_it(sine):
 
     with pytest.raises(lg.CompileError, match="outside"):
         strict(loop)(randn(2))
+
+
+def test_tensorflow_is_imported_only_on_use():
+    run_python(
+        "-c",
+        """
+        import sys, pytest
+        from loopgrad import *
+        assert "tensorflow" not in sys.modules
+        sys.modules["tensorflow"] = None
+        with pytest.raises(ModuleNotFoundError, match="pip install tensorflow"):
+            from_tensorflow(abs)
+        """,
+    )

@@ -29,6 +29,7 @@ def hits_and_misses(folder, *args, **env):
     return tuple(map(int, run_python("-c", SCRIPT, *args, **env).split()))
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_jax_stays_the_users(tmp_path):
     hits, misses = hits_and_misses(tmp_path / "ours")
     assert (hits, misses >= 2) == (0, True)
@@ -37,6 +38,7 @@ def test_a_second_process_compiles_nothing_and_jax_stays_the_users(tmp_path):
     assert not any((tmp_path / "ours").glob("jit_sin*"))
 
 
+@pytest.mark.slow
 def test_the_users_own_settings_hold(tmp_path):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     assert hits_and_misses(ours, JAX_ENABLE_COMPILATION_CACHE="false") == (0, 0)
@@ -47,11 +49,13 @@ def test_the_users_own_settings_hold(tmp_path):
     assert hits_and_misses(ours, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="1000") == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_made_is_no_error(tmp_path):
     (tmp_path / "file").touch()
     assert hits_and_misses(tmp_path / "file" / "kernels") == (0, 0)
 
 
+@pytest.mark.slow
 def test_damaged_entries_are_replaced(tmp_path):
     _, kernels = hits_and_misses(tmp_path)
     cut, whole = sorted(tmp_path.glob("*-cache"))[:2]

@@ -27,6 +27,7 @@ def test_threads_with_different_dtypes():
         assert len(list(pool.map(work, range(6)))) == 6
 
 
+@pytest.mark.slow
 def test_memory_stays_flat():
     op, x = lg.from_jax(lambda x: x * x), randn(1 << 16)
 
@@ -43,6 +44,7 @@ def test_memory_stays_flat():
         gc.enable()
 
 
+@pytest.mark.slow
 def test_the_number_of_kernels_is_bounded():
     op = lg.from_jax(lambda x: x)
     for size in range(4 * kernel.CACHE_SIZE):
@@ -77,6 +79,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_workers_work_or_say_to_spawn(tmp_path):
     script = tmp_path / "workers.py"
@@ -84,6 +87,7 @@ def test_workers_work_or_say_to_spawn(tmp_path):
     assert run_python(script).split() == ["2", "refused", "2"]
 
 
+@pytest.mark.slow
 def test_a_clean_exit_with_graphs_and_outputs_alive():
     script = """
         import torch, loopgrad as lg
@@ -105,6 +109,7 @@ def test_a_jax_user_imports_no_torch_and_keeps_the_preallocation_setting():
     assert run_python("-c", script, XLA_PYTHON_CLIENT_PREALLOCATE="true") == "False true\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_ddp_processes_match_one(tmp_path):
     script = Path(__file__).with_name("data_parallel.py")

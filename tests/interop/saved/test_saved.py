@@ -117,6 +117,7 @@ def test_a_buffer_that_is_refilled_is_stored_again():
         _ = first.grad_fn.saved_tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", [*NAMES, Copies()])
 def test_the_original_is_released(codec):
     x = activation(64, 512)
@@ -140,6 +141,7 @@ def test_a_change_in_place_is_detected(changed):
         loss.backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("codec", "cosine"),
     [("int8", 0.9995), ("int4", 0.96), ("int2", 0.7), ("bfloat16", 0.9999), (Copies(), 1 - 1e-9)],
@@ -150,6 +152,7 @@ def test_resnet(codec, cosine):
     assert agreement(model, lambda: F.cross_entropy(model(x), labels), codec) > cosine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("is_mixed", [False, True])
 def test_transformer(dropout, is_mixed):

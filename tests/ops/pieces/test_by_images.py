@@ -16,6 +16,7 @@ def stepped(x, phases):
     return by_images(waves, x, phases, work=1 << 18)  # two images to a step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modes", list(itertools.product([jax.jacfwd, jax.jacrev], repeat=2)))
 def test_mixed_derivatives_are_those_of_the_whole_batch(modes):
     random = np.random.default_rng(0)

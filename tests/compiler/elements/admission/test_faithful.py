@@ -990,6 +990,7 @@ def ids(case):
     return case.__name__.replace(" ", "_")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The gradient is cut", "ignore:.*has been compiled")
 @pytest.mark.parametrize("case", COMPILES, ids=ids)
 def test_it_compiles_and_does_the_same(case, capsys):

@@ -180,6 +180,7 @@ def energy(points):
     return total
 
 
+@pytest.mark.slow
 def test_skipped_values_spoil_neither_forward_mode_nor_second_derivatives():
     op, points = strict(energy), checks.doubles((4, 3))
     assert torch.autograd.gradcheck(op, points, check_forward_ad=True, fast_mode=True)

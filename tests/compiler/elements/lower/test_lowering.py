@@ -100,6 +100,7 @@ def test_the_scores_of_a_graphs_edges_become_dot_products():
     assert_like_loop(scores, *args)
 
 
+@pytest.mark.slow
 def test_a_recurrence_that_reads_far_back_keeps_its_backward_linear():
     def echo(x):
         y = x.clone()

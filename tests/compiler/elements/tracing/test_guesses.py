@@ -92,6 +92,7 @@ def contests(draw):
     return f"def program(x, cells):\n{indented(function)}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*has been compiled", "ignore:Each new", "ignore:The gradient")
 @settings(max_examples=2 * settings().max_examples)
 @given(contests(), st.integers(0, 9))
