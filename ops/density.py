@@ -106,6 +106,7 @@ class _Bells:
         if not blocked:
             return terms(centres, weights).sum(0)
         # A chain of terms shrinks what is written out, and a product with ones adds up the rest.
+        # `sum_side_by_side` is as quick here, but takes half as long again to compile.
         whole = len(centres) - len(centres) % CHAIN
         runs = [x[:whole].reshape(CHAIN, whole // CHAIN) for x in (centres, weights)]
         parts = sum_unrolled(terms, *runs), terms(centres[whole:], weights[whole:])

@@ -2,10 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import (
-    CellType,
-    CodeType,
-)
+from types import CellType, CodeType
 from typing import Any, NamedTuple
 
 import jax

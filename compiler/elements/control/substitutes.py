@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.elements.control import extremes
-from loopgrad.compiler.elements.library import numpy_calls, torch_calls
+from loopgrad.compiler.elements.library import numpy_calls, torch_tensors
 from loopgrad.compiler.elements.library.leaving import item
 from loopgrad.compiler.elements.operations import arithmetic
 from loopgrad.compiler.elements.operations.standins import like_proxy, proxies_in
@@ -104,8 +104,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 def _legacy_tensor(tracer: Tracer, kind: Any, *args: Any) -> Any:
     if kind is torch.Tensor:
-        return torch_calls.legacy_tensor(tracer, torch.get_default_dtype(), "cpu", *args)
-    return torch_calls.legacy_tensor(tracer, kind.dtype, "cuda" if kind.is_cuda else "cpu", *args)
+        return torch_tensors.legacy_tensor(tracer, torch.get_default_dtype(), "cpu", *args)
+    return torch_tensors.legacy_tensor(tracer, kind.dtype, "cuda" if kind.is_cuda else "cpu", *args)
 
 
 def _of(substitute: Callable[..., Any], original: Any) -> Callable[..., Any]:
@@ -131,8 +131,8 @@ def _table() -> dict[Any, Callable[..., Any]]:
             value, (*np.ScalarType, np.generic, numbers.Number)
         ),
         torch.profiler.record_function: lambda *_: contextlib.nullcontext(),
-        torch.from_numpy: torch_calls.from_numpy,
-        torch.autograd.Variable: torch_calls.variable,
+        torch.from_numpy: torch_tensors.from_numpy,
+        torch.autograd.Variable: torch_tensors.variable,
         **{getattr(math, name): _of(_math, name) for name in _MATH},
         **{fn: _of(numpy_calls.fill, fn) for fn in fills},
         **{fn: _of(numpy_calls.convert, fn) for fn in converters},

@@ -12,10 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.ir.ids import (
-    FIRST,
-    translate,
-)
+from loopgrad.compiler.elements.ir.ids import FIRST, translate
 from loopgrad.compiler.errors import Site
 
 BRANCH = "branch"  # the rule that picks a side of an `if`, where eager torch would run only one

@@ -17,9 +17,7 @@ from loopgrad.compiler.elements.library.handlers import (
 from loopgrad.compiler.elements.library.leaving import item, tolist
 from loopgrad.compiler.elements.library.on_host import on_host
 from loopgrad.compiler.elements.operations import arithmetic, indexing, movement
-from loopgrad.compiler.elements.operations.standins import (
-    probe,
-)
+from loopgrad.compiler.elements.operations.standins import probe
 from loopgrad.compiler.elements.tracing.lanes import singles
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedFloat, TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer

@@ -7,9 +7,7 @@ import torch
 from loopgrad.compiler.elements.library.handlers import Handlers, LibraryCall
 from loopgrad.compiler.elements.library.on_host import on_host
 from loopgrad.compiler.elements.operations import arithmetic, movement
-from loopgrad.compiler.elements.operations.standins import (
-    like_proxy,
-)
+from loopgrad.compiler.elements.operations.standins import like_proxy
 from loopgrad.compiler.elements.tracing.lanes import Lanes, is_whole, singles
 from loopgrad.compiler.elements.tracing.proxy import Proxy
 from loopgrad.compiler.trees import replace

@@ -6,9 +6,7 @@ It gets the `LibraryCall` and then the call's own arguments, under torch's or Nu
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from loopgrad.compiler.elements.operations.standins import (
-    probe,
-)
+from loopgrad.compiler.elements.operations.standins import probe
 from loopgrad.compiler.elements.tracing.tracer import Tracer
 
 Handlers = dict[str, Callable[..., Any]]

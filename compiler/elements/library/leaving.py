@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from loopgrad.compiler.elements.operations import arithmetic
-from loopgrad.compiler.elements.operations.standins import (
-    Like,
-)
+from loopgrad.compiler.elements.operations.standins import Like
 from loopgrad.compiler.elements.tracing.memory import Access, Grad
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedArray, TracedFloat, TracedTensor
 from loopgrad.compiler.elements.tracing.stack import running_site

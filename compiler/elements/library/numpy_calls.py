@@ -12,10 +12,7 @@ from loopgrad.compiler.elements.operations import arithmetic, movement
 from loopgrad.compiler.elements.operations.standins import like_proxy, probe, proxies_in
 from loopgrad.compiler.elements.tracing.lanes import Lanes, apply, singles
 from loopgrad.compiler.elements.tracing.lifting import lift_all
-from loopgrad.compiler.elements.tracing.proxy import (
-    Proxy,
-    TracedTensor,
-)
+from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.interop.specs import JAX_DTYPES

@@ -9,10 +9,7 @@ from loopgrad.compiler.elements.ir.rules import as_numpy
 from loopgrad.compiler.elements.library.draws import without_draws
 from loopgrad.compiler.elements.library.handlers import LibraryCall
 from loopgrad.compiler.elements.operations import arithmetic, movement
-from loopgrad.compiler.elements.operations.standins import (
-    device_of,
-    proxies_in,
-)
+from loopgrad.compiler.elements.operations.standins import device_of, proxies_in
 from loopgrad.compiler.elements.tracing.memory import Grad
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer
