@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch._functorch import pyfunctorch
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # An autograd Function that `torch.func` accepts is slower to apply, so it is used only there.
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -52,6 +53,56 @@ is_view = Tensor._is_view
 
 # The compiler's own torch calls must not be intercepted as the user's are.
 without_torch_function = torch._C.DisableTorchFunction
+
+
+class DispatchMode(TorchDispatchMode):
+    """It sees each ATen call, below autograd."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+
+def schema_of(overload: Any) -> Any:
+    """The names and types of an ATen op's arguments, and which of them it writes to or views."""
+    return overload._schema
+
+
+def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
+    """A dispatch mode is handed a new Python object for the user's generator."""
+    return a._cdata == b._cdata  # type: ignore[attr-defined]
+
+
+_interceptors = threading.local()
+_intercepting: list[object] = []  # an entry for each block that is open, on any thread
+_intercepting_lock = threading.Lock()
+
+
+def _intercepted_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    apply = super(torch.autograd.function._SingleLevelFunction, cls).apply  # type: ignore[attr-defined]
+    handler = getattr(_interceptors, "handler", None)
+    return apply(*args, **kwargs) if handler is None else handler(cls, apply, args, kwargs)
+
+
+@contextlib.contextmanager
+def intercepting_functions(handler: Callable[..., Any]) -> Iterator[None]:
+    """Send each `autograd.Function` on this thread to `handler(cls, apply, args, kwargs)`.
+
+    No mode sees one. `Function.apply` may have been bound long ago, but it ends in `super().apply`.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    before, _interceptors.handler = getattr(_interceptors, "handler", None), handler
+    with _intercepting_lock:
+        _intercepting.append(handler)
+        base.apply = classmethod(_intercepted_apply)
+    try:
+        yield
+    finally:
+        _interceptors.handler = before
+        with _intercepting_lock:
+            _intercepting.pop()
+            if not _intercepting:
+                del base.apply
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import torch
 
 from loopgrad.compiler.elements.admission.caches import CachedCall
 from loopgrad.compiler.elements.control.attempts import Trace
-from loopgrad.compiler.elements.control.template import Template
+from loopgrad.compiler.guards.template import Template
 from loopgrad.compiler.elements.ir.ids import CUT
 from loopgrad.compiler.elements.lower.emit import Emitted, Family, Output, emit
 from loopgrad.compiler.elements.schedule import graph

@@ -74,6 +74,11 @@ def undo(objects: list[Any], before: dict[int, Any], is_ours: Authorship) -> lis
     return [(position, new) for position, _, new in changed]
 
 
+def keys_of(changes: list[Change]) -> dict[int, tuple[Any, ...] | None]:
+    """The objects that have changed, by position, each with its keys if it has any."""
+    return {p: tuple(new) if isinstance(new, dict) else None for p, new in changes}
+
+
 def differences(
     objects: list[Any], before: dict[int, Any], is_ours: Authorship
 ) -> list[tuple[int, Any, Any]]:
@@ -86,7 +91,7 @@ def differences(
             both = {**old, **new}
             keys = [k for k in both if old.get(k, Missing) is not new.get(k, Missing)]
             keys = [k for k in keys if is_ours(position, k)]
-            if isinstance(holder, dict) and not _are_same(list(old), list(new)[: len(old)]):
+            if isinstance(holder, dict) and not are_same(list(old), list(new)[: len(old)]):
                 changed = bool(keys) or is_ours(position, None)  # Its order is to be kept too.
                 old, new = list(old.items()), list(new.items())
             else:
@@ -96,14 +101,14 @@ def differences(
             differs = any(a.tobytes() != b.tobytes() for a, b in zip(old, new, strict=True))
             changed = differs and is_ours(position, None)
         else:
-            is_same = _are_same(old, new) or (isinstance(holder, SEQUENCES[-2:]) and old == new)
+            is_same = are_same(old, new) or (isinstance(holder, SEQUENCES[-2:]) and old == new)
             changed = not is_same and is_ours(position, None)
         if changed:
             changes.append((position, old, new))
     return changes
 
 
-def _are_same(old: list[Any], new: list[Any]) -> bool:
+def are_same(old: list[Any], new: list[Any]) -> bool:
     return len(old) == len(new) and all(map(operator.is_, old, new))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.guards.reach import Reach
 from loopgrad.interop.bridge.op import is_concrete
 from loopgrad.interop.torch_internals import outside_transforms
 
@@ -37,6 +38,7 @@ class State:
 
     names: set[str]  # grows as code is found; a function keeps it from call to call
     fn: Callable[..., Any]
+    reach: Reach | None = None  # Without one, any code that is found is taken to run.
     key: list[object] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)  # where each part of the key was found
     arrays: list[Any] = field(default_factory=list)

@@ -2,6 +2,8 @@
 
 The walk follows arguments, globals, closure cells and attributes. Of the globals and attributes
 it takes only those that the reachable code names. Two calls with equal keys trace alike.
+
+The recorder knows which code has run, and gives a `Reach`. Then only that code's names count.
 """
 
 import collections
@@ -9,13 +11,14 @@ import dis
 import enum
 import functools
 import io
+import logging
 import operator
 import pickle
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -35,6 +38,7 @@ from loopgrad.compiler.guards.names import (
     slots_of,
     wraps_function,
 )
+from loopgrad.compiler.guards.reach import Reach, changeable_answers, is_cache
 from loopgrad.compiler.guards.state import Described, Globals, State, Table, cell_value
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.specs import TORCH_DTYPES
@@ -50,20 +54,41 @@ _LISTINGS = frozenset((
 ))  # fmt: skip
 _CONTAINERS = (np.ndarray, list, collections.deque, dict, set, frozenset, functools.partial)
 _BARE = frozenset({tuple, *_CONTAINERS}) - {functools.partial}  # These can have no attributes.
+_DATA = frozenset({int, float, bool, str, Tensor})
+# A profile function is not told of calls into these.
+_UNWATCHED = ("numpy.random", "random", "ctypes", "_ctypes", "numba", "_cffi")
+_IN_PYTHON = ("torch.distributions", "torch.nn.utils")  # Their objects hold tensors.
 _layout = operator.attrgetter("shape", "dtype", "strides")
 
 
-def capture(fn: Callable[..., Any], arguments: dict[str, Any], names: set[str]) -> State:
-    """Walk from a function and its named arguments."""
+def capture(
+    fn: Callable[..., Any], arguments: dict[str, Any], seen: set[str] | Reach, more: Iterable[Any] = ()
+) -> State:
+    """Walk from a function and its named arguments, and last from `more` objects."""
+    names, reach = (seen.names, seen) if isinstance(seen, Reach) else (seen, None)
     names.add("forward")  # Calling a layer reads it, from the instance if it was replaced there.
     while True:
-        known, state = len(names), State(names, fn)
+        known, state = len(names), State(names, fn, reach)
         for name, value in arguments.items():
             _part(state, name, name)
             _walk(state, value, name)
         _walk(state, fn, getattr(fn, "__name__", "the function"))
+        if reach is not None:
+            _walk_reach(state, reach, more)
         if len(names) == known:
             return state
+
+
+def _walk_reach(state: State, reach: Reach, more: Iterable[Any]) -> None:
+    """Code may be found by roads that the walk does not take, such as an import."""
+    for module in reach.modules():
+        _walk(state, module, module.__name__)
+    walked = set(map(id, state.codes))
+    for key, (code, namespace) in reach.codes.items():
+        if key not in walked:
+            _walk_globals(state, code, namespace)
+    for holder in [x for x in more if not isinstance(x, Globals | Table | dict)]:
+        _walk(state, holder, "an object")
 
 
 def _part(state: State, part: object, path: str) -> None:
@@ -213,12 +238,10 @@ def _walk_added(state: State, holder: Any, path: str) -> None:
 def _walk_function(state: State, fn: FunctionType, path: str) -> None:
     ours = not is_library(fn.__globals__.get("__name__"))
     _part(state, fn.__code__, path)
+    if ours and state.reach is not None and id(fn.__code__) not in state.reach.codes:
+        return _walk_added(state, fn, path)
     if ours:
-        state.codes.append(fn.__code__)
-        attributes, globals_ = names_in(fn.__code__)
-        state.names |= attributes
-        state.objects.append(Globals(fn.__globals__, globals_))
-        _walk_named(state, fn.__globals__, [n for n in globals_ if n in fn.__globals__], "")
+        _walk_globals(state, fn.__code__, fn.__globals__)
         _walk(state, (fn.__defaults__, *(fn.__kwdefaults__ or {}).values()), f"{path}'s defaults")
         _walk_added(state, fn, path)
     # A library's wrapper, such as `torch.no_grad()`, may hold a function of the user's.
@@ -227,11 +250,30 @@ def _walk_function(state: State, fn: FunctionType, path: str) -> None:
             _walk(state, cell, name)
 
 
+def _walk_globals(state: State, code: CodeType, namespace: dict[str, Any]) -> None:
+    state.codes.append(code)
+    attributes, globals_ = names_in(code)
+    state.names |= attributes
+    if globals_:
+        state.objects.append(Globals(namespace, globals_))
+        _walk_named(state, namespace, [n for n in globals_ if n in namespace], "")
+
+
+def _members(state: State, namespace: Mapping[str, Any]) -> list[str]:
+    """Those of a module or a class that the code names, or may ask for by a computed name."""
+    is_open = state.reach is not None and not REFLECTION.isdisjoint(state.names)
+    names = state.names
+    return [
+        name
+        for name, member in namespace.items()
+        if (name in names or (is_open and type(member) in _DATA)) and name[:2] != "__"
+    ]
+
+
 def _walk_module(state: State, module: ModuleType, path: str) -> None:
     _part(state, module, path)
     if not is_library(module.__name__):
-        names = [name for name in vars(module) if name in state.names and name[:2] != "__"]
-        _walk_named(state, vars(module), names, f"{path}.")
+        _walk_named(state, vars(module), _members(state, vars(module)), f"{path}.")
 
 
 def _walk_class(state: State, cls: type, path: str) -> None:
@@ -242,9 +284,10 @@ def _walk_class(state: State, cls: type, path: str) -> None:
             special = [
                 n for n, m in members.items() if isinstance(m, FunctionType) and n[:2] == "__"
             ]
-            plain = [n for n in members if n[:2] != "__" and n in state.names]
+            plain = _members(state, members)
             # A constructor runs only if the code names the class, and most names are its own.
-            special = [n for n in special if n != "__init__" or base.__name__ in state.names]
+            is_made = base.__name__ in state.names or state.reach is not None
+            special = [n for n in special if n != "__init__" or is_made]
             special += [n for n in ("__new__",) if n in members and n in state.names]
             _walk_named(state, members, special + plain, f"{base.__name__}.")
 
@@ -261,6 +304,11 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
     # Torch's own layers read settings that the user's code never names.
     forward = getattr(kind, "forward", None)  # A scripted layer's class has none.
     given = is_library(getattr(forward, "__module__", "torch"))
+    if state.reach is not None and has_hooks(layer):  # as `weight_norm` has
+        if has_global_hooks():
+            raise _unguardable(state, path, "is under a global hook", "Remove the hook.")
+        _walk(state, [[*attributes[part].values()] for part in _MODULE_HOOKS], f"{path}'s hooks")
+        given = True
     settings = [n for n in attributes if n not in _MODULE_MACHINERY]
     inherited = inherited_names(kind)
     read = settings if given else _named(state, settings, inherited)
@@ -281,6 +329,8 @@ def has_hooks(layer: torch.nn.Module) -> bool:
 
 def _walk_object(state: State, value: Any, path: str) -> None:
     kind: type = type(value)
+    if state.reach is not None and _walk_as_recorded(state, value, path):
+        return
     if wraps_function(value):
         _walk(state, value.py_func, path)
         if kind.__module__.startswith("loopgrad"):
@@ -302,6 +352,30 @@ def _walk_object(state: State, value: Any, path: str) -> None:
             _walk(state, behind, path)  # as for `table.get`, or a cached function
     else:
         _part(state, _pickled(state, value, path), path)
+
+
+def _walk_as_recorded(state: State, value: Any, path: str) -> bool:
+    """Walk an object that a recording treats in its own way, or say that this is none."""
+    kind: type = type(value)
+    module = kind.__module__
+    if is_cache(value):
+        _part(state, value, path)
+        _walk_items(state, changeable_answers(value), f"what {path} has cached")
+    elif isinstance(value, logging.Logger):  # What it would log is asked of it directly.
+        _part(state, value, path)
+        added = (vars(base).get(name) for base in kind.__mro__ for name in state.names)
+        _walk_items(state, sorted(filter(is_cache, added), key=id), path)
+    elif isinstance(value, torch.Generator) or module == "_thread":
+        _part(state, value, path)
+    elif module.startswith(_UNWATCHED) or is_extension(kind):
+        cause = f"is a {kind.__name__}, whose calls cannot be followed"
+        raise _unguardable(state, path, cause, "Use it outside the compiled function.")
+    elif module.startswith(_IN_PYTHON) and hasattr(value, "__dict__"):
+        _part(state, kind, path)
+        _walk_named(state, vars(value), list(vars(value)), f"{path}.")
+    else:
+        return False
+    return True
 
 
 def _current(variable: ContextVar[Any]) -> Any:

@@ -9,20 +9,8 @@ from types import FunctionType, MethodType, ModuleType
 
 import torch
 
+from loopgrad.compiler.guards.libraries import PURE, TORCH_OWNERS, is_pure
 from loopgrad.compiler.guards.names import is_library
-
-_PURE = frozenset((
-    "builtins", "math", "cmath", "itertools", "functools", "operator", "_operator", "_functools",
-    "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "typing", "enum", "copy",
-    "contextlib", "dataclasses", "types", "statistics", "fractions", "numpy", "scipy", "array",
-    "abc",
-))  # fmt: skip
-_IMPURE = frozenset((
-    "open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
-    "load", "save", "savez", "savez_compressed", "savetxt", "loadtxt", "genfromtxt", "fromfile",
-    "tofile", "dump", "memmap", "seed", "rvs", "samples", "seterr", "set_printoptions", "help",
-    "redirect_stdout", "redirect_stderr", "chdir", "methodcaller", "frompyfunc",
-))  # fmt: skip
 
 # Torch's own switches are many and new ones come, so here the harmless part is what is listed.
 _TORCH_MODULES = (
@@ -37,31 +25,14 @@ _TORCH_NAMES = frozenset((
     "is_exporting", "is_dynamo_compiling", "is_in_onnx_export", "_assert", "_check",
     "inference_mode", "synchronize", "empty_cache",
 ))  # fmt: skip
-_TORCH_OWNERS = ("_VariableFunctionsClass.", "TensorBase.")
 _LAYER_READS = frozenset((
     "parameters", "children", "buffers", "modules", "named_parameters", "named_children",
     "named_buffers", "named_modules", "get_submodule", "get_parameter", "get_buffer", "items",
     "keys", "values", "get", "_conv_forward", "__getattr__", "__getitem__", "__iter__", "__len__",
     "__init__", "__setattr__",
 ))  # fmt: skip
-_IN_PYTHON = (FunctionType, staticmethod, classmethod)  # overrides that `super()` has gone past
 # These call the function that they wrap once, inside a context that is listed above.
 _WRAPPERS = ("context_decorator.", "_wrap_generator.", "autocast_decorator.", "contextmanager.")
-
-
-def module_of(fn: object, owner: object) -> str:
-    """Where a function, or a method of `owner`, is from."""
-    if isinstance(fn, MethodType | FunctionType):
-        return fn.__module__ or "builtins"
-    if isinstance(vars(type(fn)).get("__call__"), FunctionType) and not isinstance(fn, type):
-        return type(fn).__module__  # A wrapper may have copied the `__module__` of what it wraps.
-    if owner is None:
-        home = getattr(fn, "__objclass__", fn)
-        return getattr(home, "__module__", None) or type(fn).__module__
-    kind = owner if isinstance(owner, type) else type(owner)
-    members = ((base, vars(base).get(getattr(fn, "__name__", ""))) for base in kind.__mro__)
-    in_c = (base for base, member in members if member and not isinstance(member, _IN_PYTHON))
-    return next(in_c, kind).__module__
 
 
 def may_call(fn: object, owner: object, module: str) -> bool:
@@ -70,8 +41,7 @@ def may_call(fn: object, owner: object, module: str) -> bool:
         return _may_call_in_torch(fn, owner, module, name)
     if package == "loopgrad":
         return module.startswith(("loopgrad.compiler", "loopgrad.ops.taps")) or name == "TapTable"
-    is_pure = package in _PURE and name not in _IMPURE and ".random" not in module
-    return is_pure and not module.startswith("scipy.io") and not holds_users_code(fn)
+    return is_pure(module, name) and not holds_users_code(fn)
 
 
 def _may_call_in_torch(fn: object, owner: object, module: str, name: str) -> bool:
@@ -81,7 +51,7 @@ def _may_call_in_torch(fn: object, owner: object, module: str, name: str) -> boo
         return True
     if name in ("__enter__", "__exit__"):
         name = type(owner).__name__
-    is_op = getattr(fn, "__qualname__", "").startswith(_TORCH_OWNERS)
+    is_op = getattr(fn, "__qualname__", "").startswith(TORCH_OWNERS)
     is_listed = module.startswith(_TORCH_MODULES) or name in _TORCH_NAMES
     return is_op or is_listed or isinstance(owner, torch.Tensor | tuple)
 
@@ -95,7 +65,7 @@ def may_read(module: ModuleType, member: object) -> bool:
         return not module.__name__.startswith("torch.backends")
     if member is sys.modules:  # `access` refuses a module of the user's that is found there.
         return True
-    return package in _PURE or isinstance(member, int | float | str | tuple)
+    return package in PURE or isinstance(member, int | float | str | tuple)
 
 
 def is_plain_wrapper(fn: FunctionType) -> bool:

@@ -13,6 +13,7 @@ from loopgrad.compiler.elements.library.draws import without_draws
 from loopgrad.compiler.elements.tracing.lanes import apply, singles
 from loopgrad.compiler.elements.tracing.proxy import Proxy
 from loopgrad.compiler.elements.tracing.tracer import Tracer
+from loopgrad.compiler.guards.libraries import module_of
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.trees import leaves
 
@@ -46,7 +47,7 @@ def constructor(tracer: Tracer, kind: type) -> type:
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
         factory = field.default_factory
         if factory is not dataclasses.MISSING:
-            check_allowed(tracer, factory, None, allowed.module_of(factory, None))
+            check_allowed(tracer, factory, None, module_of(factory, None))
     return kind
 
 
@@ -73,7 +74,7 @@ def checked(tracer: Tracer, admit: Admit, fn: Any, bound: Any) -> Any:
     """A library's function, or a method of `bound`."""
     if not callable(fn):
         return fn  # Python will say so.
-    name, module = getattr(fn, "__name__", ""), allowed.module_of(fn, bound)
+    name, module = getattr(fn, "__name__", ""), module_of(fn, bound)
     check_allowed(tracer, fn, bound, module)
     package = module.partition(".")[0]
     if package == "torch" and name not in ("__init__", "__setattr__"):

@@ -11,7 +11,7 @@ from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.elements.admission import caches, implicit
 from loopgrad.compiler.elements.admission.catching import comes_from_tracing, site_of, unsupported
 from loopgrad.compiler.elements.control import hooks
-from loopgrad.compiler.elements.control.template import Template, make_template
+from loopgrad.compiler.guards.template import Template, make_template
 from loopgrad.compiler.elements.library import numpy_calls, torch_calls
 from loopgrad.compiler.elements.tracing.choices import Choices
 from loopgrad.compiler.elements.tracing.frames import Diverged, Restart, Unmasked
@@ -34,8 +34,7 @@ class Trace(NamedTuple):
     template: Template
     proxies: list[Proxy]
     error: Exception | None  # what the function raised, after those changes
-    # The objects that it changed, by position, each with its keys if it has any.
-    changed: dict[int, tuple[Any, ...] | None]
+    changed: dict[int, tuple[Any, ...] | None]  # as from `effects.keys_of`
 
 
 def trace(
@@ -96,7 +95,7 @@ def _attempt(
                 "Clone the tensor, or make the array in the function as floats with np.zeros.",
             )
 
-    template, proxies = make_template((result, changes), state, start)
+    template, proxies = make_template((result, changes), state, start, Proxy)
     for proxy in proxies:
         proxy.region.storage.note_use()
         if proxy.region.detach is not None:
@@ -104,11 +103,7 @@ def _attempt(
         if proxy.region.storage.bypassed and tracer.nest.masked:
             raise Unmasked(tracer.nest.last_masked())
     _check_leaves(tracer, proxies)
-    return Trace(tracer, template, proxies, error, {p: _keys(new) for p, new in changes})
-
-
-def _keys(change: Any) -> tuple[Any, ...] | None:
-    return tuple(change) if isinstance(change, dict) else None
+    return Trace(tracer, template, proxies, error, effects.keys_of(changes))
 
 
 def _check_nothing_lingers(tracer: Tracer, start: Site) -> None:

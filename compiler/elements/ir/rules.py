@@ -5,7 +5,6 @@ A rule is named after the torch function that computes it on the host, unless `_
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from loopgrad.compiler.elements.ir import exact
+from loopgrad.compiler import exact
 from loopgrad.compiler.elements.ir.log import BRANCH
 
 # The same function in torch, NumPy and jax.numpy.
@@ -41,25 +40,6 @@ HAS_FINITE_SLOPES = frozenset((
     "clamp_min", "clamp_max", "open_clamp_min", "open_clamp_max", "first_max", "first_min",
     "cummax", "cummin", "sgn", "eq", *PREDICATES,
 ))  # fmt: skip
-
-_LONGEST_CHAIN = 8
-
-_CLAMPS_BY_SHARE = {
-    0.0: ("open_clamp_min", "open_clamp_max"),
-    0.5: ("maximum", "minimum"),
-    1.0: ("clamp_min", "clamp_max"),
-}
-
-
-def _root_of_squares(x: Array) -> Array:
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
-
-
-def _sum(x: Array, axis: int) -> Array:
-    """A short chain of additions fuses with what feeds it, and XLA's CPU reduction does not."""
-    if 0 < x.shape[axis] <= _LONGEST_CHAIN and x.dtype != bool:
-        return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
-    return jnp.sum(x, axis)
 
 
 def _first(choose: Callable[..., Array]) -> Callable[..., Array]:
@@ -117,17 +97,14 @@ IN_JAX: dict[str, Callable[..., Array]] = {
     "true_divide": exact.divide,
     "pow": exact.power,
     "sgn": exact.sign,
-    "sum": _sum,
+    "sum": exact.total,
     "cast": lambda x: x,
     "eq": jnp.equal,
     "abs": exact.absolute,
     "whole_power": exact.rounded(lax.integer_pow),
-    "root_of_squares": _root_of_squares,
-    "relu": lambda x: jnp.where(x <= 0, 0, x),
-    "clamp_min": exact.clamp(jnp.maximum, jnp.greater_equal, jnp.less),
-    "clamp_max": exact.clamp(jnp.minimum, jnp.less_equal, jnp.greater),
-    "open_clamp_min": exact.clamp(jnp.maximum, jnp.greater, jnp.less_equal),
-    "open_clamp_max": exact.clamp(jnp.minimum, jnp.less, jnp.greater_equal),
+    "root_of_squares": exact.root_of_squares,
+    "relu": exact.relu,
+    **exact.CLAMPS,
     **dict.fromkeys(("choose", BRANCH), functools.partial(_choose, jnp.where)),
     "einsum": lambda *args: jnp.einsum(args[-1], *args[:-1]),
     "first_max": _first(jnp.argmax),
@@ -177,22 +154,9 @@ def on_host(name: str) -> Callable[..., Any]:
     return _ON_HOST.get(name) or getattr(torch, name)
 
 
-def _share_at_bound(is_tensor: bool) -> float:
-    x = torch.zeros((), device="cpu", requires_grad=True)
-    y = x.clamp(min=x.detach()) if is_tensor else x.clamp(min=0)
-    return torch.autograd.grad(y, x)[0].item()
-
-
-@functools.cache
 def clamp_rules(is_tensor: bool) -> tuple[str, str]:
-    """The rules for a lower and an upper bound that is a tensor, or else a number.
-
-    Torch's releases differ on the gradient of a value that equals its bound, so this asks torch.
-    A new thread is free of the caller's hooks, modes and transforms.
-    """
-    with ThreadPoolExecutor(1) as pool:
-        share = pool.submit(_share_at_bound, is_tensor).result()
-    return _CLAMPS_BY_SHARE[share]
+    """The rules for a lower and an upper bound that is a tensor, or else a number."""
+    return exact.CLAMPS_BY_SHARE[exact.share_at_bound(is_tensor)]
 
 
 def identity(name: str, dtype: torch.dtype) -> float:

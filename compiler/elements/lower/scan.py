@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from loopgrad.compiler.elements.ir.exact import convert
+from loopgrad.compiler.exact import convert
 from loopgrad.compiler.elements.ir.ids import CUT, PAD, ZERO, without_broadcasts
 from loopgrad.compiler.elements.ir.log import Kind
 from loopgrad.compiler.elements.ir.rules import identity

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from loopgrad.compiler.elements.ir.exact import convert
+from loopgrad.compiler.exact import convert
 from loopgrad.compiler.elements.ir.log import Kind, Rule
 from loopgrad.compiler.elements.ir.rules import IN_JAX
 from loopgrad.compiler.elements.lower import sparing

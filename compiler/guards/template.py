@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from loopgrad.compiler.elements.tracing.proxy import Proxy
 from loopgrad.compiler.errors import Site, refusal
 from loopgrad.compiler.guards.state import State
 
@@ -21,7 +20,7 @@ class Template(NamedTuple):
     kept: list[Any]  # classes and functions, which pickle could find only by their names
 
     def fill(self, values: Sequence[Any], state: State) -> Any:
-        """Rebuild the value, given one real value for each proxy."""
+        """Rebuild the value, given one real value for each hole."""
         loader = _Loader(io.BytesIO(self.data))
         loader.sources = values, state.objects, self.kept
         return loader.load()
@@ -35,17 +34,17 @@ class _Loader(pickle.Unpickler):
 
 
 class _Saver(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, state: State) -> None:
+    def __init__(self, file: io.BytesIO, state: State, kind: type) -> None:
         super().__init__(file)
-        self.seen = state.seen
-        self.proxies: dict[int, tuple[int, Proxy]] = {}
+        self.seen, self.kind = state.seen, kind
+        self.holes: dict[int, tuple[int, Any]] = {}
         self.kept: list[Any] = []
 
     def persistent_id(self, part: object) -> tuple[int, int] | None:
-        if isinstance(part, Proxy):
-            return 0, self.proxies.setdefault(id(part), (len(self.proxies), part))[0]
         if id(part) in self.seen:
             return 1, self.seen[id(part)]
+        if isinstance(part, self.kind):
+            return 0, self.holes.setdefault(id(part), (len(self.holes), part))[0]
         if isinstance(part, Tensor) or (isinstance(part, FunctionType) and part.__closure__):
             name = type(part).__name__
             raise TypeError(f"a {name} was made outside the trace, or holds a part of it")
@@ -55,13 +54,13 @@ class _Saver(pickle.Pickler):
         return None
 
 
-def make_template(value: Any, state: State, start: Site) -> tuple[Template, list[Proxy]]:
-    """The template of a value, and the proxies that were in it."""
+def make_template(value: Any, state: State, start: Site, kind: type) -> tuple[Template, list[Any]]:
+    """The template of a value, and its new instances of `kind`, each of which leaves a hole."""
     file = io.BytesIO()
-    saver = _Saver(file, state)
+    saver = _Saver(file, state, kind)
     try:
         saver.dump(value)
     except (pickle.PicklingError, TypeError) as error:
         cause = f"the function returns or stores a value that cannot be rebuilt ({error})"
         raise refusal(cause, start, "Return tensors and plain data.") from None
-    return Template(file.getvalue(), saver.kept), [proxy for _, proxy in saver.proxies.values()]
+    return Template(file.getvalue(), saver.kept), [part for _, part in saver.holes.values()]

@@ -1,0 +1,52 @@
+"""What a recording holds."""
+
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.errors import CompileError, Site, refusal
+from loopgrad.compiler.recorded.ir import Call, Op, Value
+from loopgrad.compiler.recorded.primitives import Outcome
+
+OUTSIDE = "Move it out of the compiled function."
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Applied(Op):
+    """One use of an `autograd.Function`. Its call takes its tensors, and gives its results."""
+
+    run: Any = None
+    forward: list[Call]
+    results: list[Value]  # as forward knows them
+    differentiable: tuple[bool, ...]
+    backward: list[Call]
+    cotangents: list[Value]
+    gradients: list[Value | None]
+    is_once_differentiable: bool
+
+
+@dataclass
+class Log:
+    """Here a value stands for a tensor, which may be a view, and may be written to."""
+
+    calls: list[Call] = field(default_factory=list)
+    inputs: dict[Value, Tensor] = field(default_factory=dict)  # the caller's own
+    constants: dict[Value, Tensor] = field(default_factory=dict)  # made from Python's data
+    strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+    live: set[Value] = field(default_factory=set)  # those that have needed a gradient
+    outcomes: list[Outcome] = field(default_factory=list)
+    generators: list[torch.Generator] = field(default_factory=list)  # that it draws from
+    count: int = 0  # of calls, with those inside Functions
+
+
+class Stopped(BaseException):
+    """The recording is given up. No `except Exception` of the user's catches it."""
+
+    def __init__(self, error: CompileError) -> None:
+        self.error = error
+
+
+def stop(cause: str, site: Site | None, cure: str = OUTSIDE) -> NoReturn:
+    raise Stopped(refusal(cause, site, cure))

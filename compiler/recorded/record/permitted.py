@@ -1,0 +1,63 @@
+"""The library code that a recording may run, several times over and for nothing.
+
+A recorded function's own Python, and that of the packages it uses, may do anything, because all
+that it changes is undone. It can reach the world only through the code that is refused here.
+"""
+
+import re
+from types import CodeType
+from typing import Any
+
+from loopgrad.compiler.guards.libraries import PURE, TORCH_OWNERS, is_pure, module_of
+
+# Each C function that these call is still looked at.
+_PYTHON = PURE | {
+    "torch", "re", "inspect", "warnings", "_py_warnings", "logging", "importlib", "weakref",
+    "_weakrefset", "string", "textwrap", "numbers", "copyreg", "keyword", "_collections_abc",
+    "_frozen_importlib", "argparse",
+}  # fmt: skip
+_NOT_TORCH = (
+    "torch.random", "torch.cuda.random", "torch.serialization", "torch.utils.checkpoint",
+    "torch.utils.data", "torch.optim", "torch.autograd.functional", "torch.autograd.graph",
+    "torch._functorch.apis", "torch._functorch.vmap", "torch._functorch.eager_transforms",
+)  # fmt: skip
+_IN_C = frozenset(("_abc", "_sre", "re", "_weakref", "_string", "_struct", "_warnings", "_typing"))
+_BY_NAME = {
+    "builtins": {"id", "locals", "__import__"},
+    "sys": {"_getframe", "exc_info", "exception", "intern"},
+    "_thread": {"acquire", "release", "__enter__", "__exit__", "get_ident"},
+    "_contextvars": {"get"},
+}
+_TORCH_OPS = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+# Questions, and the switches that a `with` block sets and sets back.
+_TORCH_NAMES = re.compile(
+    "_?(cuda_)?(is|get|has|are|len|will)[_A-Z]|_?set_(grad_enabled|autocast|eval_frame)|"
+    "autocast_..crement_nesting|clear_autocast_cache|_log_api_usage_once|unwrap_if_dead|"
+    "_(push|pop)_.*torch_function_stack|_infer_size|_parse_to|_jit_get_operation|"
+    "_cuda_(synchronize|emptyCache|exchangeDevice|maybeExchangeDevice)|_autocast_supported_devices"
+)
+
+
+def may_run(module: str, code: CodeType) -> bool:
+    """Whether a library's Python function may run."""
+    package = module.partition(".")[0]
+    if package == "loopgrad":
+        return module.startswith(("loopgrad.compiler", "loopgrad.interop.torch_internals"))
+    if module == "os":
+        return code.co_qualname.startswith(("getenv", "_Environ.__getitem__", "_createenviron."))
+    if package in ("numpy", "scipy"):
+        return is_pure(module, code.co_name)
+    return package in _PYTHON and not module.startswith(_NOT_TORCH)
+
+
+def may_call(fn: Any, owner: Any) -> bool:
+    """Whether a C function, or a method of `owner`, may be called."""
+    module, name = module_of(fn, owner), fn.__name__
+    if module.partition(".")[0] != "torch":
+        # A function of an extension may have no module, and then passes for a built-in.
+        is_named = owner is not None or fn.__module__ is not None or name in ("__new__", "maketrans")
+        is_listed = module in _IN_C or name in _BY_NAME.get(module, ())
+        return is_named and (is_listed or is_pure(module, name))
+    is_op = fn.__qualname__.startswith((*TORCH_OWNERS, "Tensor.", "Parameter.", "Size.", "dtype."))
+    is_op |= module in _TORCH_OPS or name in ("apply", "__enter__", "__exit__")
+    return is_op or _TORCH_NAMES.match(name) is not None

@@ -1,0 +1,321 @@
+"""Log a function's ATen calls, and each thing about a tensor that its Python has looked at.
+
+A dispatch mode sees the calls. It sits below autograd, and misses whatever reads a tensor with no
+dispatch, so a function mode and an intercept of `autograd.Function` sit above it.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.errors import Site
+from loopgrad.compiler.recorded import primitives
+from loopgrad.compiler.recorded.aten import Aten, aten, flat_results, written
+from loopgrad.compiler.recorded.ir import Call, Meta, Op, Value
+from loopgrad.compiler.recorded.primitives import Outcome
+from loopgrad.compiler.recorded.record import tensor_uses
+from loopgrad.compiler.recorded.record.doubles import Tensors
+from loopgrad.compiler.recorded.record.log import OUTSIDE, Applied, Log
+from loopgrad.compiler.recorded.record.selections import Selections
+from loopgrad.compiler.recorded.record.watch import Watch
+from loopgrad.compiler.trees import leaves, replace
+from loopgrad.interop import torch_internals as internals
+
+MOST_CALLS = 300_000
+_CALLS_BETWEEN_LOOKS = 64
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Recorder:
+    def __init__(self, watch: Watch, budget: Budget) -> None:
+        self.log, self._watch, self._budget = Log(), watch, budget
+        self.tensors, self._selections = Tensors(self.log), Selections()
+        self._calls = self.log.calls  # or those of the Function that is running
+        self._site: Site | None = None
+        self._function: str | None = None  # the name of the torch function that is running
+        self._indices: list[Tensor] = []  # the 0-d tensors in its index
+        self._index: Call | None = None  # the read of one, for the `select` that follows it
+        self._is_in_function = self._calls_are_backward = False  # a custom one
+        self._may_record = torch.is_grad_enabled()
+        self._lent: list[tuple[Tensor, Tensor, Site | None]] = []  # NumPy's memory, and a copy
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with (
+            internals.intercepting_functions(self._on_apply),
+            _FunctionMode(self._on_function),
+            _DispatchMode(self._on_dispatch),
+        ):
+            yield
+        for tensor, copy, self._site in self._lent:
+            if not torch.allclose(tensor, copy, 0, 0, equal_nan=True):
+                cause = "a NumPy array shares its memory with this tensor, and one of them changes"
+                self._stop(cause, "Clone the tensor.")
+
+    def result(self, tensor: Tensor) -> Value:
+        """The value of a tensor that outlives the run."""
+        self._selections.measure(value := self.value_of(self.tensors.swap(tensor)))
+        return value
+
+    def finish(self) -> None:
+        self._selections.settle()
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """The tensor's value, as one of its uses."""
+        value = self.tensors.find(tensor)
+        if value is None:  # It has come past the function mode.
+            if self._function == "detach.default" or not tensor.requires_grad:
+                return self.value_of(self.tensors.swap(tensor))
+            self._stop("this uses a tensor where its gradient cannot be followed")
+        if tensor.requires_grad and value not in self.log.live:
+            self.log.live.add(value)
+            if tensor.is_leaf and (base := internals.base_of(tensor)).is_leaf:
+                if base is tensor or not base.requires_grad:
+                    self.log.live.remove(value)
+                    self._add(primitives.LEAF, (value,), (value := self.tensors.add(tensor),))
+                    self.log.live.add(value)
+        return value
+
+    def _stop(self, cause: str, cure: str = OUTSIDE) -> NoReturn:
+        self._watch.stop(cause, cure, self._site)
+
+    def _add(self, op: Op, args: tuple[Any, ...], outs: tuple[Any, ...] = ()) -> Call:
+        self._calls.append(call := Call(op, args, outs, self._site, torch.is_grad_enabled()))
+        self.log.count += 1
+        if not self.log.count % _CALLS_BETWEEN_LOOKS:
+            self._budget.check()
+            if self.log.count > MOST_CALLS:
+                cause = f"it makes more than the limit of {MOST_CALLS:,} torch calls"
+                self._stop(cause, "Call it on a part of the sequence at a time.")
+        return call
+
+    def _expect(self, op: Op, value: Value, seen: Any) -> Call:
+        if self._is_in_function:
+            self._stop("a custom autograd.Function reads a tensor's values", "Use torch.where.")
+        self.log.outcomes.append(outcome := Outcome(len(self.log.outcomes), seen))
+        return self._add(op, (value, outcome))
+
+    def _read(self, tensor: Tensor) -> Call:
+        with internals.outside_transforms():
+            seen = tensor.tolist()
+        self._selections.measure(value := self.value_of(tensor))
+        return self._expect(primitives.EXPECT, value, seen)
+
+    def _on_function(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        watch = self._watch
+        if watch.is_paused:
+            return fn(*args, **kwargs)
+        name = tensor_uses.name_of(fn)
+        if name in tensor_uses.SIZES or name in tensor_uses.PROPERTIES:
+            if name in tensor_uses.SIZES and args and isinstance(args[0], Tensor):
+                self._selections.measure(self.tensors.find(args[0]))
+            return fn(*args, **kwargs)
+        self._site, self._function = watch.site(), name
+        try:
+            is_callers = bool(args) and isinstance(args[0], Tensor)
+            is_callers = is_callers and self.tensors.find(args[0]) is None
+            if cause := tensor_uses.objection(name, args, kwargs, is_callers):
+                self._stop(cause)
+            args, kwargs = replace((args, kwargs), self.tensors.swap)
+            for tensor in tensor_uses.read_unseen(name, args, kwargs):
+                self._read(tensor)
+            self._indices = tensor_uses.scalar_indices(name, args)
+            result = fn(*args, **kwargs)
+            return self.tensors.swap_back(result)
+        finally:
+            self._function, self._indices = None, []
+
+    def _on_dispatch(self, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._watch.is_paused or overload.namespace == "profiler":
+            return overload(*args, **kwargs)
+        op = aten(overload, len(args), tuple(kwargs))
+        if self._function is None:
+            self._site = self._watch.site()
+        given = (*args, *kwargs.values())
+        if op.name == "lift_fresh":
+            return self._constant(given[0])
+        values = self._as_values(given)
+        if op.writes or op.is_ordered or torch.is_inference_mode_enabled():
+            self._check_effects(op, given)
+        if torch.is_grad_enabled() and not (self._may_record or self._is_in_function):
+            self._stop("gradients are turned on inside a call that has them off")
+        try:
+            result = overload(*args, **kwargs)
+        except Exception:
+            self._watch.has_raised = True  # Other data might not, so it must not be caught.
+            raise
+        if op.name == "_local_scalar_dense":
+            read = self._read(given[0])
+            self._index = read if any(given[0] is x for x in self._indices) else None
+        else:
+            self._log_call(op, given, values, result)
+        return result
+
+    def _as_values(self, args: Any) -> tuple[Any, ...]:
+        return tuple([
+            self.value_of(x) if isinstance(x, Tensor) else self._as_values(x) if type(x) is list else x
+            for x in args
+        ])  # fmt: skip
+
+    def _check_effects(self, op: Aten, given: tuple[Any, ...]) -> None:
+        if torch.is_inference_mode_enabled():
+            self._stop("`inference_mode` hides what a call does", "Use `torch.no_grad()` there.")
+        if op.name.startswith(("c10d", "_c10d")) or op.name in ("_print", "set", "resize_as"):
+            self._stop(f"`{op.name}` has a side effect, which a compiled call could not repeat")
+        if op.is_random and self._is_in_function and self._calls_are_backward:
+            self._stop("the backward of a custom autograd.Function draws random numbers")
+        for position in written(op, given):
+            target = given[position]
+            if not isinstance(target, Tensor) or self.tensors.find(target) is None:
+                self._stop(f"`{op.name}` writes to tensors in a way that cannot be followed")
+        if op.is_random:
+            device = next((x.device for x in given if isinstance(x, Tensor)), None)
+            named = op.bind(given)
+            generator = self._watch.generator(named.get("generator"), named.get("device") or device)
+            if generator not in self.log.generators:
+                self.log.generators.append(generator)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        """A tensor that was made from Python's or NumPy's data."""
+        with internals.outside_transforms():
+            copy = tensor.clone()
+        self.log.constants[self.tensors.add(tensor)] = copy
+        if not tensor.untyped_storage().resizable():
+            self._lent.append((tensor, copy, self._site))
+        return tensor
+
+    def _log_call(self, op: Op, given: Any, values: tuple[Any, ...], result: Any) -> None:
+        assert isinstance(op, Aten)
+        results, outs = flat_results(result), []
+        if op.writes and op.is_view:  # as `squeeze_`, after which the tensor is a view of itself
+            if self.tensors.swap_back(given[0]) is not given[0]:
+                self._stop(f"`{op.name}_` changes a tensor of the caller's")
+        elif op.writes:
+            targets = [(given[i], values[i]) for i in written(op, given)]
+            if any(target.shape != value.shape for target, value in targets):
+                self._stop("this resizes a tensor", "Make it at its full size.")
+            results = [y for y in results if not any(y is target for target, _ in targets)]
+        for y in results:
+            if isinstance(y, Tensor):
+                outs.append(self.tensors.add(y))
+            elif y is None:
+                outs.append(None)
+            elif type(y) in _NUMBER_DTYPES:
+                outs.append(Value(Meta((), _NUMBER_DTYPES[type(y)], torch.device("cpu"), True)))
+            else:
+                self._stop(f"`{op.name}` gives a {type(y).__name__}")
+        is_autograds = self._is_in_function and self._function in (None, "detach.default")
+        if op.name == "detach" and is_autograds:  # A saved tensor comes back with its history.
+            op = aten(torch.ops.aten.alias.default, 1, ())
+        last = self._calls[-1] if self._calls else None
+        if op.name == "select" and last and last is self._index and last.args[1].value == values[2]:
+            self._calls.pop()
+            self.log.outcomes.pop()
+            values = (*values[:2], last.args[0])
+        self._selections.follow(op, self._add(op, values, tuple(outs)))
+        for out, y in zip(outs, results, strict=True):
+            if out is not None and out.meta.is_number:
+                self._expect(primitives.EXPECT, out, y)
+            elif out is not None and op.has_dynamic_shape and tensor_uses.is_selection(op, values):
+                self._selections.add(op, self._expect(primitives.EXPECT_SHAPE, out, out.shape))
+
+    def _on_apply(self, kind: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A custom Function. Its backward is run at once, so as to be recorded too."""
+        if self._watch.is_paused or self._is_in_function:
+            return apply(*args, **kwargs)
+        site, outer = self._watch.site(), self._calls
+        with self._watch.looking_away(), internals.without_torch_function():
+            args = [self.tensors.swap(x) for x in args]
+            operands = tuple(self.value_of(x) for x in args if isinstance(x, Tensor))
+            has_backward = torch.is_grad_enabled() and internals.any_requires_grad(*args)
+        if not has_backward:
+            return apply(*args, **kwargs)
+        self._calls, self._is_in_function = (forward := []), True
+        try:
+            result = apply(*args, **kwargs)
+            with self._watch.looking_away(), internals.without_torch_function():
+                returned = result if isinstance(result, tuple) else (result,)
+                tensors = [y for y in returned if isinstance(y, Tensor)]
+                differentiable = tuple(y.requires_grad for y in tensors)
+                results = [self.value_of(y) for y in tensors]
+            self._calls, self._calls_are_backward = (backward := []), True
+            cotangents, gradients = self._run_backward(returned, args)
+        finally:
+            self._calls, self._is_in_function, self._calls_are_backward = outer, False, False
+        with self._watch.looking_away(), internals.without_torch_function():
+            op = Applied(
+                name=kind.__name__,
+                forward=forward,
+                results=results,
+                differentiable=differentiable,
+                backward=backward,
+                cotangents=cotangents,
+                gradients=gradients,
+                is_once_differentiable=tensor_uses.is_once_differentiable(kind),
+            )
+            self._site = site
+            self._selections.follow(op, self._add(op, operands, tuple(map(self.tensors.add, tensors))))
+        return result
+
+    def _run_backward(self, returned: Any, args: Any) -> tuple[list[Value], list[Value | None]]:
+        with self._watch.looking_away(), internals.without_torch_function():
+            live = [y for y in returned if isinstance(y, Tensor) and y.requires_grad]
+            with internals.outside_transforms():
+                zeros = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in returned]
+            pairs = [(g, y) for g, y in zip(zeros, returned, strict=True) if g is not None]
+            cotangents = [self.tensors.add(g) for g, y in pairs if y.requires_grad]
+            for g in (g for g, y in pairs if not y.requires_grad):
+                self._constant(g)
+            if not live:
+                return [], [None] * len(leaves(args, Tensor))
+            node: Any = live[0].grad_fn
+        with self._watch.in_backward(type(node)), torch.autocast(live[0].device.type, enabled=False):
+            given = node.apply(*zeros)
+        with self._watch.looking_away(), internals.without_torch_function():
+            given = given if isinstance(given, tuple | list) else (given,)
+            pairs = [(x, g) for x, g in zip(args, given, strict=False) if isinstance(x, Tensor)]
+            return cotangents, [
+                None if g is None or not x.requires_grad else self.value_of(self._fitted(g, x))
+                for x, g in pairs
+            ]
+
+    def _fitted(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """As autograd's engine takes it."""
+        return self.tensors.swap(gradient).sum_to_size(x.shape).to(x.dtype)
+
+
+class _FunctionMode(TorchFunctionMode):
+    """Both modes turn the watch off while they work, which makes recording twice as quick."""
+
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            return self._handle(fn, args, kwargs or {})
+        finally:
+            sys.setprofile(profile)
+
+
+class _DispatchMode(internals.DispatchMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with internals.without_torch_function():
+                return self._handle(fn, args, kwargs or {})
+        finally:
+            sys.setprofile(profile)

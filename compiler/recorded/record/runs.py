@@ -1,0 +1,147 @@
+"""Run a function until two runs in a row make the same calls, and leave no trace of any."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.errors import refusal, start_of
+from loopgrad.compiler.guards import effects
+from loopgrad.compiler.guards.reach import Reach, is_cache
+from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.guards.template import Template, make_template
+from loopgrad.compiler.recorded.ir import Call, Value, contents, spelled
+from loopgrad.compiler.recorded.record.log import OUTSIDE, Applied, Log, Stopped
+from loopgrad.compiler.recorded.record.recorder import Recorder
+from loopgrad.compiler.recorded.record.sandbox import Sandbox
+from loopgrad.compiler.recorded.record.watch import Probes, Watch
+from loopgrad.compiler.trees import Arguments
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.settings import autocast_dtypes
+
+_MOST_RUNS = 4
+
+
+class Raises(Exception):
+    """The function raises for these arguments, so there is nothing to record."""
+
+
+@dataclass
+class Recording:
+    log: Log
+    state: State
+    positions: list[int]  # in the state, of each of the log's inputs
+    template: Template  # of the result, and the changes to objects
+    holes: list[tuple[Value, bool]]  # each with whether it needs a gradient
+    changed: dict[int, tuple[Any, ...] | None]
+    probes: Probes
+    warned: list[warnings.WarningMessage]
+    changes_key: bool  # The next call will find its objects in another state.
+
+
+def record(
+    fn: Callable[..., Any], call: Arguments, named: dict[str, Any], reach: Reach, budget: Budget,
+    is_known: bool = False,
+) -> Recording:  # fmt: skip
+    """It raises `CompileError` or `Raises`. With `is_known`, one run that finds no news will do."""
+    last: Hashable = None
+    for _ in range(_MOST_RUNS):
+        size = reach.size
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            run = _Run(fn, call, Sandbox(fn, named, reach), budget)
+        calls = _digest(run.recorder.log)
+        if reach.size == size and run.watch.is_settled and (is_known or calls == last):
+            return run.recording(warned)
+        last = calls
+    cause = "it makes other torch calls each time that it is run, for a reason that is not seen"
+    raise refusal(cause, start_of(fn), "Keep what changes in an argument or an attribute.")
+
+
+class _Run:
+    def __init__(
+        self, fn: Callable[..., Any], call: Arguments, sandbox: Sandbox, budget: Budget
+    ) -> None:
+        self._sandbox, self._start, self.watch = sandbox, start_of(fn), Watch(sandbox)
+        self.recorder, switches = Recorder(self.watch, budget), _switches()
+        try:
+            with (
+                internals.outside_saved_hooks(),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(switches[0]),
+                self.recorder.recording(),
+            ):
+                with self.watch.watching():
+                    self._result = fn(*call[0], **call[1])
+                lingers = _switches() != switches
+            self._key_after = sandbox.key_now()
+        except Stopped as stopped:
+            raise (self.watch.failure or stopped).error from None
+        except Exception as error:
+            if self.watch.failure is not None:
+                raise self.watch.failure.error from None
+            raise Raises from error
+        finally:
+            self._changes, has_drawn = sandbox.undo()
+        if self.watch.failure is not None:
+            raise self.watch.failure.error
+        for cause, is_so in (
+            ("it draws from NumPy's random stream", has_drawn),
+            ("it leaves torch's grad mode or autocast changed", lingers),
+            ("it catches an error of torch's, which other data may not raise", self.watch.has_raised),
+        ):
+            if is_so:
+                raise refusal(cause, self._start, OUTSIDE)
+
+    def recording(self, warned: list[warnings.WarningMessage]) -> Recording:
+        state, recorder, log = self._sandbox.state, self.recorder, self.recorder.log
+        if any(position >= len(state.objects) for position, _ in self._changes):
+            raise refusal("it changes an object that the guards do not find", self._start, OUTSIDE)
+        template, tensors = make_template((self._result, self._changes), state, self._start, Tensor)
+        if any(map(vars, tensors)):
+            raise refusal("it sets an attribute of a tensor that it gives", self._start, OUTSIDE)
+        holes = [(recorder.result(x), x.requires_grad) for x in tensors]
+        recorder.finish()
+        if any(id(x) not in state.positions for x in log.inputs.values()):
+            cause = "it uses a tensor that is found in no argument, attribute or global"
+            raise refusal(cause, self._start, "Pass the tensor as an argument.")
+        probes = dict(self.watch.probes)
+        for cache in filter(is_cache, state.objects):
+            probes[cache] = _is_uncleared(cache), True
+        return Recording(
+            log=log,
+            state=state,
+            positions=[state.positions[id(x)] for x in log.inputs.values()],
+            template=template,
+            holes=holes,
+            changed=effects.keys_of(self._changes),
+            probes=probes,
+            warned=warned,
+            changes_key=self._key_after != state.key,
+        )
+
+
+def _switches() -> tuple[bool, Any]:
+    return torch.is_grad_enabled(), autocast_dtypes()
+
+
+def _is_uncleared(cache: Any) -> Callable[[], bool]:
+    """Clearing a cache sets its counts back."""
+    hits, misses, *_ = cache.cache_info()
+    return lambda: (now := cache.cache_info()).hits >= hits and now.misses >= misses
+
+
+def _digest(log: Log) -> Hashable:
+    """Equal for runs that have made the same calls."""
+    names: dict[Value, Hashable] = {value: i for i, value in enumerate(log.strides)}
+
+    def digest(call: Call) -> Hashable:
+        if isinstance(call.op, Applied):
+            return tuple(map(digest, call.op.forward + call.op.backward))
+        return call.op if call.op.is_ordered else (call.op, spelled(call.args, names))
+
+    outcomes = [outcome.key for outcome in log.outcomes]
+    return hash((*map(digest, log.calls), *outcomes, *map(contents, log.constants.values())))

@@ -1,0 +1,154 @@
+"""Undo what a run does to the caller's objects and random streams.
+
+Which objects a run can change is known only once it has run. So they are looked for again, and
+their contents noted, just before each piece of code runs for the first time.
+"""
+
+import dis
+import functools
+import importlib.util
+from collections.abc import Callable, Hashable
+from types import CellType, CodeType
+from typing import Any
+
+import numpy as np
+import torch
+
+from loopgrad.compiler.errors import CompileError, start_of
+from loopgrad.compiler.guards import effects
+from loopgrad.compiler.guards.reach import Reach, is_cache
+from loopgrad.compiler.guards.state import Globals, State, Table
+from loopgrad.compiler.guards.walk import capture
+from loopgrad.compiler.recorded.record.log import Stopped, stop
+
+Snapshot = dict[int, Any]
+
+
+class Sandbox:
+    def __init__(self, fn: Callable[..., Any], arguments: dict[str, Any], reach: Reach) -> None:
+        self._fn, self._arguments, self._reach = fn, arguments, reach
+        self.objects: list[Any] = []
+        self._known: set[Hashable] = set()
+        self._before: Snapshot = {}
+        self._cached: set[int] = set()  # the ids of the code of cached helpers
+        self._streams: dict[torch.Generator, torch.Tensor] = {}
+        self._numpys = _numpy_stream()
+        self.writes = effects.Writes(self.objects)
+        self.state = self._extend()  # Its objects are the first of `objects`.
+
+    def _extend(self) -> State:
+        state = capture(self._fn, self._arguments, self._reach, self.objects)
+        is_first = not self.objects
+        for holder in state.objects:
+            key = _identity(holder)
+            if is_first or key not in self._known:
+                self._known.add(key)
+                if (contents := effects.contents(holder)) is not None:
+                    self._before[len(self.objects)] = contents
+                self.objects.append(holder)
+                if is_cache(holder) and hasattr(holder.__wrapped__, "__code__"):
+                    self._cached.add(id(holder.__wrapped__.__code__))
+        return state
+
+    def _look_further(self) -> None:
+        try:
+            self._extend()
+        except CompileError as error:
+            raise Stopped(error) from None
+
+    def admit(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """This code is about to run."""
+        if not self.writes.was_alone:
+            keys, kinds = _stores(code)
+            self.writes.keys |= keys
+            self.writes.kinds |= kinds
+        if self._reach.add(code, namespace):
+            self._look_further()
+
+    def admit_module(self, name: str, package: str | None) -> None:
+        if self._reach.add_module(importlib.util.resolve_name(name, package)):
+            self._look_further()
+
+    def is_cached(self, code: CodeType) -> bool:
+        return id(code) in self._cached
+
+    def generators(self) -> list[torch.Generator]:
+        return [x for x in self.objects if isinstance(x, torch.Generator)]
+
+    def borrow(self, generator: torch.Generator) -> torch.Generator:
+        if generator not in self._streams:
+            self._streams[generator] = generator.get_state()
+        return generator
+
+    def key_now(self) -> list[object] | None:
+        try:
+            return capture(self._fn, self._arguments, self._reach).key
+        except CompileError:
+            return None
+
+    def look(self) -> Snapshot:
+        return effects.snapshot(self.objects)
+
+    def has_changed(self, since: Snapshot) -> bool:
+        """Objects that were found later are compared with how they were found."""
+        return bool(effects.differences(self.objects, self._before | since, self.writes.is_author))
+
+    def keep_changes(self, since: Snapshot) -> None:
+        """What has changed since then is not to be undone."""
+        for position, old, new in effects.differences(self.objects, since, lambda *_: True):
+            before = self._before[position]
+            if isinstance(new, dict):
+                merged = before | new
+                self._before[position] = {
+                    key: x
+                    for key, x in merged.items()
+                    if x is not effects.Missing or before.get(key) is effects.Missing
+                }
+            elif isinstance(before, list) and effects.are_same(before, old):
+                self._before[position] = new
+            else:
+                cause = "a cached helper or an import changes an object that the function changes"
+                stop(cause, start_of(self._fn))
+        self._numpys = _numpy_stream()
+        self._look_further()
+
+    def undo(self) -> tuple[list[effects.Change], bool]:
+        """The changes that the run had made, and whether it has drawn from NumPy's stream."""
+        for generator, state in self._streams.items():
+            generator.set_state(state)
+        has_drawn = _numpy_stream()[2:] != self._numpys[2:] or not np.array_equal(
+            _numpy_stream()[1], self._numpys[1]
+        )
+        if has_drawn and self.writes.was_alone:
+            np.random.set_state(self._numpys)
+        return effects.undo(self.objects, self._before, self.writes.is_author), has_drawn
+
+
+def _numpy_stream() -> Any:
+    return np.random.get_state()
+
+
+def _identity(holder: Any) -> Hashable:
+    """Each walk makes its own `Globals` and `Table`."""
+    if isinstance(holder, Globals):
+        return id(holder.namespace), holder.names
+    return (Table, id(holder.arrays[0])) if isinstance(holder, Table) else id(holder)
+
+
+@functools.lru_cache(1024)
+def _stores(code: CodeType) -> tuple[frozenset[str], frozenset[type]]:
+    """The names that some code assigns, and the kinds of object that it may change by no name."""
+    names, kinds = set(), set()
+    for step in dis.get_instructions(code):
+        verb, _, what = step.opname.partition("_")
+        if verb in ("STORE", "DELETE") and what in ("ATTR", "GLOBAL"):
+            names.add(step.argval)
+        elif verb in ("STORE", "DELETE") and what == "DEREF":
+            kinds.add(CellType)
+        elif verb in ("STORE", "DELETE") and what in ("SUBSCR", "SLICE"):
+            kinds |= {dict, list, np.ndarray, Table}
+        elif step.opname == "BINARY_OP" and step.argrepr.endswith("="):
+            kinds |= {list, set, np.ndarray, Table}
+        elif step.argval in ("setattr", "__setattr__", "delattr"):
+            kinds.add(object)
+    return frozenset(names), frozenset(kinds)

@@ -1,0 +1,201 @@
+"""Watch the Python of a run: note the code that runs, and stop it before any side effect.
+
+It is a profile function, so it is called at each Python call and before each C call.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from loopgrad.compiler.errors import Site, refusal
+from loopgrad.compiler.guards.names import is_library
+from loopgrad.compiler.recorded.record import permitted
+from loopgrad.compiler.recorded.record.log import OUTSIDE, Stopped
+from loopgrad.compiler.recorded.record.sandbox import Sandbox
+from loopgrad.interop import torch_internals as internals
+
+Action = Callable[[FrameType], None] | None
+# What to ask again before each later call, and the answer that the recording got.
+Probes = dict[Hashable, tuple[Callable[[], Any], Any]]
+
+
+class Watch:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self.failure: Stopped | None = None  # kept, in case the user's code catches it
+        self.has_raised = False  # whether a torch call has
+        self.is_settled = True  # Nothing has run that the next run will skip.
+        self.probes: Probes = {}
+        self._paused_at: FrameType | None = None
+        self._actions: dict[int, tuple[CodeType, Action]] = {}
+        self._ours: set[int] = set()  # the ids of the recorder's own code
+        self._users: set[int] = set()
+        self._permitted: set[Any] = set()
+        self._backwards: set[type] = set()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_at is not None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        before: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            if before is not None:  # That of `cProfile` cannot be called.
+                sys.setprofile(before) if callable(before) else before.enable()
+
+    def looking_away(self) -> "_Away":
+        return _Away()
+
+    @contextlib.contextmanager
+    def in_backward(self, kind: type) -> Iterator[None]:
+        """Around a Function's backward, whose changes a compiled call would make too early."""
+        with self.looking_away():
+            is_first = kind not in self._backwards
+            self._backwards.add(kind)
+            before = self._sandbox.look() if is_first else None
+        yield
+        with self.looking_away():
+            if before is not None and self._sandbox.has_changed(before):
+                self.stop("the backward of a custom autograd.Function changes an object")
+
+    def site(self) -> Site | None:
+        """The innermost instruction of the user's that is running."""
+        if self.failure is not None:
+            raise self.failure
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and id(frame.f_code) not in self._users:
+            frame = frame.f_back
+        return None if frame is None else Site(frame.f_code, frame.f_lasti)
+
+    def stop(self, cause: str, cure: str = OUTSIDE, site: Site | None = None) -> NoReturn:
+        self.failure = self.failure or Stopped(refusal(cause, site or self.site(), cure))
+        raise self.failure
+
+    def generator(self, given: torch.Generator | None, device: Any) -> torch.Generator:
+        """The one that a draw uses, which is put back as it was after the run."""
+        if given is None:
+            device = torch.device(device or "cpu")
+            if device.type == "cpu":
+                return self._sandbox.borrow(torch.default_generator)
+            index = torch.cuda.current_device() if device.index is None else device.index
+            return self._sandbox.borrow(torch.cuda.default_generators[index])
+        for known in self._sandbox.generators():
+            if internals.same_generator(known, given):
+                return self._sandbox.borrow(known)
+        self.stop("this draws from a generator that is made in the function", "Pass it in.")
+
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call":
+            entry = self._actions.get(id(frame.f_code)) or self._classify(frame)
+            if entry[1] is not None:
+                entry[1](frame)
+        elif event == "c_call" and id(frame.f_code) not in self._ours:
+            owner = None if isinstance(arg.__self__, ModuleType) else arg.__self__
+            key = arg if owner is None else (type(owner), arg.__qualname__)
+            if key not in self._permitted:
+                if not permitted.may_call(arg, owner):
+                    self._refuse(arg.__name__)
+                self._permitted.add(key)
+            if isinstance(owner, dict | list | set):
+                self._sandbox.writes.note(owner)
+
+    def _refuse(self, name: str) -> NoReturn:
+        self.stop(
+            f"`{name}` is random, has a side effect or cannot be followed, so a compiled call "
+            "could not repeat it"
+        )
+
+    def _classify(self, frame: FrameType) -> tuple[CodeType, Action]:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        action: Action = None
+        if self._sandbox.is_cached(code) or code.co_name == "_find_and_load":
+            action = self._pause
+        elif not is_library(module):
+            if code.co_name == "__del__":
+                action = self._pause_unseen
+            else:
+                self._users.add(id(code))
+                self._guarded(self._sandbox.admit, code, frame.f_globals)
+        elif not permitted.may_run(module, code) or code is logging.Logger._log.__code__:
+            self._refuse(code.co_qualname if module != "logging" else "logging")
+        elif module.startswith("loopgrad."):
+            self._ours.add(id(code))
+        elif code.co_qualname == "_Environ.__getitem__":
+            action = self._note_variable
+        elif code is logging.Logger.isEnabledFor.__code__:
+            action = self._note_level
+        elif code.co_name == "import_module":
+            action = self._note_import
+        self._actions[id(code)] = code, action
+        return code, action
+
+    def _guarded(self, step: Callable[..., Any], *args: Any) -> None:
+        """What the sandbox refuses must not be caught by the user's code either."""
+        try:
+            with internals.without_torch_function():
+                step(*args)
+        except Stopped as stopped:
+            self.failure = self.failure or stopped
+            raise
+
+    def _note_variable(self, frame: FrameType) -> None:
+        name = frame.f_locals["key"]
+        self.probes[name] = (ask := functools.partial(os.environ.get, name)), ask()
+
+    def _note_level(self, frame: FrameType) -> None:
+        key = logger, level = frame.f_locals["self"], frame.f_locals["level"]
+        self.probes[key] = (ask := functools.partial(logger.isEnabledFor, level)), ask()
+
+    def _note_import(self, frame: FrameType) -> None:
+        name, package = frame.f_locals["name"], frame.f_locals["package"]
+        self._guarded(self._sandbox.admit_module, name, package)
+
+    def _pause(self, frame: FrameType) -> None:
+        """An import, or a helper that is not cached yet, happens once. So it happens for real."""
+        is_import = frame.f_code.co_name == "_find_and_load"
+        if is_import and frame.f_locals["name"] in sys.modules:
+            return self._pause_unseen(frame)
+        if any(isinstance(x, torch.Tensor) for x in frame.f_locals.values()):
+            self.stop(f"`{frame.f_code.co_name}` would keep a tensor in its cache")
+        with internals.without_torch_function():
+            before = self._sandbox.look()
+
+        def resume(result: Any) -> None:
+            self.is_settled &= is_import and result is None  # A failed import fails each time.
+            self._guarded(self._sandbox.keep_changes, before)
+
+        return self._pause_unseen(frame, resume)
+
+    def _pause_unseen(self, frame: FrameType, resume: Callable[[Any], None] | None = None) -> None:
+        def on_event(at: FrameType, event: str, arg: Any) -> None:
+            if at is frame and event == "return":
+                self._paused_at = None
+                sys.setprofile(self._on_event)
+                if resume is not None:
+                    resume(arg)
+
+        self._paused_at = frame
+        sys.setprofile(on_event)
+
+
+class _Away:
+    """Around the recorder's own work."""
+
+    def __enter__(self) -> None:
+        self._profile = sys.getprofile()
+        sys.setprofile(None)
+
+    def __exit__(self, *_: Any) -> None:
+        sys.setprofile(self._profile)

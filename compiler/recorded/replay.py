@@ -1,0 +1,82 @@
+"""Run a graph in torch, with autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.recorded.aten import flat_results
+from loopgrad.compiler.recorded.ir import Graph, Value, operands, substitute
+from loopgrad.compiler.recorded.primitives import Custom, Loop
+
+RunLoop = Callable[[Loop, Sequence[Tensor]], Sequence[Tensor]]
+
+
+def iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """A loop's last carries, and the rows of each of its stacks, one iteration after another."""
+    replay, first = Replay(loop.body), loop.constants + loop.carries
+    carries, rows = [*tensors[loop.constants : first]], []
+    pairs = zip(tensors[first:], loop.body.inputs[first:], strict=True)
+    columns = [x.tolist() if value.meta.is_number else x.unbind() for x, value in pairs]
+    for i in range(loop.length):
+        outputs = replay([*tensors[: loop.constants], *carries, *[x[i] for x in columns]])
+        carries = outputs[: loop.carries]
+        rows.append(outputs[loop.carries :])
+    return carries, [list(column) for column in zip(*rows, strict=True)]
+
+
+def loop_in_torch(loop: Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Torch raises where a check fails, so the last result is always true."""
+    carries, columns = iterate(loop, tensors)
+    return [*carries, *map(torch.stack, columns), torch.tensor(True)]
+
+
+class Replay:
+    """It lets go of each tensor after its last use."""
+
+    def __init__(self, graph: Graph, run_loop: RunLoop = loop_in_torch) -> None:
+        self._graph, self._run_loop = graph, run_loop
+        last = {x: i for i, call in enumerate(graph.calls) for x in operands(call.args)}
+        self._done: list[list[Value]] = [[] for _ in graph.calls]
+        for value in last.keys() - {*graph.outputs}:
+            self._done[last[value]].append(value)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        graph, may_record = self._graph, torch.is_grad_enabled()
+        known: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=True)) | graph.constants
+        with torch.set_grad_enabled(is_recording := may_record):
+            for call, done in zip(graph.calls, self._done, strict=True):
+                if is_recording != (call.grad and may_record):
+                    torch.set_grad_enabled(is_recording := not is_recording)
+                op, args = call.op, substitute(call.args, known.__getitem__)
+                if isinstance(op, Loop):
+                    result: Any = self._run_loop(op, args)
+                else:
+                    result = _Custom.apply(op, *args) if isinstance(op, Custom) else op.run(*args)
+                known.update(zip(call.outs, flat_results(result), strict=False))
+                for value in done:
+                    del known[value]
+        return [None if value is None else known[value] for value in graph.outputs]
+
+
+class _Custom(torch.autograd.Function):
+    """The user's own class would read its objects as they are now, and not as they were then."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Custom, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.op, outputs, count = op, Replay(op.forward)(tensors), len(op.differentiable)
+        pairs = zip(outputs, op.differentiable, strict=False)
+        ctx.mark_non_differentiable(*[y for y, has_gradient in pairs if not has_gradient])
+        ctx.save_for_backward(*outputs[count:])
+        return tuple(outputs[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+            given = [g for g, kept in zip(cotangents, op.differentiable, strict=True) if kept]
+            return None, *Replay(op.backward)([*ctx.saved_tensors, *given])
+
+        op = ctx.op
+        once = torch.autograd.function.once_differentiable
+        return (once(backward) if op.is_once_differentiable else backward)(ctx, *cotangents)
