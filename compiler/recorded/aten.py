@@ -28,6 +28,17 @@ class Aten(Op):
     is_random: bool = False
     has_dynamic_shape: bool = False
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.name}.{self.overload.__name__.partition('.')[2]}"
+
+    def split(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Every argument, with those apart that the schema takes only by keyword."""
+        named = self.bind(args)
+        declared = schema_of(self.overload).arguments
+        keywords = {x.name: named.pop(x.name) for x in declared if x.kwarg_only and not x.is_out}
+        return tuple(named.values()), keywords
+
     def bind(self, args: tuple[Any, ...]) -> dict[str, Any]:
         """Every argument by its name, in the schema's order and with its defaults."""
         given = dict(zip(self.parameters, args, strict=True))

@@ -1,5 +1,6 @@
 """What every pass reads and writes: a list of calls on values."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,6 +32,10 @@ class Value:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.meta.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.meta.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.recorded.aten import Aten, flat_results
-from loopgrad.compiler.recorded.ir import Graph, Meta, Op
+from loopgrad.compiler.recorded.ir import Call, Graph, Meta, Op
 
 
 def _narrow(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
@@ -147,6 +147,7 @@ DETACH = Op("detach", torch.detach)
 ROWS = Op("rows", _rows)
 UNBIND = Op("unbind", torch.unbind)
 STACK = Op("stack", torch.stack)
+NUMBERS = Op("numbers", lambda xs, meta: torch.tensor(xs, dtype=meta.dtype, device=meta.device))
 CAT = Op("cat", torch.cat)
 FULL = Op("full", _full, numbers=(0,))
 ASSIGN = Op("assign", _assign)  # as `copy_` does, to a tensor of this shape and dtype
@@ -227,14 +228,22 @@ def _expect(x: Any, expected: Outcome) -> None:
     _compare(x.tolist() if isinstance(x, Tensor) else x, expected)
 
 
-def _expect_rows(stacks: Sequence[Tensor], expected: list[list[Outcome]]) -> None:
-    for row, outcomes in zip(zip(*[x.tolist() for x in stacks], strict=True), expected, strict=True):
+class Expected:
+    """The outcomes of a loop's reads. It is no tuple, so that no pass looks at each of them."""
+
+    def __init__(self, by_read: Sequence[Sequence[Outcome]]) -> None:
+        self.by_iteration = [*zip(*by_read, strict=True)]
+
+
+def _expect_rows(stacks: Sequence[Tensor], expected: Expected) -> None:
+    rows = zip(*[x.tolist() for x in stacks], strict=True)
+    for row, outcomes in zip(rows, expected.by_iteration, strict=True):
         for seen, outcome in zip(row, outcomes, strict=True):
             _compare(seen, outcome)
 
 
 def _require(is_fine: Tensor) -> None:
-    if not is_fine:
+    if not is_fine.all():
         raise Missed
 
 
@@ -246,6 +255,7 @@ EXPECT = Op("expect", _expect, is_ordered=True)
 EXPECT_ROWS = Op("expect_rows", _expect_rows, is_ordered=True)
 EXPECT_SHAPE = Op("expect_shape", _expect_shape, is_ordered=True)
 EXPECT_SHAPE_IF_USED = Op("expect_shape", _expect_shape, is_ordered=True)
+EXPECTATIONS = EXPECT, EXPECT_SHAPE, EXPECT_SHAPE_IF_USED
 REQUIRE = Op("require", _require, is_ordered=True)
 
 
@@ -282,4 +292,34 @@ class Loop(Op):
     constants: int
     carries: int
     length: int
-    may_break: bool = False  # Another call's data will give it another length.
+
+
+def graphs_in(op: Op) -> tuple[Graph, ...]:
+    if isinstance(op, Custom):
+        return op.forward, op.backward
+    return (op.body,) if isinstance(op, Loop) else ()
+
+
+def size_of(graph: Graph) -> int:
+    """The number of calls that XLA would have to compile."""
+    return sum(1 + sum(map(size_of, graphs_in(call.op))) for call in graph.calls)
+
+
+_RAISE_ON_DATA = frozenset((
+    "index", "index_put", "index_select", "index_add", "index_copy", "index_fill", "gather",
+    "scatter", "scatter_add", "scatter_reduce", "embedding", "take", "nll_loss_forward",
+    "binary_cross_entropy",
+))  # fmt: skip
+_DIVISIONS = frozenset(("div", "floor_divide", "remainder", "fmod"))
+
+
+def may_fail(call: Call) -> bool:
+    """Whether torch raises for some data, where XLA would go on."""
+    op = call.op
+    if isinstance(op, Custom):
+        return any(map(may_fail, op.forward.calls))
+    if op is SELECT:
+        return type(call.args[2]) is not int and not call.args[2].meta.is_number
+    if op.name in _DIVISIONS:
+        return not (call.outs[0].meta.dtype.is_floating_point or call.outs[0].meta.dtype.is_complex)
+    return op.is_ordered or op.name in _RAISE_ON_DATA

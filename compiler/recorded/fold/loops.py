@@ -1,0 +1,126 @@
+"""Choose the stretches to fold: the longest first, and those inside it if it will not do."""
+
+import heapq
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.errors import Site
+from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.recorded.fold.build import Draft, draft
+from loopgrad.compiler.recorded.fold.hoist import hoist
+from loopgrad.compiler.recorded.fold.repeats import Index, Stretch, aligned, stretches
+from loopgrad.compiler.recorded.fold.tidy import tidy
+from loopgrad.compiler.recorded.fold.wiring import Irregular
+from loopgrad.compiler.recorded.ir import Call, Graph, Meta, Value, fingerprint
+
+FEWEST_ITERATIONS = 4
+_MOST_EDGES = 400  # tensors that go in and out of a loop
+_MOST_CALLS = 3000  # in a body
+_FEWEST_TO_NEST = 48  # calls that a loop inside another stands for. XLA fuses fewer than that.
+_MOST_TRIES = 8  # to find the part of a stretch that is regular
+
+# A call of a body that XLA cannot run, and why.
+Objection = Callable[[Graph], tuple[Call, str] | None]
+
+
+class Note(NamedTuple):
+    """Why some repeated calls stay in torch."""
+
+    site: Site | None
+    cause: str
+    calls: int
+
+
+class Folder:
+    """Loops that are the same are one object, and share their kernels."""
+
+    def __init__(self, objection: Objection, budget: Budget, fewest_calls: int) -> None:
+        self._objection, self._budget, self._fewest_calls = objection, budget, fewest_calls
+        self._loops: dict[Hashable, p.Loop] = {}
+        self.notes: list[Note] = []
+
+    def fold(self, graph: Graph, is_body: bool = False) -> Graph:
+        fewest_calls = _FEWEST_TO_NEST if is_body else self._fewest_calls
+        index, is_taken = Index(graph), np.zeros(len(graph.calls), bool)
+        queue: list[tuple[int, int, Stretch, int]] = []
+        drafts: dict[int, tuple[int, Draft]] = {}
+        failed: list[tuple[Stretch, Note]] = []
+
+        def offer(stretch: Stretch, tries: int) -> None:
+            length = stretch.stop - stretch.start
+            if stretch.count >= FEWEST_ITERATIONS and length >= fewest_calls:
+                heapq.heappush(queue, (-length, stretch.period, stretch, tries))
+
+        for stretch in stretches(graph.calls, FEWEST_ITERATIONS):
+            offer(stretch, _MOST_TRIES)
+        while queue:
+            *_, stretch, tries = heapq.heappop(queue)
+            start, stop, period = stretch
+            if is_taken[start:stop].any():
+                edges = np.flatnonzero(np.diff(is_taken[start:stop], prepend=True, append=True))
+                for first, last in (start + edges).reshape(-1, 2).tolist():
+                    offer(Stretch(first, last, period), tries)
+                continue
+            if any(_is_multiple(stretch, other) for other, _ in failed):
+                continue
+            self._budget.check()
+            whole = aligned(stretch, index, FEWEST_ITERATIONS)
+            try:
+                made = draft(whole, index)
+            except Irregular as irregular:
+                cut = whole.start + irregular.iteration * period
+                for part in (Stretch(start, cut, period), Stretch(cut, stop, period)) if tries else ():
+                    offer(part, tries - 1)
+                continue
+            if note := self._refine(made, stop - start):
+                failed.append((stretch, note))
+            elif made.body.calls or made.firsts:
+                is_taken[whole.start : whole.stop], drafts[whole.start] = True, (whole.stop, made)
+        if not is_body:
+            self.notes += [note for (a, b, _), note in failed if is_taken[a:b].mean() < 0.5]
+        return tidy(self._spliced(graph, drafts))
+
+    def _refine(self, made: Draft, calls: int) -> Note | None:
+        if len(made.body.inputs) + len(made.body.outputs) > _MOST_EDGES:
+            return Note(made.site, "too many tensors go in and out of each iteration", calls)
+        made.body = self.fold(made.body, is_body=True)
+        hoist(made)
+        if p.size_of(made.body) > _MOST_CALLS:
+            return Note(made.site, f"its body makes more than {_MOST_CALLS:,} calls", calls)
+        found = self._objection(made.body)
+        return found and Note(found[0].site, found[1], calls)
+
+    def _spliced(self, graph: Graph, drafts: dict[int, tuple[int, Draft]]) -> Graph:
+        new, position = Graph(graph.inputs, [], graph.outputs, dict(graph.constants)), 0
+        for start, (stop, made) in sorted(drafts.items()):
+            new.calls += graph.calls[position:start] + made.before.calls
+            new.constants |= made.before.constants
+            self._add_loop(made, new)
+            position = stop
+        new.calls += graph.calls[position:]
+        return new
+
+    def _add_loop(self, made: Draft, graph: Graph) -> None:
+        for row, numbers in made.tables.items():
+            table = made.rows[row] = Value(made.stacked(row.meta))
+            graph.constants[table] = torch.tensor(numbers, dtype=row.meta.dtype, device="cpu")
+        given = made.constants | made.firsts | made.rows
+        body = Graph([*given], made.body.calls, made.body.outputs)
+        sizes = {"constants": len(made.constants), "carries": len(made.firsts)}
+        key = fingerprint(body), made.length, *sizes.values()
+        loop = self._loops.setdefault(key, p.Loop(body=body, length=made.length, **sizes))
+        is_fine = Value(Meta((), torch.bool, torch.device("cpu")))
+        outs = *made.lasts, *made.stacks, is_fine
+        graph.calls.append(Call(loop, tuple(given.values()), outs, made.site))
+        graph.calls += made.after
+        if any(map(p.may_fail, body.calls)):
+            graph.calls.append(Call(p.REQUIRE, (is_fine,), (), made.site))
+
+
+def _is_multiple(stretch: Stretch, other: Stretch) -> bool:
+    is_within = other.start <= stretch.start and stretch.stop <= other.stop
+    return is_within and not stretch.period % other.period

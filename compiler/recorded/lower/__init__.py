@@ -1,0 +1,1 @@
+"""A loop comes in, and goes out as a `lax.scan` that torch's autograd can call."""

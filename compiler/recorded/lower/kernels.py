@@ -1,0 +1,163 @@
+"""Run a loop in XLA, as one node of torch's autograd graph."""
+
+import functools
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+from torch import Tensor
+
+from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.recorded.ir import Graph, Value, operands
+from loopgrad.compiler.recorded.lower.graphs import scan
+from loopgrad.compiler.recorded.replay import loop_in_torch
+from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
+from loopgrad.interop.settings import Target, Width, target_for
+from loopgrad.interop.specs import Spec
+from loopgrad.interop.torch_internals import has_legacy_batch
+
+Flags = tuple[bool, ...]
+
+
+def loop_in_xla(loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
+    cpu = torch.device("cpu")
+    devices = [y.meta.device for call in loop.body.calls for y in call.outs if y is not None]
+    device = next((x for x in (*devices, *[x.device for x in tensors]) if x != cpu), cpu)
+    tensors = [x.to(device) for x in tensors]
+    wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
+    kernels = _kernels(loop, wanted, target_for(device))
+    *results, is_fine = _Node.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
+    pairs = zip(results, loop.body.outputs, strict=True)
+    return [*[y.to(value.meta.device) for y, value in pairs], is_fine]
+
+
+def specs_of(loop: p.Loop) -> tuple[Spec, ...]:
+    first_row = loop.constants + loop.carries
+    return tuple(
+        Spec((loop.length,) * (i >= first_row) + x.shape, x.meta.dtype)
+        for i, x in enumerate(loop.body.inputs)
+    )
+
+
+class _Kernels:
+    """Forward also gives what backward reads, but for the inputs, which torch has already."""
+
+    def __init__(self, loop: p.Loop, wanted: Flags, target: Target) -> None:
+        self.loop, self.wanted, self._target = loop, wanted, target
+        self.sources = [found & {*compress(range(len(wanted)), wanted)} for found in _sources(loop)]
+        self.live = (*map(bool, self.sources), False)
+        self._inputs = specs_of(loop)
+        self.forward = Kernel(self._forward, self._inputs, target, Width.WIDE, None, ())
+
+    def _forward(self, *arrays: Array) -> list[Array]:
+        def run(*varied: Array) -> tuple[list[Array], list[Array]]:
+            rest = iter(varied)
+            given = [next(rest) if w else x for x, w in zip(arrays, self.wanted, strict=True)]
+            results = scan(self.loop, given)
+            return [*compress(results, self.live)], results
+
+        if not any(self.live):
+            return scan(self.loop, arrays)
+        _, pullback, results = jax.vjp(run, *compress(arrays, self.wanted), has_aux=True)
+        leaves, self._tree = jax.tree.flatten(pullback)
+        saved = {id(x): x for x in (*arrays, *leaves) if isinstance(x, jax.core.Tracer)}
+        places = {key: i for i, key in enumerate(saved)}
+        self._leaves = [(places.get(id(x)), None if id(x) in places else x) for x in leaves]
+        return [*results, *[*saved.values()][len(arrays) :]]
+
+    @functools.cached_property
+    def backward(self) -> Kernel:
+        outputs, count = self.forward.outputs, len(self.live)
+        saved = *self._inputs, *outputs[count:]
+
+        def run(*arrays: Array) -> list[Array]:
+            leaves = [fixed if place is None else arrays[place] for place, fixed in self._leaves]
+            pullback = jax.tree.unflatten(self._tree, leaves)
+            gradients = [g.conj() for g in pullback([g.conj() for g in arrays[len(saved) :]])]
+            return [*gradients, jnp.stack([jnp.isfinite(g).all() for g in gradients]).all()]
+
+        specs = *saved, *compress(outputs, self.live)
+        return Kernel(run, specs, self._target, Width.WIDE, None, ())
+
+
+_kernels = functools.lru_cache(CACHE_SIZE)(_Kernels)
+
+
+def _sources(loop: p.Loop) -> list[set[int]]:
+    """By result, the inputs that its gradient reaches."""
+    carried: list[set[int]] = [set() for _ in range(loop.carries)]
+    while True:
+        given = [{i} for i in range(len(loop.body.inputs))]
+        for i, more in enumerate(carried):
+            given[loop.constants + i] |= more
+        found = _reach(loop.body, given)
+        if found[: loop.carries] == carried:
+            return found
+        carried = found[: loop.carries]
+
+
+def _reach(graph: Graph, given: list[set[int]]) -> list[set[int]]:
+    known: dict[Value, set[int]] = dict(zip(graph.inputs, given, strict=True))
+    for call in graph.calls:
+        inputs = [known.get(x, set()) for x in operands(call.args)]
+        if not call.grad or call.op is p.DETACH:
+            continue
+        if isinstance(call.op, p.Loop):
+            found = [set().union(*[inputs[i] for i in each]) for each in _sources(call.op)]
+        elif isinstance(call.op, p.Custom):
+            found = [set().union(*inputs * is_live) for is_live in call.op.differentiable]
+        else:
+            found = [set().union(*inputs[: 1 if call.op is p.OVERWRITE else None])] * len(call.outs)
+        for y, each in zip(call.outs, found, strict=False):
+            if y is not None and Spec(y.shape, y.meta.dtype).differentiable:
+                known[y] = each
+    return [known.get(y, set()) for y in graph.outputs]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: _Kernels, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, count = kernels.forward.run(tensors), len(kernels.live)
+        ctx.kernels = kernels
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, *outputs[count:])
+        ctx.mark_non_differentiable(*compress(outputs, [not live for live in kernels.live]))
+        return outputs[:count]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Torch has the last word on a gradient that is not finite, since XLA's may part from it."""
+        kernels, saved = ctx.kernels, ctx.saved_tensors
+        inputs = saved[: len(kernels.wanted)]
+        if not (torch.is_grad_enabled() or has_legacy_batch(cotangents)):
+            pairs = compress(zip(cotangents, kernels.forward.outputs, strict=False), kernels.live)
+            given = [inputs[0].new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in pairs]
+            *gradients, is_finite = kernels.backward.run([*saved, *given])
+            if is_finite:
+                used = compress(kernels.sources, [g is not None for g in cotangents])
+                reached = set().union(*used)
+                found = dict(zip(compress(range(len(inputs)), kernels.wanted), gradients, strict=True))
+                return None, *[found[i] if i in reached else None for i in range(len(inputs))]
+        return None, *_gradients_in_torch(kernels.loop, inputs, kernels.wanted, cotangents)
+
+
+def _gradients_in_torch(
+    loop: p.Loop, inputs: Sequence[Tensor], wanted: Flags, cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        inputs = [x.view_as(x) for x in inputs]  # One may have been computed from another.
+        pairs = zip(loop_in_torch(loop, inputs), cotangents, strict=True)
+        given = {y: g for y, g in pairs if g is not None and y.requires_grad}
+        if not given:
+            return [None] * len(inputs)
+        varied = [*compress(inputs, wanted)]
+        found = torch.autograd.grad(
+            [*given], varied, [*given.values()], create_graph=creates_graph, allow_unused=True
+        )
+    rest = iter(found)
+    return [next(rest) if is_wanted else None for is_wanted in wanted]
