@@ -14,6 +14,7 @@ from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.layers import compile_layer
+from loopgrad.compiler.recorded.record.watch import running_watch
 from loopgrad.interop.naming import pickled_name, public
 
 
@@ -73,12 +74,18 @@ class Compiled:
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_tracing():
             return hooks.callee(current(), self)(*args, **kwargs)
+        if (watch := running_watch()) is not None:
+            if self.through_numpy:
+                watch.stop("a function under `through_numpy=True` has to be traced")
+            return self.py_func(*args, **kwargs)
         return self._chooser.call(args, kwargs)
 
     def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, State]:
-        """The plan for these arguments, made now if no cached one fits, and not yet checked."""
+        """The traced plan for these arguments, made now if no cached one fits, and not checked."""
         return self._chooser.planner.plan((args, kwargs))
 
-    def why_plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-        """What earlier calls have found against the plan for these arguments."""
-        return self._chooser.planner.look_up((args, kwargs)).variant.standing.objection()
+    def any_plan(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, State, str | None]:
+        """The traced or the recorded plan, and what earlier calls have found against it."""
+        return self._chooser.plan(args, kwargs)

@@ -95,9 +95,12 @@ class Variation:
         return self.input(y) if is_inexact or not self._places else y
 
 
-def variations() -> Iterator[Variation]:
-    """Noise comes in both directions, since a threshold is crossed in only one."""
-    return map(Variation, (0, 16, -16, 256, -256))
+def variations(widens: bool) -> Iterator[Variation]:
+    """Noise comes in both directions, since a threshold is crossed in only one.
+
+    A function that draws is not widened, since it would draw other numbers in float64.
+    """
+    return map(Variation, (0, 16, -16, 256, -256)[not widens :])
 
 
 class _Distance(NamedTuple):
@@ -163,13 +166,13 @@ def _distance(a: Any, b: Any, floor: float) -> _Distance:
     a, b = a.detach().flatten().to(b.device), b.detach().flatten()
     if a.dtype == b.dtype and a.equal(b):
         return _Distance(0, 0)
-    if not b.is_floating_point():
+    if not (b.is_floating_point() or b.is_complex()):
         errors = (a != b).float()
     else:
         dtype = torch.promote_types(b.dtype, torch.float32)
         a, b = a.to(dtype), b.to(dtype)
         sizes = b[:: len(b) // _MOST_SAMPLED | 1].abs()
         typical = sizes[sizes > 0].nanmedian().nan_to_num(0, 0) if len(b) else 0
-        errors = (a - b).abs_().sub_(floor).div_(b.abs().add_(typical)).nan_to_num_(1).clamp_(0, 1)
+        errors = (a - b).abs().sub_(floor).div_(b.abs().add_(typical)).nan_to_num_(1).clamp_(0, 1)
         errors.masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
     return _Distance(errors.max().item(), errors.mean().item()) if len(b) else _Distance(0, 0)

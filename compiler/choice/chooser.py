@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from loopgrad.compiler.choice.history import History
-from loopgrad.compiler.choice.judge import Judge, Terms, Verdict
 from loopgrad.compiler.choice.planner import Planner, has_jax_arrays
 from loopgrad.compiler.choice.signature import signature
+from loopgrad.compiler.choice.verdict import Terms, Verdict
+from loopgrad.compiler.choice.ways import Way, Ways
 from loopgrad.compiler.elements import execute
 from loopgrad.compiler.errors import CompileError, CompileWarning, start_of, warn
+from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.modes import Mode, current_mode
 from loopgrad.compiler.trees import Arguments
 from loopgrad.interop import torch_internals as internals
@@ -31,12 +33,14 @@ class _Tab:
     owed: float = 0  # to be run plain before the next one
     spent: float = 0  # on plain runs since the last compile
     was_plain: bool = False
+    way: Way = Way.UNKNOWN
     checkpointed: tuple[Mode, Mode] | None = None  # the mode that was asked for, and the way taken
 
 
 class Chooser:
     def __init__(self, planner: Planner, strict: bool) -> None:
-        self.planner, self._strict, self._judge = planner, strict, Judge(planner)
+        self.planner, self._strict, self._ways = planner, strict, Ways(planner)
+        self._judge = self._ways.traced
         self._tabs = functools.lru_cache(_MOST_SIGNATURES)(lambda _: _Tab())
         self._owed_by_new = 0.0  # as `_Tab.owed`, for the signatures that are yet to come
         self._warned: set[str] = set()
@@ -56,6 +60,11 @@ class Chooser:
         tab.checkpointed = asked, mode
         return self._in_mode(mode, tab, (args, kwargs), asked)
 
+    def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, State, str | None]:
+        """As `Ways.plan`."""
+        tab = self._tabs(signature(self.planner.fn, args, kwargs))
+        return self._ways.plan((args, kwargs), tab.way)
+
     def _in_mode(self, mode: Mode, tab: _Tab, call: Arguments, checkpointed: Mode | None) -> Any:
         if mode == "plain":
             self._warn_of_cut()
@@ -67,12 +76,15 @@ class Chooser:
 
         start = time.perf_counter()
         terms = Terms(mode == "auto", not self._strict, checkpointed is not None, tab.spent)
-        verdict = self._judge.decide(call, terms)
+        verdict, tab.way = self._ways.decide(call, terms, tab.way)
         if verdict.is_compiled:
             tab.mode, tab.owed = mode, 0
             tab.spent = 0 if verdict.is_new else tab.spent
             if checkpointed is not None:
                 tab.checkpointed = checkpointed, "compiled"
+            if verdict.finish is not None:
+                tab.was_plain = False
+                return verdict.finish()
             assert verdict.plan is not None and verdict.state is not None
             outputs, error = execute.attempt(verdict.plan, verdict.state)
             if error is None:

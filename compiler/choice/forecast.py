@@ -6,6 +6,7 @@ A wrong guess only delays a compile.
 
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.recorded.plan import Plan as RecordedPlan
 
 BRIDGE_SECONDS = 1e-4  # No compiled step is quicker.
 
@@ -38,3 +39,16 @@ def slower_by_rule(plan: Plan) -> str | None:
     if plan.is_steered_by_arguments and effort.is_slow_to_trace:
         return "new values would be traced again, one iteration at a time"
     return None
+
+
+def recording_is_slower(plan: RecordedPlan) -> str | None:
+    """As `slower_by_rule`."""
+    if plan.calls < _FEWEST_STEPS:
+        return "it has few steps"
+    if 2 * len(plan.graph.calls) > plan.calls:
+        return "most of its calls stay in torch"
+    return (
+        "its steps are large enough to be quick in torch"
+        if plan.grain > _MOST_VALUES_PER_STEP
+        else None
+    )

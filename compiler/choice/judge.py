@@ -1,53 +1,33 @@
-"""Decide whether a call runs compiled: its program must exist, be right, and in "auto" pay."""
+"""Decide whether a call runs as traced: its program must exist, be right, and in "auto" pay."""
 
 import collections
 import contextlib
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from loopgrad.compiler.budget import Budget, OverBudget, affordable
-from loopgrad.compiler.choice import forecast
+from loopgrad.compiler.budget import Budget, GivesWay, OverBudget
+from loopgrad.compiler.choice import candidate, forecast
 from loopgrad.compiler.choice.planner import LOCK, Irreversible, Match, Planner
 from loopgrad.compiler.choice.rehearsal import can_rehearse
 from loopgrad.compiler.choice.signature import torch_settings
 from loopgrad.compiler.choice.trial import REPORT, Trial
+from loopgrad.compiler.choice.verdict import WAIT, Terms, Verdict, check_runtime
 from loopgrad.compiler.elements import execute
 from loopgrad.compiler.elements.admission.catching import site_of
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.errors import CompileError, refusal, start_of
-from loopgrad.compiler.guards.state import NewName, State
+from loopgrad.compiler.guards.state import NewName
 from loopgrad.compiler.trees import Arguments
 from loopgrad.interop.bridge.op import is_transformed
-from loopgrad.interop.runtime.handoff import jax_device
-from loopgrad.interop.runtime.process import check_not_forked, is_forked
+from loopgrad.interop.runtime.process import is_forked
 from loopgrad.interop.runtime.progress import logger, working_on
 
-# What a trace may take in "auto". Once the plain function has run for ten times as long, it grows.
-SECONDS, MEMORY = 10.0, 2e9
 _AT_ONCE = 2  # Further variants wait until their plain runs have taken as long as a compile.
 _FREE_PROGRAMS = 3  # Padded tables settle after a few compiles. Later ones count as tracing does.
 _MOST_SEEN = 1024
-
-
-class Terms(NamedTuple):
-    for_speed: bool  # The plain way may be taken because it is quicker,
-    may_fall_back: bool  # or because the other cannot be.
-    is_final: bool  # The way cannot change later.
-    spent: float  # seconds, on plain runs of calls like this one
-
-
-class Verdict(NamedTuple):
-    is_compiled: bool = False
-    plan: Plan | None = None
-    state: State | None = None
-    refusal: str | None = None
-    may_fall_back: bool = False  # if the program finds that this call raises
-    is_new: bool = False
-    is_deferred: bool = False
-    is_over_budget: bool = False
 
 
 class Judge:
@@ -55,6 +35,7 @@ class Judge:
         self._planner = planner
         # Some calls may mean something else when plain, so none may go plain unexamined.
         self.must_watch = False
+        self.steps = 0.0  # of the plain function, as far as the last trace saw
         self._has_budget = True
         self._attempts: collections.Counter[Any] = collections.Counter()  # by torch's settings
         self._attempt_seconds = 0.0  # of the last
@@ -79,8 +60,7 @@ class Judge:
             return self._weigh(call, match, terms._replace(may_fall_back=may_fall_back))
         except OverBudget as over:
             assert match is not None
-            cure = 'Use `loopgrad.mode("compiled")` to wait for it, or call it on smaller parts.'
-            cause = refusal(f"tracing it takes {over}", site_of(over) or start_of(planner.fn), cure)
+            cause = refusal(f"tracing it takes {over}", site_of(over) or start_of(planner.fn), WAIT)
             return Verdict(state=match.state, refusal=str(cause), is_over_budget=True)
         except Exception as error:
             cause = self._as_refusal(error)
@@ -106,7 +86,7 @@ class Judge:
         is_kept = self.must_watch and any(map(execute.has_our_history, state.arrays))
         terms = terms._replace(for_speed=terms.for_speed and has_plain_way and not is_kept)
         if has_plain_way and (plan is None or is_forked()):
-            self._check_runtime(state)
+            check_runtime(state)
         if terms.for_speed and standing.slower:
             is_steady = standing.reconsider(state, terms.spent)
             if not is_steady:
@@ -120,7 +100,7 @@ class Judge:
                 with working_on(f"compiling `{self._planner.name}`"):
                     plan = self._prepare(call, match, terms, is_steady)
             finally:
-                if is_new and not isinstance(sys.exception(), NewName):
+                if is_new and not isinstance(sys.exception(), NewName | GivesWay):
                     self._attempts[torch_settings()] += 1
                     self._attempt_seconds = time.perf_counter() - start
         if is_kept and any(execute.is_stale(w, state.arrays[w.position]) for w in plan.writes):
@@ -135,15 +115,6 @@ class Judge:
             return Verdict(plan=plan, state=state)
         standing.count_call()
         return Verdict(True, plan, state, may_fall_back=has_plain_way, is_new=is_new)
-
-    def _check_runtime(self, state: State) -> None:
-        """The bridge's own errors name their cures."""
-        try:
-            check_not_forked()
-            for device in {x.device for x in state.described} - {torch.device("meta")}:
-                jax_device(device)
-        except (RuntimeError, ValueError) as error:
-            raise refusal("XLA cannot run it", start_of(self._planner.fn), str(error)) from None
 
     def _defers(self, hashed: int, terms: Terms) -> bool:
         """A variant that never comes again, as one with a counter in it, is never compiled."""
@@ -170,8 +141,13 @@ class Judge:
         is_charged = terms.for_speed and not is_steady
         if plan is None:
             start, is_retrace = time.perf_counter(), bool(variant.fixed or variant.latest)
-            with working_on("tracing its loops"):
-                plan = self._planner.make(call, match, self._budget(terms), not terms.for_speed)
+            budget = terms.budget() if self._has_budget else Budget()
+            budget.may_give_way = terms.is_first_try and not (is_retrace or self.must_watch)
+            try:
+                with working_on("tracing its loops"):
+                    plan = self._planner.make(call, match, budget, not terms.for_speed)
+            finally:
+                self.steps = budget.steps
             seconds = time.perf_counter() - start
             if is_retrace and is_charged and plan.error is None:
                 standing.count_trace(seconds, plan, state)
@@ -190,14 +166,6 @@ class Judge:
         self.must_watch |= standing.is_pinned
         return plan
 
-    def _budget(self, terms: Terms) -> Budget:
-        if not terms.for_speed or not self._has_budget:
-            return Budget()
-        if torch.are_deterministic_algorithms_enabled():
-            return Budget(memory=MEMORY, is_measured=False)
-        scale = max(1, terms.spent / (10 * SECONDS))
-        return Budget(scale * SECONDS, affordable(scale * MEMORY))
-
     def _try(self, call: Arguments, match: Match, terms: Terms, trace_seconds: float) -> None:
         (state, variant, plan), planner = match, self._planner
         assert plan is not None
@@ -210,7 +178,8 @@ class Judge:
             return
         with working_on("running the plain function to compare"):
             to_beat = 1.5 * trace_seconds * plan.is_steered_by_arguments
-            trial = Trial(planner.fn, call, state, plan, planner.through_numpy, to_beat)
+            tried = candidate.of_elements(plan, state)
+            trial = Trial(planner.fn, call, state, tried, planner.through_numpy, to_beat)
         if plan.error is not None:
             return trial.check_error()
         standing.is_pinned |= trial.plain_backward_raises

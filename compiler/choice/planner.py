@@ -74,17 +74,19 @@ class Planner:
         self._reported: set[Site] = set()
         self._is_known_slow = False
 
-    def plan(self, call: Arguments) -> tuple[Plan, State]:
+    def plan(self, call: Arguments, may_give_way: bool = False) -> tuple[Plan, State]:
         """The plan for these arguments, whatever it costs to make."""
+        budget = Budget()
+        budget.may_give_way = may_give_way
         while True:
             with LOCK, contextlib.suppress(NewName):
                 match = self.look_up(call)
-                return match.plan or self.make(call, match, Budget(), is_told=True), match.state
+                return match.plan or self.make(call, match, budget, is_told=True), match.state
 
     def look_up(self, call: Arguments) -> Match:
         """Walk the guards. A variant that is new is not kept until it has a plan or a refusal."""
         with LOCK:
-            state = capture(self.fn, self._named(call), self._names)
+            state = capture(self.fn, self.named(call), self._names)
             key = len(call[0]), torch_settings(), *state.key
             hashed = hash(key)
             variant = next((v for v in self._variants if v.hashed == hashed and v.key == key), None)
@@ -105,7 +107,7 @@ class Planner:
 
     def make(self, call: Arguments, match: Match, budget: Budget, is_told: bool) -> Plan:
         """Trace a call. With `is_told`, a warning says if tracing it again and again is slow."""
-        (state, variant, _), named = match, self._named(call)
+        (state, variant, _), named = match, self.named(call)
         choices, compiled = variant.choices.copy(), variant.padded.executable.cache_info().misses
         is_retrace = bool(variant.fixed or variant.latest)
         with outside_transforms():
@@ -130,7 +132,7 @@ class Planner:
             self._keep(variant)
         return plan
 
-    def _named(self, call: Arguments) -> dict[str, Any]:
+    def named(self, call: Arguments) -> dict[str, Any]:
         args, kwargs = call
         extra = (f"*args[{i}]" for i in range(len(args) - len(self._parameters)))
         return dict(zip((*self._parameters, *extra), args, strict=False)) | kwargs

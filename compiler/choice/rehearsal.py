@@ -17,9 +17,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from loopgrad.compiler.budget import Budget, OverBudget
+from loopgrad.compiler.choice.candidate import Candidate
 from loopgrad.compiler.choice.check import Seen, Variation, flatten
-from loopgrad.compiler.elements import execute
-from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.modes import mode
@@ -28,6 +27,7 @@ from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.op import is_concrete
 
 _CALLS_BETWEEN_HOOKS = 16
+_UNSET = frozenset(("empty", "empty_like", "new_empty"))
 
 
 @dataclasses.dataclass
@@ -59,7 +59,7 @@ class Rehearsal:
         fn: Callable[..., Any],
         call: Arguments,
         state: State,
-        plan: Plan,
+        plan: Candidate,
         with_gradients: bool,
     ) -> None:
         self._fn, self._call, self._state, self._plan = fn, call, state, plan
@@ -76,13 +76,18 @@ class Rehearsal:
             doubles = _Doubles(state, plan, self._with_gradients, variation)
             swapping = _Swap(doubles, budget, variation)
             try:
-                with saving if copies else contextlib.nullcontext(), self._timed(run), swapping:
+                with (
+                    saving if copies else contextlib.nullcontext(),
+                    internals.intercepting_functions(swapping.apply),
+                    self._timed(run),
+                    swapping,
+                ):
                     result = self._fn(*self._call[0], **self._call[1])
             finally:
                 doubles.restore_originals()
             run.forward_seconds = run.seconds = run.seconds - swapping.seconds
             entries = [_entries(state.objects[p], keys) for p, keys in plan.changed.items()]
-            run.seen = flatten((result, entries), doubles.written(), doubles.swap, state)
+            run.seen = self._seen(result, entries, doubles)
             self._backward(run, doubles)
         if run.seen is not None and not all(_is_planned(plan, *change) for change in changes):
             run.seen.outline += b"and more"
@@ -102,14 +107,15 @@ class Rehearsal:
             arrays = [doubles.made.get(p, x) for p, x in enumerate(self._state.arrays)]
             state = dataclasses.replace(self._state, arrays=arrays)
             with self._timed(run):
-                outputs, error = execute.attempt(plan, state)
-                if error is not None:
-                    raise error
-                result, changes = execute.deliver(plan, state, outputs)
+                result, changes = plan.run(state)
             entries = [list(new.values()) if isinstance(new, dict) else new for _, new in changes]
-            run.seen = flatten((result, entries), doubles.written(), doubles.swap, self._state)
+            run.seen = self._seen(result, entries, doubles)
             self._backward(run, doubles)
         return run
+
+    def _seen(self, result: Any, entries: list[Any], doubles: "_Doubles") -> Seen | None:
+        streams = [generator.get_state().numpy().tobytes() for generator in self._plan.generators]
+        return flatten((result, entries, streams), doubles.written(), doubles.swap, self._state)
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[list[effects.Change]]:
@@ -129,6 +135,7 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def _backstage(self, run: Run) -> Iterator[None]:
+        streams = {generator: generator.get_state() for generator in self._plan.generators}
         with (
             internals.outside_transforms(),
             internals.outside_saved_hooks(),
@@ -144,6 +151,9 @@ class Rehearsal:
                     run.error = error
                 else:
                     run.backward_error = error
+            finally:
+                for generator, stream in streams.items():
+                    generator.set_state(stream)
 
     @contextlib.contextmanager
     def _timed(self, run: Run) -> Iterator[None]:
@@ -194,7 +204,7 @@ def _entries(holder: Any, keys: tuple[Any, ...] | None) -> list[Any]:
     return list(now.items()) if isinstance(now, dict) else now
 
 
-def _is_planned(plan: Plan, position: int, new: Any) -> bool:
+def _is_planned(plan: Candidate, position: int, new: Any) -> bool:
     if position not in plan.changed:
         return False
     keys = plan.changed[position]
@@ -205,10 +215,10 @@ class _Doubles:
     """A copy of each of the caller's tensors, with its strides, made when it is first used."""
 
     def __init__(
-        self, state: State, plan: Plan, with_gradients: bool, variation: Variation | None
+        self, state: State, plan: Candidate, with_gradients: bool, variation: Variation | None
     ) -> None:
         self._state, self._with_gradients, self._variation = state, with_gradients, variation
-        self._writes = {write.position: write for write in plan.writes}
+        self._writes, self._stale = plan.written, plan.stale
         self._backups = {p: self._original(p).clone() for p in self._writes}
         self.leaves: dict[int, Tensor] = {}  # of those that get a gradient
         self.made: dict[int, Tensor] = {}
@@ -239,7 +249,7 @@ class _Doubles:
         return internals.one_sample(self._state.arrays[position]).detach()
 
     def _make(self, position: int) -> Tensor:
-        about, write = self._state.described[position], self._writes.get(position)
+        about, write = self._state.described[position], position in self._writes
         values = self._original(position)
         if self._variation is not None and values.is_floating_point():
             values = self._variation.input(values)
@@ -249,8 +259,7 @@ class _Doubles:
                 return x.clone(memory_format=torch.contiguous_format)
             return x.new_empty_strided(about.shape, about.strides).copy_(x)
 
-        is_stale = write is not None and execute.is_stale(write, self._state.arrays[position])
-        wanted = about.differentiable and self._with_gradients and not is_stale
+        wanted = about.differentiable and self._with_gradients and position not in self._stale
         with torch.set_grad_enabled(wanted):
             leaf = copy(values).requires_grad_(wanted)
             if wanted:
@@ -275,6 +284,12 @@ class _Swap(TorchFunctionMode):
         self._calls_since_hook = 0
         self.seconds = 0.0  # that the plain function would not have taken
 
+    def apply(self, _kind: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """No mode sees the arguments of an `autograd.Function`."""
+        with internals.without_torch_function():
+            args = [self._doubles.swap(x) for x in args]
+        return apply(*args, **kwargs)
+
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         start = time.perf_counter()
         self._budget.check()
@@ -286,6 +301,8 @@ class _Swap(TorchFunctionMode):
         if id(result) in self._doubles.originals:
             result = self._doubles.originals[id(result)]
         elif type(result) is Tensor:
+            if getattr(fn, "__name__", "") in _UNSET:
+                result.detach().zero_()  # as a plan has it
             if self._variation is not None and result.is_floating_point():
                 result = self._variation.result(fn.__name__, result)
             if self._calls_since_hook > _CALLS_BETWEEN_HOOKS and result.grad_fn is not None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loopgrad.compiler.budget import Budget, affordable
+from loopgrad.compiler.choice.candidate import Candidate
 from loopgrad.compiler.choice.check import Seen, mismatch, variations
 from loopgrad.compiler.choice.rehearsal import Rehearsal, Run
 from loopgrad.compiler.elements.admission.catching import site_of, unsupported
-from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.errors import refusal, start_of
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.trees import Arguments
@@ -26,14 +26,14 @@ class Trial:
     """It starts with a run of the plain function, which may take `seconds`."""
 
     def __init__(
-        self, fn: Callable[..., Any], call: Arguments, state: State, plan: Plan,
+        self, fn: Callable[..., Any], call: Arguments, state: State, plan: Candidate,
         through_numpy: bool, seconds: float = 0,
     ) -> None:  # fmt: skip
         self._fn, self._state, self._plan, self._through_numpy = fn, state, plan, through_numpy
         # The plain function's gradient is cut where that of `through_numpy` is not.
         self._rehearsal = Rehearsal(fn, call, state, plan, with_gradients=not through_numpy)
         self._seconds = max(SECONDS, seconds)
-        least = plan.effort.eager_steps * _SECONDS_PER_STEP
+        least = plan.eager_steps * _SECONDS_PER_STEP
         self._plain = self._run() if least < self._seconds else Run(seconds=least, was_stopped=True)
         self.plain_backward_raises = self._plain.backward_error is not None
         if self.plain_backward_raises:
@@ -56,13 +56,18 @@ class Trial:
     def check(self) -> bool:
         """Refuse a program that differs. False if this call's data raises, and so shows nothing."""
         plain, ours, start = self._plain, self._compiled, start_of(self._fn)
-        if ours.was_stopped or (ours.error is not None and self._plan.is_own_check(ours.error)):
+        if ours.was_stopped:
             return False
+        if ours.error is not None and self._plan.is_own_check(ours.error):
+            if ours.error.__cause__ is None or plain.error is not None:
+                return False
         if plain.error is not None and not self._through_numpy:  # which takes more than Python does
-            cause = f"the plain function raises {plain.error!r}, which its trace does not"
+            cause = f"the plain function raises {plain.error!r}, which its plan does not"
             raise refusal(cause, site_of(plain.error) or start, "Mend this line.") from plain.error
         if (error := ours.error or ours.backward_error) is not None:
-            raise refusal(f"its program raises {error!r}", start, REPORT) from error
+            raise refusal(
+                f"its program raises {error.__cause__ or error!r}", start, REPORT
+            ) from error
         if plain.seen is None or ours.seen is None or self._plan.reads_unset:
             return True
         coarsest = self._plan.coarsest
@@ -104,7 +109,7 @@ class Trial:
 
     def _varied(self) -> Iterator[Seen]:
         """These are slower than the first run, and must not be stopped where it was not."""
-        for variation in variations():
+        for variation in variations(widens=not self._plan.generators):
             run = self._run(
                 4 * self._seconds, variation=variation, copies=self.plain_backward_raises
             )

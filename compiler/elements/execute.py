@@ -1,24 +1,21 @@
 """Run a plan on one call's arrays, and hand its results and writes back to the caller."""
 
 import copy
-import itertools
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 from loopgrad.compiler.elements.plan import Alias, Fresh, Part, Plan, Write
-from loopgrad.compiler.elements.tracing.memory import extent
 from loopgrad.compiler.elements.tracing.proxy import TracedTensor
-from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.errors import CompileError
 from loopgrad.compiler.guards import effects
-from loopgrad.compiler.guards.state import State, Table
+from loopgrad.compiler.guards.overlap import overlap as guards_overlap
+from loopgrad.compiler.guards.state import State
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.op import is_concrete, is_transformed
 from loopgrad.interop.torch_internals import is_view
@@ -151,40 +148,9 @@ def _write_back(write: Write, target: Tensor, values: Tensor) -> None:
 
 def overlap(plan: Plan, state: State) -> CompileError | None:
     """The refusal of a call that writes to memory which the trace knows under two names."""
-    arrays = [p for p in plan.changed if isinstance(state.objects[p], np.ndarray | Table)]
-    if not plan.writes and not arrays:
-        return None
-    tensors = [(state.paths[p], state.arrays[p], p) for p in plan.touched]
-    spans = {
-        p: (f"`{name}`", *_bytes_spanned(x))
-        for name, x, p in tensors
-        if isinstance(x, Tensor) and is_concrete(x)
-    }
-
-    def in_numpy(holders: Iterable[object]) -> list[tuple[str, int, int]]:
-        tables = (x for x in holders if isinstance(x, np.ndarray | Table))
-        return [("a NumPy array", *byte_bounds(a)) for x in tables for a in effects.arrays_of(x)]
-
-    written = [spans[write.position] for write in plan.writes if write.position in spans]
-    others = [*spans.values(), *in_numpy(state.objects if written else ())]
-    pairs = itertools.chain(
-        itertools.product(written, others),
-        itertools.product(in_numpy(state.objects[p] for p in arrays), spans.values()),
-    )
-    for a, b in pairs:
-        if a is not b and a[1] < b[2] and b[1] < a[2]:
-            site = next((site for site, _ in reversed(plan.emitted.notes) if site), None)
-            return refusal(
-                f"{a[0]} is written to, and shares memory with {b[0]}",
-                site or start_of(state.fn),
-                "Pass the whole tensor once and slice it inside, or clone one of the two.",
-            )
-    return None
-
-
-def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:
-    _, cells = extent(tensor.shape, tensor.stride())
-    return tensor.data_ptr(), tensor.data_ptr() + cells * tensor.element_size()
+    site = next((site for site, _ in reversed(plan.emitted.notes) if site), None)
+    writes = [write.position for write in plan.writes]
+    return guards_overlap(state, plan.touched, writes, plan.changed, site)
 
 
 def _view(alias: Alias | Part, tensor: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ import torch
 
 from loopgrad.compiler.elements.admission.caches import CachedCall
 from loopgrad.compiler.elements.control.attempts import Trace
-from loopgrad.compiler.guards.template import Template
 from loopgrad.compiler.elements.ir.ids import CUT
 from loopgrad.compiler.elements.lower.emit import Emitted, Family, Output, emit
 from loopgrad.compiler.elements.schedule import graph
@@ -23,6 +22,7 @@ from loopgrad.compiler.elements.tracing.memory import Access, Grad, View
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site, refusal
+from loopgrad.compiler.guards.template import Template
 from loopgrad.interop.specs import dense_strides
 
 _STEP_COST = 4  # A traced step takes about as long as this many eager ones.

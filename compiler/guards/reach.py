@@ -24,10 +24,6 @@ class Reach:
     codes: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)  # by id
     imported: dict[str, None] = field(default_factory=dict)  # inside a function
 
-    @property
-    def size(self) -> int:
-        return len(self.codes) + len(self.imported) + len(self.names)
-
     def add(self, code: CodeType, namespace: dict[str, Any]) -> bool:
         """Note code with its globals, and say whether it is new."""
         if id(code) in self.codes:

@@ -18,7 +18,15 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import jax
@@ -62,7 +70,10 @@ _layout = operator.attrgetter("shape", "dtype", "strides")
 
 
 def capture(
-    fn: Callable[..., Any], arguments: dict[str, Any], seen: set[str] | Reach, more: Iterable[Any] = ()
+    fn: Callable[..., Any],
+    arguments: dict[str, Any],
+    seen: set[str] | Reach,
+    more: Iterable[Any] = (),
 ) -> State:
     """Walk from a function and its named arguments, and last from `more` objects."""
     names, reach = (seen.names, seen) if isinstance(seen, Reach) else (seen, None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.budget import Budget, uncollected
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.template import Template
@@ -22,6 +22,8 @@ from loopgrad.compiler.recorded.pure.program import Block, purify
 from loopgrad.compiler.recorded.record.runs import Recording
 from loopgrad.compiler.recorded.record.watch import Probes
 from loopgrad.compiler.recorded.replay import Replay
+
+_FEWEST_GATHERED = 16
 
 
 @dataclass(eq=False)
@@ -38,6 +40,8 @@ class Plan:
     warned: list[warnings.WarningMessage]
     notes: list[Note]
     calls: int  # that the plain function makes
+    may_not_recur: bool  # The next call may well find another state, or read other numbers.
+    reads_numbers: bool  # Python has read more from a tensor than whether it is true.
 
     def __post_init__(self) -> None:
         self._replay, self._view = Replay(self.graph, loop_in_xla), Replay(self.views)
@@ -47,6 +51,26 @@ class Plan:
     @property
     def loops(self) -> list[Call]:
         return [call for call in self.graph.calls if isinstance(call.op, p.Loop)]
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it joins many reads or writes of one tensor, which spares backward its copies."""
+        counts = [len(call.args[1]) for call in self.graph.calls if call.op is p.PUT]
+        counts += [len(call.outs) for call in self.graph.calls if call.op is p.UNBIND]
+        return max(counts, default=0) >= _FEWEST_GATHERED and not self.reads_numbers
+
+    @property
+    def grain(self) -> float:
+        """The mean size of what a call in one of its loops gives."""
+        bodies = [graph for call in self.loops for graph in p.graphs_in(call.op)]
+        sizes = [y.size for body in bodies for call in body.calls for y in call.outs if y]
+        return sum(sizes) / max(1, len(sizes))
+
+    def is_better_traced(self, state: State) -> bool:
+        """The tracer keeps numbers as data, and can drop the history of a buffer that is kept."""
+        given = [block.input for block in self.blocks if block.has_gradient]
+        inputs = [state.arrays[self.touched[i]] for i in given if i is not None]
+        return self.reads_numbers or not all(x.requires_grad for x in inputs)
 
     @property
     def coarsest(self) -> torch.dtype:
@@ -64,16 +88,28 @@ class Plan:
 
     def attempt(self, state: State) -> list[Tensor]:
         """The graph's outputs. If it raises, as `Missed` does, nothing has been changed."""
+        return self._run(self._replay, state, is_kept=True)
+
+    def probe(self, state: State) -> None:
+        """Raise `Missed` if this call takes another path. It needs no XLA, and saves no tensor."""
+        if self.path:
+            with torch.no_grad():
+                self._run(Replay(self.graph), state, is_kept=False)
+
+    def _run(self, replay: Replay, state: State, is_kept: bool) -> list[Tensor]:
         streams = [generator.get_state() for generator in self.generators]
         try:
             with contextlib.ExitStack() as stack:
                 for device in filter(torch.is_autocast_enabled, self._devices - {"meta"}):
-                    stack.enter_context(torch.autocast(device, enabled=False))  # Its casts are logged.
-                return self._replay([state.arrays[position] for position in self.touched])
-        except BaseException:
-            for generator, stream in zip(self.generators, streams, strict=True):
+                    stack.enter_context(
+                        torch.autocast(device, enabled=False)
+                    )  # Its casts are logged.
+                outputs = replay([state.arrays[position] for position in self.touched])
+            streams = [] if is_kept else streams
+            return outputs
+        finally:
+            for generator, stream in zip(self.generators, streams, strict=False):
                 generator.set_state(stream)
-            raise
 
     def finish(self, state: State, outputs: Sequence[Tensor]) -> Any:
         """Do what the function would do for the arguments that `state` was captured from."""
@@ -82,7 +118,9 @@ class Plan:
             effects.apply(state.objects[position], contents)
         while self.warned:
             warning = self.warned.pop(0)
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+            warnings.warn_explicit(
+                warning.message, warning.category, warning.filename, warning.lineno
+            )
         return result
 
     def deliver(self, state: State, outputs: Sequence[Tensor]) -> tuple[Any, list[effects.Change]]:
@@ -118,11 +156,13 @@ def _own(y: Tensor, block: Block, taken: set[int]) -> Tensor:
     return y
 
 
+@uncollected()
 def make_plan(recording: Recording, budget: Budget, fewest_calls: int) -> Plan:
     """A loop is folded if it stands for at least `fewest_calls` calls."""
     log, program = recording.log, purify(recording, torch.is_grad_enabled())
     reads = (call.args[1] for call in program.graph.calls if call.op in p.EXPECTATIONS)
     path = {outcome.number: outcome.key for outcome in reads}
+    reads_numbers = not {*path.values()} <= {"True", "False", "[True]", "[False]"}
     folder = Folder(Objections(), budget, fewest_calls)
     return Plan(
         graph=folder.fold(program.graph),
@@ -137,4 +177,6 @@ def make_plan(recording: Recording, budget: Budget, fewest_calls: int) -> Plan:
         warned=recording.warned,
         notes=folder.notes,
         calls=log.count,
+        may_not_recur=recording.changes_key or reads_numbers,
+        reads_numbers=reads_numbers,
     )

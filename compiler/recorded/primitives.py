@@ -85,7 +85,9 @@ class _Put(torch.autograd.Function):
         shape, dtype, device, _ = layout.meta
         ctx.overlaps, ctx.shapes = layout.overlaps, [piece.shape for piece in pieces]
         ctx.indices = [
-            tuple(slice(start, start + (length - 1) * step + 1, step) for start, length, step in box)
+            tuple(
+                slice(start, start + (length - 1) * step + 1, step) for start, length, step in box
+            )
             for box in layout.boxes(starts)
         ]
         out = torch.empty(shape, dtype=dtype, device=device)
@@ -167,8 +169,12 @@ class OnCopies(Op):
 
 @functools.cache
 def on_copies(op: Aten, writes: tuple[int, ...]) -> OnCopies:
+    is_norm = op.name.endswith("batch_norm")
+
     def run(*args: Any) -> list[Any]:
-        given = [x.clone() if i in writes else x for i, x in enumerate(args)]
+        # Running statistics have no gradient, though a loop may give them the look of one.
+        copies = {i: (args[i].detach() if is_norm else args[i]).clone() for i in writes}
+        given = [copies.get(i, x) for i, x in enumerate(args)]
         targets = [given[i] for i in writes]
         results = flat_results(op.run(*given))
         return [y for y in results if not any(y is target for target in targets)] + targets

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.recorded.aten import flat_results
-from loopgrad.compiler.recorded.ir import Graph, Value, operands, substitute
-from loopgrad.compiler.recorded.primitives import Custom, Loop
+from loopgrad.compiler.recorded.ir import Graph, Op, Value, operands, substitute
+from loopgrad.compiler.recorded.primitives import Custom, Loop, Missed
 
 RunLoop = Callable[[Loop, Sequence[Tensor]], Sequence[Tensor]]
 
@@ -53,11 +53,18 @@ class Replay:
                 if isinstance(op, Loop):
                     result: Any = self._run_loop(op, args)
                 else:
-                    result = _Custom.apply(op, *args) if isinstance(op, Custom) else op.run(*args)
+                    result = _in_torch(op, args)
                 known.update(zip(call.outs, flat_results(result), strict=False))
                 for value in done:
                     del known[value]
         return [None if value is None else known[value] for value in graph.outputs]
+
+
+def _in_torch(op: Op, args: tuple[Any, ...]) -> Any:
+    try:
+        return _Custom.apply(op, *args) if isinstance(op, Custom) else op.run(*args)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise Missed from error  # The plain function will raise it, at its own line.
 
 
 class _Custom(torch.autograd.Function):

@@ -11,7 +11,6 @@ from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.elements.admission import caches, implicit
 from loopgrad.compiler.elements.admission.catching import comes_from_tracing, site_of, unsupported
 from loopgrad.compiler.elements.control import hooks
-from loopgrad.compiler.guards.template import Template, make_template
 from loopgrad.compiler.elements.library import numpy_calls, torch_calls
 from loopgrad.compiler.elements.tracing.choices import Choices
 from loopgrad.compiler.elements.tracing.frames import Diverged, Restart, Unmasked
@@ -22,6 +21,7 @@ from loopgrad.compiler.elements.tracing.tracer import Libraries, Tracer
 from loopgrad.compiler.errors import CompileError, Site, refusal, start_of
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.guards.template import Template, make_template
 from loopgrad.compiler.trees import Arguments
 
 LIBRARIES = Libraries(torch_calls.run, numpy_calls.run)

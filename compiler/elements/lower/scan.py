@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from loopgrad.compiler.exact import convert
 from loopgrad.compiler.elements.ir.ids import CUT, PAD, ZERO, without_broadcasts
 from loopgrad.compiler.elements.ir.log import Kind
 from loopgrad.compiler.elements.ir.rules import identity
@@ -17,6 +16,7 @@ from loopgrad.compiler.elements.lower.steps import Compute, Step, Values, in_jax
 from loopgrad.compiler.elements.lower.tables import EMPTY, Read, plan_read
 from loopgrad.compiler.elements.schedule.graph import Op
 from loopgrad.compiler.elements.schedule.stages import Node
+from loopgrad.compiler.exact import convert
 from loopgrad.ops.pieces.gather import take
 
 

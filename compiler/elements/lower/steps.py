@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from loopgrad.compiler.exact import convert
 from loopgrad.compiler.elements.ir.log import Kind, Rule
 from loopgrad.compiler.elements.ir.rules import IN_JAX
 from loopgrad.compiler.elements.lower import sparing
+from loopgrad.compiler.exact import convert
 from loopgrad.interop.specs import JAX_DTYPES
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.dtypes import widen

@@ -154,7 +154,7 @@ class Heap:
 
     def _count_access(self, view: View, cells: np.ndarray | None) -> None:
         view.storage.note_use()
-        self._limits.check_size(
-            self._nest.top.size * math.prod(view.shape if cells is None else cells.shape[1:])
-        )
+        count = self._nest.top.size * math.prod(view.shape if cells is None else cells.shape[1:])
+        self._limits.count_values(count)
+        self._limits.check_size(count)
         self._limits.count_step()

@@ -43,6 +43,7 @@ class Journal:
             self._masked_values += math.prod(shape)
             if self._masked_values > _MOST_MASKED:
                 self._nest.unmask()
+        self._limits.count_values(math.prod(shape))
         self._limits.check_size(self.log.size + math.prod(shape))
         return self.log.add(
             Event(kind, detail, running_site(), list(operands), shape, dtype, self.log.size)

@@ -128,7 +128,9 @@ class _Builder:
                     lasts[self._holder(result)] = olds[0][1]
                     continue
                 for i, old in olds:
-                    draft.after.append(Call(p.SELECT, (self._stack(result), 0, i), (old,), draft.site))
+                    draft.after.append(
+                        Call(p.SELECT, (self._stack(result), 0, i), (old,), draft.site)
+                    )
         draft.lasts = [lasts.get(carry) or Value(carry.meta) for carry in draft.firsts]
         draft.stacks = [*self._stacks.values()]
         draft.body.inputs = [*draft.constants, *draft.firsts, *draft.rows, *draft.tables]
@@ -140,7 +142,9 @@ class _Builder:
             if following is result:
                 return carry
         draft = self.draft
-        return self._carry(result, draft.before.emit(p.FULL, (0, result.meta), result.meta, draft.site))
+        return self._carry(
+            result, draft.before.emit(p.FULL, (0, result.meta), result.meta, draft.site)
+        )
 
 
 def _outermost(calls: list[Call]) -> Site | None:

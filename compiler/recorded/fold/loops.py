@@ -73,7 +73,9 @@ class Folder:
                 made = draft(whole, index)
             except Irregular as irregular:
                 cut = whole.start + irregular.iteration * period
-                for part in (Stretch(start, cut, period), Stretch(cut, stop, period)) if tries else ():
+                for part in (
+                    (Stretch(start, cut, period), Stretch(cut, stop, period)) if tries else ()
+                ):
                     offer(part, tries - 1)
                 continue
             if note := self._refine(made, stop - start):

@@ -58,7 +58,9 @@ class _Tidier:
             rows = self._emit(p.ROWS, (rows, dim, p.Starts(places), None), picked)
         rows = self._reshape(rows, (len(values), *shape))
         order = *range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1)
-        return self._emit(p.PERMUTE, (rows, order), [rows.shape[i] for i in order]) if axis else rows
+        return (
+            self._emit(p.PERMUTE, (rows, order), [rows.shape[i] for i in order]) if axis else rows
+        )
 
     def _joined(self, call: Call) -> Call:
         (values, dim), parts = call.args, []
@@ -145,7 +147,9 @@ def _unbound(graph: Graph) -> Graph:
             calls.append(call)
             continue
         if pick[:2] not in rows:
-            rows[pick[:2]] = tuple(Value(call.outs[0].meta) for _ in range(pick.source.shape[pick.dim]))
+            rows[pick[:2]] = tuple(
+                Value(call.outs[0].meta) for _ in range(pick.source.shape[pick.dim])
+            )
             calls.append(Call(p.UNBIND, call.args[:2], rows[pick[:2]], call.site))
         same[call.outs[0]] = rows[pick[:2]][pick.row]
     return Graph(graph.inputs, calls, [same.get(y, y) for y in graph.outputs], graph.constants)

@@ -43,11 +43,15 @@ def apply(call: Call, args: tuple[Any, ...], checks: list[Array]) -> list[Array 
         keywords["checks"] = checks
     if "out" in rule.extras:
         shape, dtype = call.outs[0].shape, JAX_DTYPES[call.outs[0].meta.dtype]
-        keywords["out"] = jax.ShapeDtypeStruct(shape, _widened(dtype) if isinstance(op, Aten) else dtype)
+        keywords["out"] = jax.ShapeDtypeStruct(
+            shape, _widened(dtype) if isinstance(op, Aten) else dtype
+        )
     results = rule.fn(*args, **keywords)
     results = results if isinstance(results, tuple | list) else (results,)
     pairs = zip(results, call.outs, strict=True)
-    return [None if y is None or out is None else _fitted(jnp.asarray(y), out.meta) for y, out in pairs]
+    return [
+        None if y is None or out is None else _fitted(jnp.asarray(y), out.meta) for y, out in pairs
+    ]
 
 
 def _is_array(x: Any) -> bool:
@@ -73,7 +77,11 @@ def _common_dtype(call: Call) -> torch.dtype:
     if type(first) is Value and first.meta.dtype.is_complex and not result.is_complex:
         return first.meta.dtype
     name = call.op.name
-    if result != torch.bool and name not in ("eq", "ne", "lt", "le", "gt", "ge") and "logical" not in name:
+    if (
+        result != torch.bool
+        and name not in ("eq", "ne", "lt", "le", "gt", "ge")
+        and "logical" not in name
+    ):
         return result
     return torch.result_type(_like(first), _like(others[0] if others else first))
 

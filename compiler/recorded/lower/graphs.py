@@ -17,10 +17,14 @@ from loopgrad.interop.specs import Spec
 
 def evaluate(graph: Graph, inputs: Sequence[Array], checks: list[Array]) -> list[Any]:
     known: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    known |= {x: jnp.from_dlpack(tensor.cpu().contiguous()) for x, tensor in graph.constants.items()}
+    known |= {
+        x: jnp.from_dlpack(tensor.cpu().contiguous()) for x, tensor in graph.constants.items()
+    }
     for call in graph.calls:
         results = _run(call, substitute(call.args, known.__getitem__), checks)
-        known.update(zip(call.outs, results if call.grad else lax.stop_gradient(results), strict=True))
+        known.update(
+            zip(call.outs, results if call.grad else lax.stop_gradient(results), strict=True)
+        )
     return [y and known[y] for y in graph.outputs]
 
 
@@ -54,8 +58,10 @@ def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
     return [*lasts, *stacks, _all(checks)]
 
 
-def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name in ("dot_general", "conv_general_dilated", "fft", "lu", "cholesky")
+def _is_costly(primitive: Any, *avals: Any, **_: Any) -> bool:
+    """JAX fails to save a complex value."""
+    is_real = not any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in avals)
+    return is_real and primitive.name in ("dot_general", "conv_general_dilated", "lu", "cholesky")
 
 
 def _custom(op: p.Custom) -> Any:
@@ -100,7 +106,10 @@ class Objections:
                 self._found[key] = _try(call)
             cause, missing = self._found[key]
             if cause or any(call.outs[i] in used for i in missing):
-                return call, cause or f"loopgrad has no rule for all the results of `{call.op.name}`"
+                return (
+                    call,
+                    cause or f"loopgrad has no rule for all the results of `{call.op.name}`",
+                )
         return None
 
 

@@ -30,7 +30,9 @@ def loop_in_xla(loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
     tensors = [x.to(device) for x in tensors]
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
     kernels = _kernels(loop, wanted, target_for(device))
-    *results, is_fine = _Node.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
+    *results, is_fine = (
+        _Node.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
+    )
     pairs = zip(results, loop.body.outputs, strict=True)
     return [*[y.to(value.meta.device) for y, value in pairs], is_fine]
 
@@ -135,12 +137,16 @@ class _Node(torch.autograd.Function):
         inputs = saved[: len(kernels.wanted)]
         if not (torch.is_grad_enabled() or has_legacy_batch(cotangents)):
             pairs = compress(zip(cotangents, kernels.forward.outputs, strict=False), kernels.live)
-            given = [inputs[0].new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in pairs]
+            given = [
+                inputs[0].new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in pairs
+            ]
             *gradients, is_finite = kernels.backward.run([*saved, *given])
             if is_finite:
                 used = compress(kernels.sources, [g is not None for g in cotangents])
                 reached = set().union(*used)
-                found = dict(zip(compress(range(len(inputs)), kernels.wanted), gradients, strict=True))
+                found = dict(
+                    zip(compress(range(len(inputs)), kernels.wanted), gradients, strict=True)
+                )
                 return None, *[found[i] if i in reached else None for i in range(len(inputs))]
         return None, *_gradients_in_torch(kernels.loop, inputs, kernels.wanted, cotangents)
 

@@ -61,7 +61,9 @@ class Pieces:
 
     def _cells(self, box: Box) -> np.ndarray:
         spans = zip(box, self._grid.shape, strict=True)
-        return self._grid[*[slice(s.start, s.stop, s.step) if n > 1 else slice(1) for s, n in spans]]
+        return self._grid[
+            *[slice(s.start, s.stop, s.step) if n > 1 else slice(1) for s, n in spans]
+        ]
 
 
 def within(box: Box, outer: Box) -> Box:

@@ -67,7 +67,9 @@ def as_draw(
         x = read(x)
         total = apply(_ops.sum.dim_IntList, x, (-1,), True, like=Value(x.meta.shaped(meta.shape)))
         _require(memory, apply(_ops.ge.Scalar, x, 0, like=flags))
-        _require(memory, apply(_ops.ge.Scalar, apply(_ops.div.Tensor, x, total, like=x), 0, like=flags))
+        _require(
+            memory, apply(_ops.ge.Scalar, apply(_ops.div.Tensor, x, total, like=x), 0, like=flags)
+        )
         scores = apply(_ops.div.Tensor, x, fill(_ops.exponential_.default, x, 1), like=x)
         return apply(_ops.argmax.default, scores, -1, True)
     return None

@@ -50,7 +50,10 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
         if node.parent is None or node.op is None:
             block = Block(None, strides[node], node.store.is_live)
             return known.setdefault(node, output(memory.read(node), block))
-        args = find(node.parent), *substitute(node.args, lambda x: output(x, Block(None, None, False)))
+        args = (
+            find(node.parent),
+            *substitute(node.args, lambda x: output(x, Block(None, None, False))),
+        )
         return known.setdefault(node, views.emit(node.op, args, node.meta, None))
 
     for i, node in enumerate(inputs):
@@ -58,7 +61,9 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
             output(memory.read(node), Block(i, None, node.store.is_live))
             # Backward may read the old values, which the call overwrites in the end.
             old, graph.inputs[i] = graph.inputs[i], Value(node.meta)
-            graph.calls.insert(0, Call(of(torch.ops.aten.clone.default, 1), (graph.inputs[i],), (old,)))
+            graph.calls.insert(
+                0, Call(of(torch.ops.aten.clone.default, 1), (graph.inputs[i],), (old,))
+            )
     for hole, needs_gradient in recording.holes:
         node = translator.node(hole)
         node.store.is_live |= needs_gradient and all(x.op is not p.DETACH for x in node.lineage())

@@ -21,7 +21,7 @@ from loopgrad.compiler.recorded.ir import (
 )
 from loopgrad.compiler.recorded.pure import draws
 from loopgrad.compiler.recorded.pure.memory import Memory, Node
-from loopgrad.compiler.recorded.pure.views import SPLITS, views_of
+from loopgrad.compiler.recorded.pure.views import views_of
 from loopgrad.compiler.recorded.record.log import Applied, Log
 from loopgrad.interop.specs import dense_strides
 
@@ -34,6 +34,7 @@ _FILLED_WITH = {
     "full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "fill": "value",
     "scalar_tensor": "s", "copy": "src",
 }  # fmt: skip
+_FEW_PIECES = 8
 _CLONE = of(torch.ops.aten.clone.default, 1)
 _IN_FUNCTION = "a custom autograd.Function writes to a tensor that it has not made"
 _SHARED = "this writes to a tensor that a custom autograd.Function has passed through"
@@ -122,8 +123,8 @@ class Translator:
             if view is not None:
                 node = self.memory.view(parent, view[0], substitute(view[1], self.read), out.meta)
             self._nodes[out] = node
-            # A piece is cut where it is used, which may be in a loop.
-            if op.name not in SPLITS and parent.version == parent.store.version:
+            # One of many pieces is cut where it is used, which is likely to be in a loop.
+            if len(call.outs) <= _FEW_PIECES and parent.version == parent.store.version:
                 self.memory.read(node)
 
     def _aten(self, op: Aten, call: Call, grad: bool) -> None:
@@ -140,7 +141,9 @@ class Translator:
                 return
         if op.name in ("stack", "cat") and not targets:
             parts, meta = call.args[0], call.outs[0].meta
-            if all(x.meta.dtype == meta.dtype and len(x.shape) == len(parts[0].shape) for x in parts):
+            if all(
+                x.meta.dtype == meta.dtype and len(x.shape) == len(parts[0].shape) for x in parts
+            ):
                 args = parts, op.bind(call.args)["dim"] % len(meta.shape)
                 joined = Call(op, args, call.outs)
                 return self._plain(p.STACK if op.name == "stack" else p.CAT, joined, (), grad)
@@ -150,7 +153,9 @@ class Translator:
         """The result of an op that does not read the tensor that it fills or imitates."""
         if op.is_random:
             return draws.as_draw(op, call.args, result, self._log, self.read, self.memory)
-        filler = _FILLED[op.name] if op.name in _FILLED else op.bind(call.args)[_FILLED_WITH[op.name]]
+        filler = (
+            _FILLED[op.name] if op.name in _FILLED else op.bind(call.args)[_FILLED_WITH[op.name]]
+        )
         if type(filler) is not Value:
             return self.memory.emit(p.FULL, (filler, result.meta), result.meta)
         value = self.read(filler)
@@ -163,8 +168,8 @@ class Translator:
         args = substitute(call.args, self.read)
         self.graph.calls.append(Call(op, args, outs, self.memory.site, grad))
         for i, (result, out) in enumerate(zip(results, outs, strict=True)):
-            if i >= len(call.outs):
-                self._write(result, out, call, grad)
+            if i >= len(call.outs):  # Running statistics get no gradient.
+                self._write(result, out, call, grad and not op.name.endswith("batch_norm"))
             elif result is not None:
                 self._define(result, out)
 

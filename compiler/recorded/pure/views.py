@@ -8,7 +8,7 @@ from loopgrad.compiler.recorded.aten import Aten
 from loopgrad.compiler.recorded.ir import Op, Value
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "expand")
-SPLITS = ("unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+_SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 
 # An op with its arguments after the tensor, or None for a view that changes nothing.
 View = tuple[Op, tuple[Any, ...]] | None
@@ -21,7 +21,7 @@ def views_of(op: Aten, args: tuple[Any, ...], outs: tuple[Value, ...]) -> list[V
     dim = named["dim"] % rank if type(named.get("dim")) is int else 0
     if name == "unbind":
         return [(p.SELECT, (dim, i)) for i in range(len(outs))]
-    if name in SPLITS:
+    if name in _SPLITS:
         lengths = [y.shape[dim] for y in outs]
         starts = itertools.accumulate(lengths, initial=0)
         return [(p.NARROW, (dim, i, n, 1)) for i, n in zip(starts, lengths, strict=False)]

@@ -5,7 +5,7 @@ that it changes is undone. It can reach the world only through the code that is 
 """
 
 import re
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from loopgrad.compiler.guards.libraries import PURE, TORCH_OWNERS, is_pure, module_of
@@ -24,7 +24,7 @@ _NOT_TORCH = (
 _IN_C = frozenset(("_abc", "_sre", "re", "_weakref", "_string", "_struct", "_warnings", "_typing"))
 _BY_NAME = {
     "builtins": {"id", "locals", "__import__"},
-    "sys": {"_getframe", "exc_info", "exception", "intern"},
+    "sys": {"_getframe", "exc_info", "exception", "intern", "getrecursionlimit"},
     "_thread": {"acquire", "release", "__enter__", "__exit__", "get_ident"},
     "_contextvars": {"get"},
 }
@@ -50,12 +50,23 @@ def may_run(module: str, code: CodeType) -> bool:
     return package in _PYTHON and not module.startswith(_NOT_TORCH)
 
 
+def owner_of(fn: Any) -> Any:
+    """What a C function is a method of. One from pybind11 is bound to a record of its own."""
+    kind = type(fn.__self__)
+    is_free = issubclass(kind, ModuleType) or kind.__name__.startswith(("pybind11", "PyCapsule"))
+    return None if is_free else fn.__self__
+
+
 def may_call(fn: Any, owner: Any) -> bool:
     """Whether a C function, or a method of `owner`, may be called."""
     module, name = module_of(fn, owner), fn.__name__
+    if name in ("__instancecheck__", "__subclasscheck__"):
+        return True
     if module.partition(".")[0] != "torch":
         # A function of an extension may have no module, and then passes for a built-in.
-        is_named = owner is not None or fn.__module__ is not None or name in ("__new__", "maketrans")
+        is_named = (
+            owner is not None or fn.__module__ is not None or name in ("__new__", "maketrans")
+        )
         is_listed = module in _IN_C or name in _BY_NAME.get(module, ())
         return is_named and (is_listed or is_pure(module, name))
     is_op = fn.__qualname__.startswith((*TORCH_OWNERS, "Tensor.", "Parameter.", "Size.", "dtype."))

@@ -260,7 +260,9 @@ class Recorder:
                 is_once_differentiable=tensor_uses.is_once_differentiable(kind),
             )
             self._site = site
-            self._selections.follow(op, self._add(op, operands, tuple(map(self.tensors.add, tensors))))
+            self._selections.follow(
+                op, self._add(op, operands, tuple(map(self.tensors.add, tensors)))
+            )
         return result
 
     def _run_backward(self, returned: Any, args: Any) -> tuple[list[Value], list[Value | None]]:
@@ -275,7 +277,10 @@ class Recorder:
             if not live:
                 return [], [None] * len(leaves(args, Tensor))
             node: Any = live[0].grad_fn
-        with self._watch.in_backward(type(node)), torch.autocast(live[0].device.type, enabled=False):
+        with (
+            self._watch.in_backward(type(node)),
+            torch.autocast(live[0].device.type, enabled=False),
+        ):
             given = node.apply(*zeros)
         with self._watch.looking_away(), internals.without_torch_function():
             given = given if isinstance(given, tuple | list) else (given,)

@@ -1,4 +1,4 @@
-"""Run a function until two runs in a row make the same calls, and leave no trace of any."""
+"""Run a function until a run is like the ones that will follow, and leave no trace of any."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.budget import Budget, uncollected
 from loopgrad.compiler.errors import refusal, start_of
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.reach import Reach, is_cache
@@ -24,6 +24,8 @@ from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.settings import autocast_dtypes
 
 _MOST_RUNS = 4
+# A run of this many calls is not made twice. The check of its plan runs the function again anyway.
+_LONG = 2000
 
 
 class Raises(Exception):
@@ -44,17 +46,16 @@ class Recording:
 
 
 def record(
-    fn: Callable[..., Any], call: Arguments, named: dict[str, Any], reach: Reach, budget: Budget,
-    is_known: bool = False,
-) -> Recording:  # fmt: skip
-    """It raises `CompileError` or `Raises`. With `is_known`, one run that finds no news will do."""
+    fn: Callable[..., Any], call: Arguments, named: dict[str, Any], reach: Reach, budget: Budget
+) -> Recording:
+    """It raises `CompileError` or `Raises`."""
     last: Hashable = None
     for _ in range(_MOST_RUNS):
-        size = reach.size
         with warnings.catch_warnings(record=True, action="always") as warned:
             run = _Run(fn, call, Sandbox(fn, named, reach), budget)
-        calls = _digest(run.recorder.log)
-        if reach.size == size and run.watch.is_settled and (is_known or calls == last):
+        is_long = run.recorder.log.count >= _LONG
+        calls = None if is_long else _digest(run.recorder.log)
+        if run.watch.is_settled and (is_long or calls == last):
             return run.recording(warned)
         last = calls
     cause = "it makes other torch calls each time that it is run, for a reason that is not seen"
@@ -69,6 +70,7 @@ class _Run:
         self.recorder, switches = Recorder(self.watch, budget), _switches()
         try:
             with (
+                uncollected(),
                 internals.outside_saved_hooks(),
                 torch.inference_mode(False),
                 torch.set_grad_enabled(switches[0]),
@@ -91,16 +93,18 @@ class _Run:
         for cause, is_so in (
             ("it draws from NumPy's random stream", has_drawn),
             ("it leaves torch's grad mode or autocast changed", lingers),
-            ("it catches an error of torch's, which other data may not raise", self.watch.has_raised),
+            (
+                "it catches an error of torch's, which other data may not raise",
+                self.watch.has_raised,
+            ),
         ):
             if is_so:
                 raise refusal(cause, self._start, OUTSIDE)
 
     def recording(self, warned: list[warnings.WarningMessage]) -> Recording:
-        state, recorder, log = self._sandbox.state, self.recorder, self.recorder.log
-        if any(position >= len(state.objects) for position, _ in self._changes):
-            raise refusal("it changes an object that the guards do not find", self._start, OUTSIDE)
-        template, tensors = make_template((self._result, self._changes), state, self._start, Tensor)
+        recorder, log = self.recorder, self.recorder.log
+        state, changes = self._sandbox.as_next_call_finds(self._changes)
+        template, tensors = make_template((self._result, changes), state, self._start, Tensor)
         if any(map(vars, tensors)):
             raise refusal("it sets an attribute of a tensor that it gives", self._start, OUTSIDE)
         holes = [(recorder.result(x), x.requires_grad) for x in tensors]
@@ -117,7 +121,7 @@ class _Run:
             positions=[state.positions[id(x)] for x in log.inputs.values()],
             template=template,
             holes=holes,
-            changed=effects.keys_of(self._changes),
+            changed=effects.keys_of(changes),
             probes=probes,
             warned=warned,
             changes_key=self._key_after != state.key,

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.errors import CompileError, start_of
+from loopgrad.compiler.errors import CompileError, refusal, start_of
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.reach import Reach, is_cache
 from loopgrad.compiler.guards.state import Globals, State, Table
 from loopgrad.compiler.guards.walk import capture
-from loopgrad.compiler.recorded.record.log import Stopped, stop
+from loopgrad.compiler.recorded.record.log import OUTSIDE, Stopped, stop
 
 Snapshot = dict[int, Any]
 
@@ -34,9 +34,9 @@ class Sandbox:
         self._streams: dict[torch.Generator, torch.Tensor] = {}
         self._numpys = _numpy_stream()
         self.writes = effects.Writes(self.objects)
-        self.state = self._extend()  # Its objects are the first of `objects`.
+        self._extend()
 
-    def _extend(self) -> State:
+    def _extend(self) -> None:
         state = capture(self._fn, self._arguments, self._reach, self.objects)
         is_first = not self.objects
         for holder in state.objects:
@@ -48,7 +48,6 @@ class Sandbox:
                 self.objects.append(holder)
                 if is_cache(holder) and hasattr(holder.__wrapped__, "__code__"):
                     self._cached.add(id(holder.__wrapped__.__code__))
-        return state
 
     def _look_further(self) -> None:
         try:
@@ -85,6 +84,20 @@ class Sandbox:
             return capture(self._fn, self._arguments, self._reach).key
         except CompileError:
             return None
+
+    def as_next_call_finds(
+        self, changes: list[effects.Change]
+    ) -> tuple[State, list[effects.Change]]:
+        """A new walk, once the run is undone, and the changes by their positions in it."""
+        state = capture(self._fn, self._arguments, self._reach)
+        positions = {_identity(holder): i for i, holder in enumerate(state.objects)}
+        keys = [_identity(self.objects[position]) for position, _ in changes]
+        if not all(key in positions for key in keys):
+            cause = "it changes an object that the guards do not find"
+            raise refusal(cause, start_of(self._fn), OUTSIDE)
+        return state, [
+            *{positions[key]: new for key, (_, new) in zip(keys, changes, strict=True)}.items()
+        ]
 
     def look(self) -> Snapshot:
         return effects.snapshot(self.objects)

@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -102,7 +102,7 @@ class Watch:
             if entry[1] is not None:
                 entry[1](frame)
         elif event == "c_call" and id(frame.f_code) not in self._ours:
-            owner = None if isinstance(arg.__self__, ModuleType) else arg.__self__
+            owner = permitted.owner_of(arg)
             key = arg if owner is None else (type(owner), arg.__qualname__)
             if key not in self._permitted:
                 if not permitted.may_call(arg, owner):
@@ -188,6 +188,12 @@ class Watch:
 
         self._paused_at = frame
         sys.setprofile(on_event)
+
+
+def running_watch() -> Watch | None:
+    """The one that is watching this thread."""
+    owner = getattr(sys.getprofile(), "__self__", None)
+    return owner if type(owner) is Watch else None
 
 
 class _Away:

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, strict
-from loopgrad.compiler.choice import forecast, judge, planner, trial
+from loopgrad.compiler.choice import forecast, planner, trial, verdict
 from loopgrad.interop.runtime import progress
 
 
@@ -196,7 +196,7 @@ def test_deterministic_algorithms_choose_by_rule(clock):
 
 @pytest.mark.parametrize(("limit", "unit"), [("SECONDS", "seconds"), ("MEMORY", "GB")])
 def test_a_trace_is_stopped_at_its_budget(limit, unit, monkeypatch, traces):
-    monkeypatch.setattr(judge, limit, 1e-9 if limit == "SECONDS" else 100)
+    monkeypatch.setattr(verdict, limit, 1e-9 if limit == "SECONDS" else 100)
     op = lg.compile(decay)
     with pytest.warns(lg.CompileWarning, match=f"(?s)tracing it takes more than.*{unit}.*mode"):
         assert_like_loop(decay, randn(40), op=op)
@@ -205,18 +205,18 @@ def test_a_trace_is_stopped_at_its_budget(limit, unit, monkeypatch, traces):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("memory", [judge.MEMORY, 100])
+@pytest.mark.parametrize("memory", [verdict.MEMORY, 100])
 def test_a_recurrence_that_eager_backward_rejects_stays_compiled(clock, memory, monkeypatch):
-    monkeypatch.setattr(judge, "MEMORY", memory)
+    monkeypatch.setattr(verdict, "MEMORY", memory)
     clock.compiled, op = 1e9, lg.compile(chain)
     for size in (4, 5, 6, 7, 7):
         assert_same(op, lambda x: x.cumprod(0), randn(size))
 
 
-@pytest.mark.parametrize(("memory", "size"), [(judge.MEMORY, 2), (judge.MEMORY, 3), (1, 2)])
+@pytest.mark.parametrize(("memory", "size"), [(verdict.MEMORY, 2), (verdict.MEMORY, 3), (1, 2)])
 @pytest.mark.filterwarnings("ignore:(?s).*tracing it takes")
 def test_a_kept_buffer_trains_though_plain_is_faster(clock, memory, size, monkeypatch):
-    monkeypatch.setattr(judge, "MEMORY", memory)
+    monkeypatch.setattr(verdict, "MEMORY", memory)
     clock.compiled, layer = 1e9, lg.compile(Tiles(size))
     for _ in range(6):
         layer(x := randn(2)).sum().backward()
@@ -240,7 +240,7 @@ def test_a_device_that_jax_lacks_runs_plain(monkeypatch):
     def lacking(device):
         raise RuntimeError("Install the JAX build")
 
-    monkeypatch.setattr(judge, "jax_device", lacking)
+    monkeypatch.setattr(verdict, "jax_device", lacking)
     with pytest.warns(lg.CompileWarning, match="(?s)XLA cannot run it.*Install the JAX build"):
         assert_like_loop(decay, randn(4), op=lg.compile(decay))
 

@@ -68,7 +68,9 @@ def _index_select(x: Array, dim: int, index: Array, *, checks: Checks) -> Array:
 
 
 @rule("index_add")
-def _index_add(x: Array, dim: int, index: Array, new: Array, *, alpha: Any, checks: Checks) -> Array:
+def _index_add(
+    x: Array, dim: int, index: Array, new: Array, *, alpha: Any, checks: Checks
+) -> Array:
     return _written(x, _on_axis(x, dim, index, checks), alpha * new, adds=True)
 
 

@@ -80,7 +80,9 @@ def _convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> 
     if is_transposed:
         grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, x.ndim))
-        reach = [d * (k - 1) - n for d, k, n in zip(dilation, weight.shape[2:], padding, strict=True)]
+        reach = [
+            d * (k - 1) - n for d, k, n in zip(dilation, weight.shape[2:], padding, strict=True)
+        ]
         pads = [(n, n + more) for n, more in zip(reach, extra, strict=True)]
         stride, spacing = (1,) * rank, stride
     y = lax.conv_general_dilated(x, weight, stride, pads, spacing, dilation, None, groups)
@@ -93,7 +95,9 @@ def _windows(x: Array, out: Any, filler: Any, kernel: Any, stride: Any, *more: A
     axes = [*zip(x.shape[-2:], out.shape[-2:], *sizes, strict=True)]
     pads = [(p, max(0, (m - 1) * s + (k - 1) * d + 1 - n - p)) for n, m, k, s, p, d in axes]
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + pads, constant_values=filler)
-    cuts = [[slice(i * d, i * d + (m - 1) * s + 1, s) for i in range(k)] for _, m, k, s, _, d in axes]
+    cuts = [
+        [slice(i * d, i * d + (m - 1) * s + 1, s) for i in range(k)] for _, m, k, s, _, d in axes
+    ]
     return [x[..., rows, columns] for rows, columns in itertools.product(*cuts)]
 
 
@@ -122,7 +126,11 @@ def _attention(
     unless(dropout or q.shape[:-2] != k.shape[:-2], "dropout, or grouped heads")
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     scores = scores if attn_mask is None else scores + attn_mask
-    scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf) if is_causal else scores
+    scores = (
+        jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        if is_causal
+        else scores
+    )
     return _safe_softmax(scores, -1) @ v, None
 
 

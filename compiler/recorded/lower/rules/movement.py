@@ -124,7 +124,9 @@ def _by_axis(x: Array, pads: tuple[int, ...]) -> list[tuple[int, int]]:
 
 @rule("constant_pad_nd")
 def _pad(x: Array, pads: tuple[int, ...], value: Any) -> Array:
-    return lax.pad(x, jnp.asarray(value).astype(x.dtype), [(*pair, 0) for pair in _by_axis(x, pads)])
+    return lax.pad(
+        x, jnp.asarray(value).astype(x.dtype), [(*pair, 0) for pair in _by_axis(x, pads)]
+    )
 
 
 def _padding(mode: str) -> Any:

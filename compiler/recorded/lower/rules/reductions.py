@@ -126,7 +126,9 @@ def _sort(x: Array, dim: int, descending: bool, stable: bool | None = None) -> t
 
 
 @rule("topk")
-def _topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, checks: list[Array]) -> Any:
+def _topk(
+    x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, checks: list[Array]
+) -> Any:
     """Torch's order among equal values is its own, so a tie that matters is left to torch."""
     unless(not is_sorted, "sorted=False")
     values, order = _sort(x, dim, largest)

@@ -1,0 +1,148 @@
+"""Decide whether a call runs as a recorded plan, and run the plan if so.
+
+A plan finds out only as it runs whether this call's data takes its path. So it runs here, and what
+is left for the chooser is to hand over its results.
+"""
+
+import collections
+import contextlib
+import functools
+import time
+from typing import Any
+
+import torch
+
+from loopgrad.compiler.budget import OverBudget
+from loopgrad.compiler.choice import candidate, forecast
+from loopgrad.compiler.choice.planner import LOCK, Planner
+from loopgrad.compiler.choice.recordings import NothingRepeats, Paths, Recordings
+from loopgrad.compiler.choice.rehearsal import can_rehearse
+from loopgrad.compiler.choice.signature import torch_settings
+from loopgrad.compiler.choice.trial import REPORT, Trial
+from loopgrad.compiler.choice.verdict import WAIT, Terms, Verdict, check_runtime
+from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.guards.overlap import overlap
+from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.recorded.plan import Plan
+from loopgrad.compiler.recorded.primitives import Missed
+from loopgrad.compiler.recorded.record.runs import Raises
+from loopgrad.compiler.trees import Arguments
+from loopgrad.interop.runtime.process import is_forked
+from loopgrad.interop.runtime.progress import logger, working_on
+
+_AT_ONCE = 3  # Further recordings wait until the plain runs have taken as long as the last one.
+NO_LOOP = "none of its torch calls repeat"
+
+
+class RecordedJudge:
+    """Its verdict is deferred where the plain function is to run this once."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self.recordings = planner, Recordings(planner)
+        self._attempts: collections.Counter[Any] = collections.Counter()  # by torch's settings
+        self._attempt_seconds = 0.0  # of the last
+
+    def decide(self, call: Arguments, terms: Terms) -> Verdict:
+        start = start_of(self._planner.fn)
+        try:
+            return self._decide(call, terms)
+        except Raises:
+            return Verdict(is_deferred=True)
+        except OverBudget as over:
+            cause = str(refusal(f"recording it takes {over}", start, WAIT))
+            return Verdict(refusal=cause, is_over_budget=True)
+        except NothingRepeats:
+            cause = NO_LOOP
+        except CompileError as error:
+            cause = str(error)
+        except Exception as error:
+            logger.debug("recording `%s` has failed", self._planner.name, exc_info=True)
+            cause = str(refusal(f"compiling it raises {error!r}", start, REPORT))
+        with contextlib.suppress(CompileError):  # The walk itself may be what fails.
+            self.recordings.look_up(call)[1].standing.refusal = cause
+        return Verdict(refusal=cause)
+
+    def _decide(self, call: Arguments, terms: Terms) -> Verdict:
+        state, paths = self.recordings.look_up(call)
+        if not can_rehearse(state):
+            return Verdict(refusal=NO_LOOP)
+        plan, is_new, missed = next(iter(paths.plans), None), False, []
+        while True:
+            standing = paths.standing
+            terms = terms._replace(for_speed=terms.for_speed and not standing.is_pinned)
+            if standing.refusal is not None or (terms.for_speed and standing.slower):
+                return Verdict(refusal=standing.refusal)
+            if plan is None or is_forked():
+                check_runtime(state)
+            if plan is None:
+                if is_new or self._defers(terms):
+                    return Verdict(is_deferred=True)
+                state, paths, plan = self._record(call, terms)
+                is_new, standing = True, paths.standing
+            if terms.is_first_try and plan.is_better_traced(state):
+                return Verdict()
+            if is_new and terms.for_speed and plan.may_not_recur and not terms.is_final:
+                return Verdict(is_deferred=True)
+            if refused := overlap(state, plan.touched, plan.written, plan.changed):
+                return Verdict(refusal=str(refused))
+            try:
+                if (plan not in standing.checked and not is_new) or terms.is_final:
+                    plan.probe(state)
+                if plan not in standing.checked or (terms.for_speed and not standing.is_timed):
+                    self._try(call, state, paths, plan, terms)
+                if terms.for_speed and standing.slower and not standing.is_pinned:
+                    name = self._planner.name
+                    logger.info("`%s` is not run as recorded, because %s", name, standing.slower)
+                    return Verdict()
+                outputs = plan.attempt(state)
+            except Missed as miss:
+                if (
+                    miss.outcome is None
+                ):  # Torch will raise, or has a rule of its own for this data.
+                    return Verdict(is_deferred=True)
+                missed.append(plan)
+                plan = paths.after(plan, miss.outcome)
+                plan = None if plan in missed else plan
+                continue
+            paths.keep(plan)
+            return Verdict(
+                True, is_new=is_new, finish=functools.partial(plan.finish, state, outputs)
+            )
+
+    def _defers(self, terms: Terms) -> bool:
+        if not terms.for_speed or self._attempts[torch_settings()] < _AT_ONCE:
+            return False
+        return torch.are_deterministic_algorithms_enabled() or terms.spent < self._attempt_seconds
+
+    def _record(self, call: Arguments, terms: Terms) -> tuple[State, Paths, Plan]:
+        start = time.perf_counter()
+        try:
+            return self.recordings.make(call, terms.budget(), terms.for_speed)
+        finally:
+            self._attempts[torch_settings()] += 1
+            self._attempt_seconds = terms.spent + time.perf_counter() - start
+
+    def _try(self, call: Arguments, state: State, paths: Paths, plan: Plan, terms: Terms) -> None:
+        """It raises `Missed` if this call's data shows nothing."""
+        standing, start = paths.standing, time.perf_counter()
+        is_timed = terms.for_speed and not standing.is_timed
+        if is_timed and terms.is_final and plan.path:
+            standing.slower = "it branches on data, and a checkpoint must take one way each time"
+        elif is_timed and torch.are_deterministic_algorithms_enabled():
+            standing.slower, is_timed = forecast.recording_is_slower(plan), False
+        if terms.for_speed and standing.slower:
+            return
+        with LOCK, working_on(f"checking the recording of `{self._planner.name}`"):
+            trial = Trial(self._planner.fn, call, state, candidate.of_recording(plan), False)
+            standing.is_pinned |= trial.plain_backward_raises
+            if not trial.check():
+                raise Missed
+            standing.checked.add(plan)
+            if is_timed and not standing.is_pinned:
+                walk = time.perf_counter()
+                self.recordings.look_up(call)
+                ours = time.perf_counter() - walk + trial.compiled_seconds()
+                plain = trial.plain_seconds(at_least=1.5 * ours)
+                standing.set_times(plain if trial.is_plain_whole else None, ours)
+        standing.is_timed |= terms.for_speed
+        self._attempt_seconds += time.perf_counter() - start
