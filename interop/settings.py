@@ -28,6 +28,7 @@ class Target(NamedTuple):
 
     device: torch.device
     precision: str
+    is_loop: bool = False  # Its steps are small, and are repeated many times.
 
 
 def matmul_precision() -> str:

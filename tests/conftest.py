@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import checks
+from loopgrad.compiler.choice.ways import Way, Ways
 
 NEEDS_TENSORFLOW = "test_tape.py"
 
@@ -51,6 +52,18 @@ def _seeded():
 def unchecked(monkeypatch):
     """No program is compared with the plain function, as for a loop that is too long for that."""
     monkeypatch.setattr("loopgrad.compiler.choice.judge.can_rehearse", lambda state: False)
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    monkeypatch.setattr(Ways, "_is_recordable", lambda self: False)
+
+
+@pytest.fixture
+def recorded_first(monkeypatch):
+    """The recorder is asked first, even for loops over single elements."""
+    decide = Ways.decide
+    monkeypatch.setattr(Ways, "decide", lambda *args: decide(*args[:-1], Way.RECORDED))
 
 
 @pytest.fixture

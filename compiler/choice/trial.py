@@ -1,6 +1,7 @@
 """Try a new program beside the plain function: is it right, and how long does each take?"""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ SECONDS = 2.0  # for one run of the plain function, forward and backward
 _MEMORY = 2e9
 # No step of the plain function is quicker than this. Steps in NumPy could not be stopped.
 _SECONDS_PER_STEP = 5e-7
+_LONG = 0.5  # A first run that takes longer than this owes little of it to torch's setting up.
 _MOST_REPEATS, _SECONDS_OF_REPEATS = 4, 0.25
 
 REPORT = "This is a bug in loopgrad. Please report it, with the function and its arguments."
@@ -81,7 +83,7 @@ class Trial:
         if self._plain.was_stopped and self._seconds < at_least:
             self._seconds, self._plain = at_least, self._run(seconds=at_least)
             self.plain_backward_raises = self._plain.backward_error is not None
-        if not self.is_plain_whole:
+        if not self.is_plain_whole or self._plain.seconds > max(_LONG, 3 * (at_least or math.inf)):
             return self._plain.seconds
         return self._quickest_plain
 

@@ -14,6 +14,7 @@ from loopgrad.interop.runtime.process import check_not_forked
 
 # What a trace may take in "auto". Once the plain function has run for ten times as long, it grows.
 SECONDS, MEMORY = 10.0, 2e9
+_LONG_SHOT = 0.3
 WAIT = 'Use `loopgrad.mode("compiled")` to wait for it, or call it on smaller parts.'
 
 
@@ -23,13 +24,14 @@ class Terms(NamedTuple):
     is_final: bool  # The way cannot change later.
     spent: float  # seconds, on plain runs of calls like this one
     is_first_try: bool = False  # The other way is yet to be tried.
+    is_long_shot: bool = False  # The tracer has given way, and is now asked again.
 
     def budget(self) -> Budget:
         if not self.for_speed:
             return Budget()
         if torch.are_deterministic_algorithms_enabled():
             return Budget(memory=MEMORY, is_measured=False)
-        scale = max(1, self.spent / (10 * SECONDS))
+        scale = max(_LONG_SHOT if self.is_long_shot else 1, self.spent / (10 * SECONDS))
         return Budget(scale * SECONDS, affordable(scale * MEMORY))
 
 

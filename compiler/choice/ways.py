@@ -30,6 +30,7 @@ class Way(Enum):
 
     UNKNOWN = "the tracer, which may give way"
     TRACED = "the tracer, and the recorder if that fails"
+    COARSE = "the same, but the tracer has given way, and gets little time"
     TRACED_ONLY = "the tracer"
     RECORDED = "the recorder, and the tracer if that fails"
 
@@ -48,11 +49,14 @@ class Ways:
             try:
                 return self._trace_first(call, terms._replace(is_first_try=True), way, None)
             except GivesWay:
-                recorded = self._recorded.decide(call, terms._replace(is_first_try=True))
+                way = Way.COARSE
+            recorded = self._recorded.decide(call, terms._replace(is_first_try=True))
         if recorded is not None and (recorded.is_compiled or recorded.is_deferred):
             return recorded, Way.RECORDED
         is_settled = recorded is not None and (recorded.refusal or way is Way.RECORDED)
-        return self._trace_first(call, terms, Way.TRACED, recorded if is_settled else None)
+        way = Way.TRACED if way is Way.TRACED else Way.COARSE
+        terms = terms._replace(is_long_shot=way is Way.COARSE)
+        return self._trace_first(call, terms, way, recorded if is_settled else None)
 
     def _trace_first(
         self, call: Arguments, terms: Terms, way: Way, recorded: Verdict | None
@@ -71,10 +75,10 @@ class Ways:
         if self.traced.steps > _MOST_STEPS:
             way = Way.TRACED_ONLY
         elif not (error and self.traced.must_watch):
-            recorded = recorded or self._recorded.decide(call, terms._replace(is_first_try=False))
+            recorded = recorded or self._recorded.decide(call, Terms(*terms[:4]))
             if recorded.is_compiled or recorded.is_deferred:
                 return recorded, Way.RECORDED
-            verdict, way = _joined(verdict, recorded), Way.TRACED
+            verdict, way = _joined(verdict, recorded), way if way is Way.COARSE else Way.TRACED
         if error is not None:
             raise error if verdict.refusal == str(error) else CompileError(verdict.refusal)
         return verdict, way
@@ -117,7 +121,7 @@ def _joined(traced: Verdict, recorded: Verdict) -> Verdict:
     if traced.refusal is None or recorded.refusal == NO_LOOP:
         return traced
     if recorded.refusal is None:
-        return traced if traced.is_over_budget else traced._replace(refusal=None)
+        return traced._replace(refusal=None)
     if traced.refusal.splitlines()[1:2] == recorded.refusal.splitlines()[1:2]:  # on one line
         return traced
     return traced._replace(refusal=f"{traced.refusal}\nNor can it be recorded: {recorded.refusal}")

@@ -76,7 +76,7 @@ class Kernel:
         narrow = self.width is Width.NARROW
         with entered(self.target, Width.NARROW if narrow else Width.WIDE):
             read = tuple(compress(self.inputs, self.reads))
-            runner = handoff.build(self._pruned, read, outputs, device)
+            runner = handoff.build(self._pruned, read, outputs, device, self.target.is_loop)
         return runner if narrow else functools.partial(_run_wide, runner)
 
     def _prune(self, needed: Flags) -> tuple[Flat, Flags]:

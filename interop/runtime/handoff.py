@@ -24,6 +24,12 @@ _CUDA_ALIGNMENT = 16
 
 # XLA stops at 256 bits by default. A CPU without AVX-512 ignores this.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+# XLA also hands sums to the YNNPACK library, which makes a loop of small ones up to 5 times slower.
+_LOOP_OPTIONS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    )
+}
 
 
 # An XLA thread lets go of a call's inputs just after the call returns, and needs the GIL for
@@ -81,7 +87,20 @@ def exportable(tensor: Tensor, alignment: int) -> Tensor:
     return tensor
 
 
-def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runner:
+@functools.cache
+def _loop_options() -> dict[str, Any]:
+    """The option is experimental, so this JAX is asked whether it has it."""
+    try:
+        with jax.default_device(jax_device(torch.device("cpu"))):
+            jax.jit(lambda: 0).lower().compile(_LOOP_OPTIONS)
+    except jax.errors.JaxRuntimeError:
+        return _CPU_OPTIONS
+    return _CPU_OPTIONS | _LOOP_OPTIONS
+
+
+def build(
+    fn: Flat, inputs: Specs, outputs: Specs, device: torch.device, is_loop: bool = False
+) -> Runner:
     """Compile a flat function into one on tensors, which may be overwritten once it returns."""
     here = jax.sharding.make_single_device_sharding(jax_device(device))
     recycled = [
@@ -98,7 +117,7 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, device: torch.device) -> Runn
     jitted = jax.jit(loopgrad_kernel, out_shardings=here, donate_argnums=donated, keep_unused=True)
     avals = [*spares, *(spec.aval() for spec in inputs)]
     abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
-    options = _CPU_OPTIONS if device.type == "cpu" else None
+    options = None if device.type != "cpu" else _loop_options() if is_loop else _CPU_OPTIONS
     with working_on(f"compiling a kernel for shapes {[tuple(x.shape) for x in inputs[:3]]}"):
         compiled = disk_cache.compile(jitted.lower(*abstract), options)
     supplies = [recycling.supply(aval, here) for aval in spares]

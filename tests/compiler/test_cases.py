@@ -12,7 +12,10 @@ import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, strict
 from loopgrad.bench.loops import CASES, layers
 
-pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:the matrix subclass"),
+    pytest.mark.usefixtures("traced_only"),
+]
 
 
 def draw(name, scale=1, dtype=torch.float64):

@@ -13,7 +13,10 @@ from checks import strict
 from loopgrad.compiler.elements.control import loops
 from programs import SIZE, programs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled", "ignore:The gradient is cut")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*has been compiled", "ignore:The gradient is cut"),
+    pytest.mark.usefixtures("traced_only"),
+]
 
 
 def compare(source, compile, seed):

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 import checks
 from checks import assert_like_loop, assert_same, randn, strict
 
+pytestmark = pytest.mark.usefixtures("traced_only")
+
 N = 40
 LOOPS = []
 

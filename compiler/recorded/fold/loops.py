@@ -11,6 +11,7 @@ from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.fold.build import Draft, draft
+from loopgrad.compiler.recorded.fold.bundles import bundle_carries
 from loopgrad.compiler.recorded.fold.hoist import hoist
 from loopgrad.compiler.recorded.fold.repeats import Index, Stretch, aligned, stretches
 from loopgrad.compiler.recorded.fold.tidy import tidy
@@ -87,6 +88,7 @@ class Folder:
         return tidy(self._spliced(graph, drafts))
 
     def _refine(self, made: Draft, calls: int) -> Note | None:
+        bundle_carries(made)
         if len(made.body.inputs) + len(made.body.outputs) > _MOST_EDGES:
             return Note(made.site, "too many tensors go in and out of each iteration", calls)
         made.body = self.fold(made.body, is_body=True)

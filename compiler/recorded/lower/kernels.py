@@ -14,7 +14,7 @@ from torch import Tensor
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.ir import Graph, Value, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
-from loopgrad.compiler.recorded.replay import loop_in_torch
+from loopgrad.compiler.recorded.replay import iterate
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.settings import Target, Width, target_for
 from loopgrad.interop.specs import Spec
@@ -29,7 +29,7 @@ def loop_in_xla(loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
     device = next((x for x in (*devices, *[x.device for x in tensors]) if x != cpu), cpu)
     tensors = [x.to(device) for x in tensors]
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
-    kernels = _kernels(loop, wanted, target_for(device))
+    kernels = _kernels(loop, wanted, target_for(device)._replace(is_loop=True))
     *results, is_fine = (
         _Node.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
     )
@@ -157,13 +157,26 @@ def _gradients_in_torch(
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         inputs = [x.view_as(x) for x in inputs]  # One may have been computed from another.
-        pairs = zip(loop_in_torch(loop, inputs), cotangents, strict=True)
-        given = {y: g for y, g in pairs if g is not None and y.requires_grad}
+        lasts, columns = iterate(loop, inputs)
+        given = [*zip(lasts, cotangents, strict=False)]
+        for rows, g in zip(columns, cotangents[loop.carries :], strict=False):
+            # A row that the loss has not used has zeros, and zero times an infinite slope is NaN.
+            is_readable = g is not None and not (g.requires_grad or has_legacy_batch([g]))
+            given += [
+                x
+                for x in zip(rows, () if g is None else g, strict=False)
+                if not is_readable or x[1].any()
+            ]
+        given = [(y, g) for y, g in given if g is not None and y.requires_grad]
         if not given:
             return [None] * len(inputs)
         varied = [*compress(inputs, wanted)]
         found = torch.autograd.grad(
-            [*given], varied, [*given.values()], create_graph=creates_graph, allow_unused=True
+            [y for y, _ in given],
+            varied,
+            [g for _, g in given],
+            create_graph=creates_graph,
+            allow_unused=True,
         )
     rest = iter(found)
     return [next(rest) if is_wanted else None for is_wanted in wanted]

@@ -35,7 +35,7 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
     translator.translate(log.calls)
     views = Graph([Value(x.meta) for x in log.inputs], [], [])
     known: dict[Node, Value] = dict(zip(inputs, views.inputs, strict=True))
-    strides = {translator.node(x): log.strides[x] for x in reversed(translator.defined())}
+    strides = {translator.node(x): log.strides.get(x) for x in reversed(translator.defined())}
     blocks: list[Block] = []
 
     def output(value: Value, block: Block) -> Value:

@@ -4,8 +4,11 @@ A recorded function's own Python, and that of the packages it uses, may do anyth
 that it changes is undone. It can reach the world only through the code that is refused here.
 """
 
+import collections
+import dis
+import functools
 import re
-from types import CodeType, ModuleType
+from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
 
 from loopgrad.compiler.guards.libraries import PURE, TORCH_OWNERS, is_pure, module_of
@@ -48,6 +51,18 @@ def may_run(module: str, code: CodeType) -> bool:
     if package in ("numpy", "scipy"):
         return is_pure(module, code.co_name)
     return package in _PYTHON and not module.startswith(_NOT_TORCH)
+
+
+def hidden_call(code: CodeType, objects: list[Any]) -> str | None:
+    """The name of a refused function that C code may call, as `map` does. No watch would see it."""
+    for step in dis.get_instructions(code):
+        is_handed_on = step.opname == "LOAD_GLOBAL" and not (step.arg or 0) & 1
+        if is_handed_on and step.argval in ("print", "open", "input", "exec", "eval"):
+            return step.argval
+    held = [x.func for x in objects if type(x) is functools.partial]
+    held += [x.default_factory for x in objects if type(x) is collections.defaultdict]
+    in_c = (fn for fn in held if isinstance(fn, BuiltinFunctionType))
+    return next((fn.__name__ for fn in in_c if not may_call(fn, owner_of(fn))), None)
 
 
 def owner_of(fn: Any) -> Any:

@@ -36,8 +36,8 @@ class Sandbox:
         self.writes = effects.Writes(self.objects)
         self._extend()
 
-    def _extend(self) -> None:
-        state = capture(self._fn, self._arguments, self._reach, self.objects)
+    def _extend(self, *more: Any) -> None:
+        state = capture(self._fn, self._arguments, self._reach, [*self.objects, *more])
         is_first = not self.objects
         for holder in state.objects:
             key = _identity(holder)
@@ -49,9 +49,9 @@ class Sandbox:
                 if is_cache(holder) and hasattr(holder.__wrapped__, "__code__"):
                     self._cached.add(id(holder.__wrapped__.__code__))
 
-    def _look_further(self) -> None:
+    def _look_further(self, *more: Any) -> None:
         try:
-            self._extend()
+            self._extend(*more)
         except CompileError as error:
             raise Stopped(error) from None
 
@@ -106,8 +106,8 @@ class Sandbox:
         """Objects that were found later are compared with how they were found."""
         return bool(effects.differences(self.objects, self._before | since, self.writes.is_author))
 
-    def keep_changes(self, since: Snapshot) -> None:
-        """What has changed since then is not to be undone."""
+    def keep_changes(self, since: Snapshot, answer: Any) -> None:
+        """What has changed since then is not to be undone. A cache is about to hold `answer`."""
         for position, old, new in effects.differences(self.objects, since, lambda *_: True):
             before = self._before[position]
             if isinstance(new, dict):
@@ -123,7 +123,7 @@ class Sandbox:
                 cause = "a cached helper or an import changes an object that the function changes"
                 stop(cause, start_of(self._fn))
         self._numpys = _numpy_stream()
-        self._look_further()
+        self._look_further(answer)
 
     def undo(self) -> tuple[list[effects.Change], bool]:
         """The changes that the run had made, and whether it has drawn from NumPy's stream."""

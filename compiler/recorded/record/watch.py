@@ -123,11 +123,10 @@ class Watch:
         if self._sandbox.is_cached(code) or code.co_name == "_find_and_load":
             action = self._pause
         elif not is_library(module):
-            if code.co_name == "__del__":
-                action = self._pause_unseen
-            else:
-                self._users.add(id(code))
-                self._guarded(self._sandbox.admit, code, frame.f_globals)
+            self._users.add(id(code))
+            self._guarded(self._sandbox.admit, code, frame.f_globals)
+            if (name := permitted.hidden_call(code, self._sandbox.objects)) is not None:
+                self._refuse(name)
         elif not permitted.may_run(module, code) or code is logging.Logger._log.__code__:
             self._refuse(code.co_qualname if module != "logging" else "logging")
         elif module.startswith("loopgrad."):
@@ -174,7 +173,7 @@ class Watch:
 
         def resume(result: Any) -> None:
             self.is_settled &= is_import and result is None  # A failed import fails each time.
-            self._guarded(self._sandbox.keep_changes, before)
+            self._guarded(self._sandbox.keep_changes, before, None if is_import else result)
 
         return self._pause_unseen(frame, resume)
 

@@ -15,6 +15,8 @@ from checks import assert_like_loop, randn, strict
 from loopgrad.compiler.choice import trial
 from loopgrad.compiler.elements.ir import rules
 
+pytestmark = pytest.mark.usefixtures("traced_only")
+
 
 def wave(x):
     out = torch.zeros_like(x)

@@ -176,7 +176,7 @@ def test_a_further_shape_is_compiled_once_it_has_paid(clock):
     assert any(is_compiled(op(randn(22))) for _ in range(100_000))
 
 
-def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch):
+def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch, traced_only):
     monkeypatch.setattr(forecast, "is_doubtful", lambda *_: True)
     monkeypatch.setattr(forecast, "compile_seconds", lambda plan: 0.01)
     op = lg.compile(decay)

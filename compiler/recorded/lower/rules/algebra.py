@@ -32,11 +32,11 @@ def _add(x: Array, product: Array, beta: Any, alpha: Any) -> Array:
 
 rules({
     "mm bmm": matmul,
-    "mv": lambda a, b: exact.total(a * b, 1),
+    "mv": lambda a, b: matmul(a, b[:, None])[:, 0],
     "dot": lambda a, b: exact.total(a * b, 0),
     "vdot": lambda a, b: exact.total(a.conj() * b, 0),
     "addmm baddbmm": lambda x, a, b, beta, alpha: _add(x, matmul(a, b), beta, alpha),
-    "addmv": lambda x, a, b, beta, alpha: _add(x, exact.total(a * b, 1), beta, alpha),
+    "addmv": lambda x, a, b, beta, alpha: _add(x, matmul(a, b[:, None])[:, 0], beta, alpha),
     "addr": lambda x, a, b, beta, alpha: _add(x, a[:, None] * b, beta, alpha),
     "linalg_cross": lambda a, b, dim: jnp.cross(a, b, axis=dim),
 })  # fmt: skip

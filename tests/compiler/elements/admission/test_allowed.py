@@ -12,12 +12,13 @@ import torch
 
 import loopgrad as lg
 from loopgrad.compiler.elements.admission import allowed
+from loopgrad.compiler.guards.libraries import module_of
 
 pytestmark = pytest.mark.usefixtures("no_xla")
 
 
 def may_call(fn):
-    return allowed.may_call(fn, None, allowed.module_of(fn, None))
+    return allowed.may_call(fn, None, module_of(fn, None))
 
 
 @pytest.mark.parametrize("fn", [len, math.sqrt, itertools.product, np.arange, torch.cat])

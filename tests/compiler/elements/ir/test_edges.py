@@ -47,8 +47,9 @@ def outcome(fn, *xs):
 
 
 def assert_as_torch(fn, *xs):
-    """Where torch's gradient is NaN, any will do."""
+    """Where torch's gradient is NaN, any will do. Its `gelu(inf)` is NaN on some processors."""
     (got, ours), (want, theirs) = (outcome(form, *xs) for form in (strict(lambda *xs: fn(*xs)), fn))
+    want = want.where(xs[0] != math.inf, math.inf) if fn is F.gelu else want
     torch.testing.assert_close(got, want, rtol=2e-4, atol=1e-5, equal_nan=True)
     ours = [a.where(~b.isnan(), b) for a, b in zip(ours, theirs, strict=True)]
     torch.testing.assert_close(ours, list(theirs), rtol=2e-4, atol=1e-5, equal_nan=True)

@@ -993,12 +993,12 @@ def ids(case):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The gradient is cut", "ignore:.*has been compiled")
 @pytest.mark.parametrize("case", COMPILES, ids=ids)
-def test_it_compiles_and_does_the_same(case, capsys):
+def test_it_compiles_and_does_the_same(case, capsys, traced_only):
     assert_alike(observe(case, strict, capsys), observe(case, lambda fn: fn, capsys))
 
 
 @pytest.mark.parametrize("case", FALLS_BACK, ids=ids)
-def test_it_falls_back_and_does_the_same(case, capsys):
+def test_it_falls_back_and_does_the_same(case, capsys, traced_only):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         got = observe(case, lg.compile, capsys)
@@ -1006,3 +1006,11 @@ def test_it_falls_back_and_does_the_same(case, capsys):
     (message,) = [str(w.message) for w in caught if w.category is lg.CompileWarning]
     assert __file__ in message
     assert "bug in loopgrad" not in message
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "case", [*FALLS_BACK, *[pytest.param(x, marks=pytest.mark.slow) for x in COMPILES]], ids=ids
+)
+def test_the_recorder_does_the_same_or_leaves_no_trace(case, capsys, recorded_first):
+    assert_alike(observe(case, lg.compile, capsys), observe(case, lambda fn: fn, capsys))
