@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,27 +44,27 @@ class RecordedJudge:
         self._attempt_seconds = 0.0  # of the last
 
     def decide(self, call: Arguments, terms: Terms) -> Verdict:
-        start = start_of(self._planner.fn)
         try:
             return self._decide(call, terms)
         except Raises:
             return Verdict(is_deferred=True)
         except OverBudget as over:
-            cause = str(refusal(f"recording it takes {over}", start, WAIT))
+            cause = str(refusal(f"recording it takes {over}", start_of(self._planner.fn), WAIT))
             return Verdict(refusal=cause, is_over_budget=True)
         except NothingRepeats:
             cause = NO_LOOP
         except CompileError as error:
             cause = str(error)
-        except Exception as error:
-            logger.debug("recording `%s` has failed", self._planner.name, exc_info=True)
-            cause = str(refusal(f"compiling it raises {error!r}", start, REPORT))
-        with contextlib.suppress(CompileError):  # The walk itself may be what fails.
+        with (
+            contextlib.suppress(CompileError),
+            self._faults_as_refusals(),
+        ):  # The walk itself may be what fails.
             self.recordings.look_up(call)[1].standing.refusal = cause
         return Verdict(refusal=cause)
 
     def _decide(self, call: Arguments, terms: Terms) -> Verdict:
-        state, paths = self.recordings.look_up(call)
+        with self._faults_as_refusals():
+            state, paths = self.recordings.look_up(call)
         if not can_rehearse(state):
             return Verdict(refusal=NO_LOOP)
         plan, is_new, missed = next(iter(paths.plans), None), False, []
@@ -77,7 +78,13 @@ class RecordedJudge:
             if plan is None:
                 if is_new or self._defers(terms):
                     return Verdict(is_deferred=True)
-                state, paths, plan = self._record(call, terms)
+                try:
+                    state, paths, plan = self._record(call, terms)
+                except (CompileError, NothingRepeats) as error:
+                    if not missed:
+                        raise
+                    # That is of this path alone.
+                    return Verdict(refusal=str(error) or None, is_deferred=not str(error))
                 is_new, standing = True, paths.standing
             if terms.is_first_try and plan.is_better_traced(state):
                 return Verdict()
@@ -109,6 +116,18 @@ class RecordedJudge:
                 True, is_new=is_new, finish=functools.partial(plan.finish, state, outputs)
             )
 
+    @contextlib.contextmanager
+    def _faults_as_refusals(self) -> Iterator[None]:
+        """Not around a plan's real run, which a checkpoint may stop with an error of its own."""
+        try:
+            yield
+        except (CompileError, Missed, NothingRepeats, Raises):
+            raise
+        except Exception as error:
+            logger.debug("recording `%s` has failed", self._planner.name, exc_info=True)
+            cause = f"compiling it raises {error!r}"
+            raise refusal(cause, start_of(self._planner.fn), REPORT) from error
+
     def _defers(self, terms: Terms) -> bool:
         if not terms.for_speed or self._attempts[torch_settings()] < _AT_ONCE:
             return False
@@ -117,7 +136,8 @@ class RecordedJudge:
     def _record(self, call: Arguments, terms: Terms) -> tuple[State, Paths, Plan]:
         start = time.perf_counter()
         try:
-            return self.recordings.make(call, terms.budget(), terms.for_speed)
+            with self._faults_as_refusals():
+                return self.recordings.make(call, terms.budget(), terms.for_speed)
         finally:
             self._attempts[torch_settings()] += 1
             self._attempt_seconds = terms.spent + time.perf_counter() - start
@@ -132,7 +152,7 @@ class RecordedJudge:
             standing.slower, is_timed = forecast.recording_is_slower(plan), False
         if terms.for_speed and standing.slower:
             return
-        with LOCK, working_on(f"checking the recording of `{self._planner.name}`"):
+        with LOCK, self._faults_as_refusals(), working_on(f"checking `{self._planner.name}`"):
             trial = Trial(self._planner.fn, call, state, candidate.of_recording(plan), False)
             standing.is_pinned |= trial.plain_backward_raises
             if not trial.check():

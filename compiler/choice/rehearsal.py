@@ -305,7 +305,8 @@ class _Swap(TorchFunctionMode):
                 result.detach().zero_()  # as a plan has it
             if self._variation is not None and result.is_floating_point():
                 result = self._variation.result(fn.__name__, result)
-            if self._calls_since_hook > _CALLS_BETWEEN_HOOKS and result.grad_fn is not None:
+            is_due = self._calls_since_hook > _CALLS_BETWEEN_HOOKS and torch.is_grad_enabled()
+            if is_due and result.grad_fn is not None:
                 self._calls_since_hook = 0
                 result.grad_fn.register_prehook(functools.partial(_check_budget, self._budget))
         self.seconds += time.perf_counter() - start

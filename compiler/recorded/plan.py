@@ -16,8 +16,8 @@ from loopgrad.compiler.guards.template import Template
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.fold.loops import Folder, Note
 from loopgrad.compiler.recorded.ir import Call, Graph
-from loopgrad.compiler.recorded.lower.graphs import Objections
 from loopgrad.compiler.recorded.lower.kernels import loop_in_xla
+from loopgrad.compiler.recorded.lower.survey import Survey
 from loopgrad.compiler.recorded.pure.program import Block, purify
 from loopgrad.compiler.recorded.record.runs import Recording
 from loopgrad.compiler.recorded.record.watch import Probes
@@ -163,7 +163,7 @@ def make_plan(recording: Recording, budget: Budget, fewest_calls: int) -> Plan:
     reads = (call.args[1] for call in program.graph.calls if call.op in p.EXPECTATIONS)
     path = {outcome.number: outcome.key for outcome in reads}
     reads_numbers = not {*path.values()} <= {"True", "False", "[True]", "[False]"}
-    folder = Folder(Objections(), budget, fewest_calls)
+    folder = Folder(Survey(), budget, fewest_calls)
     return Plan(
         graph=folder.fold(program.graph),
         blocks=program.blocks,

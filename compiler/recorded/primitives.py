@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.recorded.aten import Aten, flat_results
-from loopgrad.compiler.recorded.ir import Call, Graph, Meta, Op
+from loopgrad.compiler.recorded.ir import Graph, Meta, Op
 
 
 def _narrow(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
@@ -195,7 +195,7 @@ class Drawing(NamedTuple):
             return self.op.run(*self.args)
         shape, dtype, device, _ = self.meta
         target = torch.empty_strided(shape, self.strides, dtype=dtype, device=device)
-        return self.op.run(target, *self.args)
+        return flat_results(self.op.run(target, *self.args))[-1]  # Dropout gives its mask last.
 
 
 def _draw_rows(drawings: tuple[Drawing, ...], count: int) -> list[Tensor]:
@@ -298,6 +298,7 @@ class Loop(Op):
     constants: int
     carries: int
     length: int
+    has_checks: bool = True
 
 
 def graphs_in(op: Op) -> tuple[Graph, ...]:
@@ -309,23 +310,3 @@ def graphs_in(op: Op) -> tuple[Graph, ...]:
 def size_of(graph: Graph) -> int:
     """The number of calls that XLA would have to compile."""
     return sum(1 + sum(map(size_of, graphs_in(call.op))) for call in graph.calls)
-
-
-_RAISE_ON_DATA = frozenset((
-    "index", "index_put", "index_select", "index_add", "index_copy", "index_fill", "gather",
-    "scatter", "scatter_add", "scatter_reduce", "embedding", "take", "nll_loss_forward",
-    "binary_cross_entropy",
-))  # fmt: skip
-_DIVISIONS = frozenset(("div", "floor_divide", "remainder", "fmod"))
-
-
-def may_fail(call: Call) -> bool:
-    """Whether torch raises for some data, where XLA would go on."""
-    op = call.op
-    if isinstance(op, Custom):
-        return any(map(may_fail, op.forward.calls))
-    if op is SELECT:
-        return type(call.args[2]) is not int and not call.args[2].meta.is_number
-    if op.name in _DIVISIONS:
-        return not (call.outs[0].meta.dtype.is_floating_point or call.outs[0].meta.dtype.is_complex)
-    return op.is_ordered or op.name in _RAISE_ON_DATA

@@ -1,8 +1,8 @@
 """Choose the stretches to fold: the longest first, and those inside it if it will not do."""
 
 import heapq
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -24,8 +24,13 @@ _MOST_CALLS = 3000  # in a body
 _FEWEST_TO_NEST = 48  # calls that a loop inside another stands for. XLA fuses fewer than that.
 _MOST_TRIES = 8  # to find the part of a stretch that is regular
 
-# A call of a body that XLA cannot run, and why.
-Objection = Callable[[Graph], tuple[Call, str] | None]
+
+class Survey(Protocol):
+    """What the lowering has to say of a body."""
+
+    def objection(self, body: Graph) -> tuple[Call, str] | None: ...
+
+    def has_checks(self, body: Graph) -> bool: ...
 
 
 class Note(NamedTuple):
@@ -39,8 +44,8 @@ class Note(NamedTuple):
 class Folder:
     """Loops that are the same are one object, and share their kernels."""
 
-    def __init__(self, objection: Objection, budget: Budget, fewest_calls: int) -> None:
-        self._objection, self._budget, self._fewest_calls = objection, budget, fewest_calls
+    def __init__(self, survey: Survey, budget: Budget, fewest_calls: int) -> None:
+        self._survey, self._budget, self._fewest_calls = survey, budget, fewest_calls
         self._loops: dict[Hashable, p.Loop] = {}
         self.notes: list[Note] = []
 
@@ -78,6 +83,10 @@ class Folder:
                     (Stretch(start, cut, period), Stretch(cut, stop, period)) if tries else ()
                 ):
                     offer(part, tries - 1)
+                # The break may be where an inner loop began, in an outer one with no call of its own.
+                for more in (0, 1) if tries == _MOST_TRIES else ():
+                    inner = whole.count - irregular.iteration + more
+                    offer(Stretch(start, stop, period * max(2, inner)), 1)
                 continue
             if note := self._refine(made, stop - start):
                 failed.append((stretch, note))
@@ -95,7 +104,7 @@ class Folder:
         hoist(made)
         if p.size_of(made.body) > _MOST_CALLS:
             return Note(made.site, f"its body makes more than {_MOST_CALLS:,} calls", calls)
-        found = self._objection(made.body)
+        found = self._survey.objection(made.body)
         return found and Note(found[0].site, found[1], calls)
 
     def _spliced(self, graph: Graph, drafts: dict[int, tuple[int, Draft]]) -> Graph:
@@ -114,14 +123,21 @@ class Folder:
             graph.constants[table] = torch.tensor(numbers, dtype=row.meta.dtype, device="cpu")
         given = made.constants | made.firsts | made.rows
         body = Graph([*given], made.body.calls, made.body.outputs)
-        sizes = {"constants": len(made.constants), "carries": len(made.firsts)}
-        key = fingerprint(body), made.length, *sizes.values()
-        loop = self._loops.setdefault(key, p.Loop(body=body, length=made.length, **sizes))
+        loop = p.Loop(
+            body=body,
+            constants=len(made.constants),
+            carries=len(made.firsts),
+            length=made.length,
+            has_checks=self._survey.has_checks(body),
+        )
+        loop = self._loops.setdefault(
+            (fingerprint(body), loop.length, loop.constants, loop.carries), loop
+        )
         is_fine = Value(Meta((), torch.bool, torch.device("cpu")))
         outs = *made.lasts, *made.stacks, is_fine
         graph.calls.append(Call(loop, tuple(given.values()), outs, made.site))
         graph.calls += made.after
-        if any(map(p.may_fail, body.calls)):
+        if loop.has_checks:
             graph.calls.append(Call(p.REQUIRE, (is_fine,), (), made.site))
 
 

@@ -1,7 +1,7 @@
 """A graph as a JAX function."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,10 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, spelled, substitute
+from loopgrad.compiler.recorded.ir import Call, Graph, substitute
 from loopgrad.compiler.recorded.lower.calls import apply
-from loopgrad.compiler.recorded.lower.rules import NoRule
-from loopgrad.interop.specs import Spec
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array], checks: list[Array]) -> list[Any]:
@@ -45,15 +43,14 @@ def _all(checks: list[Array]) -> Array:
 def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
     """Backward recomputes each iteration's cheap values, which is quicker than storing them."""
     first_row = loop.constants + loop.carries
-    may_fail = any(map(p.may_fail, loop.body.calls))
 
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=_is_costly)
     def step(state: Any, rows: Any) -> Any:
         carries, *checks = state
         outputs = evaluate(loop.body, [*arrays[: loop.constants], *carries, *rows], checks)
-        return (outputs[: loop.carries], *[_all(checks)] * may_fail), outputs[loop.carries :]
+        return (outputs[: loop.carries], *[_all(checks)] * loop.has_checks), outputs[loop.carries :]
 
-    state = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * may_fail
+    state = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * loop.has_checks
     (lasts, *checks), stacks = lax.scan(step, state, [*arrays[first_row:]], loop.length)
     return [*lasts, *stacks, _all(checks)]
 
@@ -84,48 +81,3 @@ def _custom(op: p.Custom) -> Any:
         return [y if has_gradient else lax.stop_gradient(y) for y, has_gradient in pairs]
 
     return run
-
-
-class Objections:
-    """Why a call cannot be part of a loop in XLA. It finds out by tracing the call's rule."""
-
-    def __init__(self) -> None:
-        self._found: dict[Hashable, tuple[str | None, list[int]]] = {}
-
-    def __call__(self, body: Graph) -> tuple[Call, str] | None:
-        used = {*body.outputs, *[x for call in body.calls for x in operands(call.args)]} - {None}
-        for call in body.calls:
-            for graph in p.graphs_in(call.op):
-                if isinstance(call.op, p.Custom) and (found := self(graph)):
-                    return found
-            if p.graphs_in(call.op):
-                continue
-            names = {x: x.meta for x in operands(call.args)}
-            key = call.op, spelled(call.args, names), *[y and y.meta for y in call.outs]
-            if key not in self._found:
-                self._found[key] = _try(call)
-            cause, missing = self._found[key]
-            if cause or any(call.outs[i] in used for i in missing):
-                return (
-                    call,
-                    cause or f"loopgrad has no rule for all the results of `{call.op.name}`",
-                )
-        return None
-
-
-def _try(call: Call) -> tuple[str | None, list[int]]:
-    """The objection, and the results that the rule does not give."""
-    if call.op in (p.EXPECT_SHAPE, p.EXPECT_SHAPE_IF_USED):
-        return "the shape of a tensor in it depends on data", []
-    given: list[Value] = operands(call.args)
-
-    def run(*arrays: Array) -> Any:
-        return apply(call, substitute(call.args, dict(zip(given, arrays, strict=True)).get), [])
-
-    try:
-        with jax.enable_x64(True):
-            results = jax.eval_shape(run, *[Spec(x.shape, x.meta.dtype).aval() for x in given])
-    except Exception as error:
-        what = str(error) if isinstance(error, NoRule) else "these arguments"
-        return f"loopgrad has no rule for `{call.op.name}`{what and ' with '}{what}", []
-    return None, [i for i, y in enumerate(results) if y is None]

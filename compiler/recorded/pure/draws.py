@@ -10,7 +10,7 @@ import torch
 
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.aten import Aten, aten, of
-from loopgrad.compiler.recorded.ir import Value, operands
+from loopgrad.compiler.recorded.ir import Call, Value, operands
 from loopgrad.compiler.recorded.pure.memory import Memory
 from loopgrad.compiler.recorded.record.log import Log
 from loopgrad.interop.specs import dense_strides
@@ -73,6 +73,21 @@ def as_draw(
         scores = apply(_ops.div.Tensor, x, fill(_ops.exponential_.default, x, 1), like=x)
         return apply(_ops.argmax.default, scores, -1, True)
     return None
+
+
+def as_dropout(
+    op: Aten, call: Call, x: Value, log: Log, memory: Memory, grad: bool
+) -> tuple[Value, Value]:
+    """The result and the mask of the fused dropout that a card runs."""
+    (source, rate, _), (out, mask) = call.args, call.outs
+    drawing = p.Drawing(op, call.args[1:], source.meta, log.strides[source])
+    mask = memory.emit(p.DRAW, (drawing,), mask.meta)
+    kept = memory.emit(
+        of(_ops.mul.Tensor, 2), (x if grad else _without_slope(memory, x), mask), out.meta
+    )
+    return memory.emit(
+        of(_ops.mul.Tensor, 2), (kept, 1 / (1 - rate) if rate < 1 else 0.0), out.meta
+    ), mask
 
 
 def _known(generator: torch.Generator, log: Log) -> torch.Generator:

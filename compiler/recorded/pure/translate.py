@@ -16,10 +16,10 @@ from loopgrad.compiler.recorded.ir import (
     contents,
     fingerprint,
     operands,
-    prune,
     substitute,
 )
 from loopgrad.compiler.recorded.pure import draws
+from loopgrad.compiler.recorded.pure.masks import without_masks
 from loopgrad.compiler.recorded.pure.memory import Memory, Node
 from loopgrad.compiler.recorded.pure.views import views_of
 from loopgrad.compiler.recorded.record.log import Applied, Log
@@ -129,6 +129,12 @@ class Translator:
 
     def _aten(self, op: Aten, call: Call, grad: bool) -> None:
         targets = written(op, call.args)
+        if op.name == "native_dropout" and call.args[2] is not False:
+            source = self.read(call.args[0])
+            results = draws.as_dropout(op, call, source, self._log, self.memory, grad)
+            for out, value in zip(call.outs, results, strict=True):
+                self._define(out, value)
+            return None
         if op.name in _FILLED or op.name in _FILLED_WITH or op.is_random:
             result = call.args[targets[0]] if targets else call.outs[0]
             if (value := self._made(op, call, result)) is not None:
@@ -138,7 +144,7 @@ class Translator:
                     self._write(result, value, call, grad)
                 else:
                     self._define(result, value)
-                return
+                return None
         if op.name in ("stack", "cat") and not targets:
             parts, meta = call.args[0], call.outs[0].meta
             if all(
@@ -202,12 +208,12 @@ class Translator:
                 gradients[position] = inner.memory.emit(add, (total, g), g.meta) if total else g
         inputs, calls, constants = inner.graph.inputs, inner.graph.calls, inner.graph.constants
         gradients = (gradients + [None] * len(inputs))[: len(inputs)]
-        backward = prune(Graph([], calls[split:], gradients, constants))
+        backward = without_masks(Graph([], calls[split:], gradients, constants))
         made = {*cotangents, *constants, None, *[y for c in backward.calls for y in c.outs]}
         used = *[x for c in backward.calls for x in operands(c.args)], *gradients
         saved = [x for x in dict.fromkeys(used) if x not in made]
         backward.inputs = saved + cotangents
-        forward = prune(Graph(inputs, calls[:split], results + saved, constants))
+        forward = without_masks(Graph(inputs, calls[:split], results + saved, constants))
         custom = p.Custom(
             name=op.name,
             is_ordered=any(c.op.is_ordered for c in forward.calls),

@@ -35,6 +35,9 @@ class Tensors:
         self._log.strides[value] = tensor.stride()
         return value
 
+    def rename(self, tensor: Tensor, value: Value) -> None:
+        self._values[id(tensor)] = weakref.ref(tensor), value
+
     def swap(self, x: Any) -> Any:
         """What to use in the place of an argument, so that nothing of the caller's changes."""
         if not isinstance(x, Tensor) or self.find(x) is not None:

@@ -40,6 +40,7 @@ class Recorder:
         self._site: Site | None = None
         self._function: str | None = None  # the name of the torch function that is running
         self._indices: list[Tensor] = []  # the 0-d tensors in its index
+        self._has_mask = False  # It assigns through one.
         self._index: Call | None = None  # the read of one, for the `select` that follows it
         self._is_in_function = self._calls_are_backward = False  # a custom one
         self._may_record = torch.is_grad_enabled()
@@ -126,10 +127,11 @@ class Recorder:
             for tensor in tensor_uses.read_unseen(name, args, kwargs):
                 self._read(tensor)
             self._indices = tensor_uses.scalar_indices(name, args)
+            self._has_mask = name == "__setitem__" and tensor_uses.is_mask(args[1])
             result = fn(*args, **kwargs)
             return self.tensors.swap_back(result)
         finally:
-            self._function, self._indices = None, []
+            self._function, self._indices, self._has_mask = None, [], False
 
     def _on_dispatch(self, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._watch.is_paused or overload.namespace == "profiler":
@@ -192,6 +194,11 @@ class Recorder:
 
     def _log_call(self, op: Op, given: Any, values: tuple[Any, ...], result: Any) -> None:
         assert isinstance(op, Aten)
+        if self._has_mask and op.name == "view" and self._selections.holds(values[0]):
+            self.tensors.rename(
+                result, values[0]
+            )  # Assignment drops the axis if one row is picked.
+            return
         results, outs = flat_results(result), []
         if op.writes and op.is_view:  # as `squeeze_`, after which the tensor is a view of itself
             if self.tensors.swap_back(given[0]) is not given[0]:

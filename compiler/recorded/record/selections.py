@@ -18,6 +18,9 @@ class Selections:
             self._unmeasured.add(expectation)
             self._sources[expectation.args[0]] = frozenset({expectation})
 
+    def holds(self, value: Value) -> bool:
+        return value in self._sources
+
     def measure(self, value: Value | None) -> None:
         self._unmeasured -= self._sources.get(value, frozenset())
 

@@ -89,6 +89,10 @@ def scalar_indices(name: str, args: Any) -> list[Tensor]:
     return [x for x in scalars if not any(x is bound for bound in bounds)]
 
 
+def is_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool
+
+
 def is_selection(op: Aten, args: tuple[Any, ...]) -> bool:
     """Whether the shape of a result depends on values. That of `index` does only with a mask."""
     masks = (torch.bool, torch.uint8)

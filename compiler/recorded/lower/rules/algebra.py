@@ -26,6 +26,7 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _add(x: Array, product: Array, beta: Any, alpha: Any) -> Array:
+    unless(not jnp.issubdtype(product.dtype, jnp.inexact) and (alpha, beta) != (1, 1), "integers")
     product = product if is_constant(alpha, 1) else alpha * product
     return product if is_constant(beta, 0) else product + (x if is_constant(beta, 1) else beta * x)
 

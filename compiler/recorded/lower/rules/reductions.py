@@ -120,21 +120,32 @@ rule("cumsum")(_running(jnp.cumsum))
 rule("cumprod")(_running(jnp.cumprod))
 
 
-def _sort(x: Array, dim: int, descending: bool, stable: bool | None = None) -> tuple[Array, Array]:
+def _first_sorted(x: Array, dim: int, descending: bool, count: int, checks: list[Array]) -> Any:
+    """Torch's order among equal values is its own, so a tie that matters is left to torch."""
+    values, order = _stable_sort(x, stable=True, dim=dim, descending=descending)
+    head = jnp.moveaxis(values, dim, 0)[: count + 1]
+    checks.append((head[1:] < head[:-1]) | (head[1:] > head[:-1]))
+    return [lax.slice_in_dim(y, 0, count, axis=dim % x.ndim) for y in (values, order)]
+
+
+@rule("sort.stable")
+def _stable_sort(x: Array, *, stable: bool | None, dim: int, descending: bool) -> Any:
+    unless(not stable, "stable=False")
     order = jnp.argsort(lax.stop_gradient(x), dim, stable=True, descending=descending)
     return jnp.take_along_axis(x, order, dim), order
+
+
+@rule("sort.default")
+def _sort(x: Array, dim: int, descending: bool, *, checks: list[Array]) -> Any:
+    return _first_sorted(x, dim, descending, x.shape[dim], checks)
 
 
 @rule("topk")
 def _topk(
     x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, checks: list[Array]
 ) -> Any:
-    """Torch's order among equal values is its own, so a tie that matters is left to torch."""
     unless(not is_sorted, "sorted=False")
-    values, order = _sort(x, dim, largest)
-    head = lax.slice_in_dim(values, 0, min(k + 1, x.shape[dim]), axis=dim % x.ndim)
-    checks.append(abs(jnp.diff(head, axis=dim)) > 0)
-    return [lax.slice_in_dim(y, 0, k, axis=dim % x.ndim) for y in (values, order)]
+    return _first_sorted(x, dim, largest, k, checks)
 
 
 def _softmax(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -142,7 +153,6 @@ def _softmax(fn: Callable[..., Array]) -> Callable[..., Array]:
 
 
 rules({
-    "sort": _sort,
     "_softmax": _softmax(jax.nn.softmax),
     "_log_softmax": _softmax(jax.nn.log_softmax),
     "trace": jnp.trace,
