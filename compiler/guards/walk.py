@@ -376,7 +376,7 @@ def _walk_as_recorded(state: State, value: Any, path: str) -> bool:
         _part(state, value, path)
         added = (vars(base).get(name) for base in kind.__mro__ for name in state.names)
         _walk_items(state, sorted(filter(is_cache, added), key=id), path)
-    elif isinstance(value, torch.Generator) or module == "_thread":
+    elif isinstance(value, torch.Generator) or module == "_thread" or _is_output(value):
         _part(state, value, path)
     elif module.startswith(_UNWATCHED) or is_extension(kind):
         cause = f"is a {kind.__name__}, whose calls cannot be followed"
@@ -387,6 +387,11 @@ def _walk_as_recorded(state: State, value: Any, path: str) -> bool:
     else:
         return False
     return True
+
+
+def _is_output(value: Any) -> bool:
+    """As a logger's stream. A recording is stopped before it writes to one."""
+    return isinstance(value, io.IOBase) and (value.closed or not value.readable())
 
 
 def _current(variable: ContextVar[Any]) -> Any:

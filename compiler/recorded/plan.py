@@ -130,7 +130,7 @@ class Plan:
         blocks = [_own(y, block, taken) for y, block in zip(outputs, self.blocks, strict=True)]
         for y, block in zip(blocks, self.blocks, strict=True):
             if block.input is not None:
-                target = inputs[block.input]
+                target = inputs[block.input].data if block.is_statistic else inputs[block.input]
                 is_leaf = target.is_leaf and target.requires_grad
                 (target.detach() if is_leaf else target).copy_(y.detach() if is_leaf else y)
         return self.template.fill(self._view(inputs + blocks), state)

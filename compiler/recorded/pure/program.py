@@ -19,6 +19,7 @@ class Block(NamedTuple):
     input: int | None  # the caller's tensor that it is written to
     strides: tuple[int, ...] | None  # of a new tensor
     has_gradient: bool
+    is_statistic: bool = False
 
 
 class Program(NamedTuple):
@@ -58,7 +59,7 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
 
     for i, node in enumerate(inputs):
         if node.store.version:
-            output(memory.read(node), Block(i, None, node.store.is_live))
+            output(memory.read(node), Block(i, None, node.store.is_live, node.store.is_statistic))
             # Backward may read the old values, which the call overwrites in the end.
             old, graph.inputs[i] = graph.inputs[i], Value(node.meta)
             graph.calls.insert(

@@ -175,7 +175,8 @@ class Translator:
         self.graph.calls.append(Call(op, args, outs, self.memory.site, grad))
         for i, (result, out) in enumerate(zip(results, outs, strict=True)):
             if i >= len(call.outs):  # Running statistics get no gradient.
-                self._write(result, out, call, grad and not op.name.endswith("batch_norm"))
+                is_norm = self.node(result).store.is_statistic = op.name.endswith("batch_norm")
+                self._write(result, out, call, grad and not is_norm)
             elif result is not None:
                 self._define(result, out)
 

@@ -163,3 +163,15 @@ def test_explain_names_the_scan_and_gives_it(replays, capsys):
     assert "stablehlo.while" in found.stablehlo
     last, rows = found.function(*[torch.ones(s).numpy() for s in ((3, 3), (3,), (50, 3))])
     assert rows.shape == (50, 3) and (rows[-1] == last).all()
+
+
+def test_a_batch_norm_that_is_also_used_outside(replays):
+    def fn(x, norm):
+        return torch.stack([norm(row).sin() for row in x])
+
+    gradients, (x,) = [], doubles((5, 3, 2))
+    for form in (strict(fn), fn):
+        norm = torch.nn.BatchNorm1d(2).to(x)
+        gradients.append([*torch.autograd.grad(form(x * norm(x[0]), norm).sum(), x), *norm.buffers()])
+    assert_alike(*gradients)
+    assert replays

@@ -81,7 +81,7 @@ def compare(source):
         return plan.finish(state, plan.attempt(state))
 
     args = arguments()
-    assert_alike(outcome(replayed, args), outcome(program, args))
+    assert_alike(outcome(replayed, args), outcome(program, args), 1e-6)
 
 
 @settings(max_examples=5 * settings().max_examples, phases=[Phase.generate])

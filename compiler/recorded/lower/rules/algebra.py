@@ -78,17 +78,19 @@ def _slogdet(a: Array, *, checks: Checks) -> Any:
 
 @rule("_linalg_det")
 def _det(a: Array) -> Any:
+    unless(not a.size, "no elements")
     return jnp.linalg.det(a), None, None
 
 
 @rule("linalg_cholesky_ex")
 def _cholesky(a: Array, *, upper: bool, check_errors: bool, checks: Checks) -> Any:
     """Torch reads one triangle, and gives a symmetric gradient."""
-    a = a.mT.conj() if upper else a
-    mirrored = lax.stop_gradient(jnp.tril(a) + jnp.tril(a, -1).mT.conj())
+    unless(jnp.iscomplexobj(a), "complex numbers")
+    a = a.mT if upper else a
+    mirrored = lax.stop_gradient(jnp.tril(a) + jnp.tril(a, -1).mT)
     low = jnp.linalg.cholesky(with_slopes_of(a, mirrored))
     checks.append(~jnp.isnan(low))
-    return low.mT.conj() if upper else low, _no_errors(a)
+    return low.mT if upper else low, _no_errors(a)
 
 
 @rule("_linalg_check_errors")

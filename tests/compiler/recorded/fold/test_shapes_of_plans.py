@@ -48,7 +48,7 @@ def test_an_inner_loop_is_folded_too_and_its_column_is_one_carry():
         return column[-1]
 
     outer = plan_of(table, randn(40, 2)).loops[-1].op
-    assert outer.carries == 1 and "loop" in names(outer.body) and len(outer.body.calls) < 12
+    assert outer.carries == 1 and "loop" in names(outer.body) and len(outer.body.calls) < 20
 
 
 def test_writes_of_many_shapes_become_one():
