@@ -1,4 +1,4 @@
-"""Write `operations.md` from the compiler's tables of handlers."""
+"""Write `operations.md` from the compiler's tables of handlers and rules."""
 
 import math
 import textwrap
@@ -13,6 +13,7 @@ from loopgrad.compiler.elements.control import substitutes
 from loopgrad.compiler.elements.library import numpy_calls, torch_calls
 from loopgrad.compiler.elements.library.dispatch import ALIASES
 from loopgrad.compiler.elements.library.handlers import Handlers
+from loopgrad.compiler.recorded.lower.rules import RULES
 
 PAGE = Path(__file__).with_name("operations.md")
 
@@ -21,16 +22,30 @@ _HEAD = """\
 
 <!-- Written by docs/list_operations.py. -->
 
-[`lg.compile`](compile.md) traces these with their gradients, along with Python's operators,
+[`lg.compile`](compile.md) has [two ways](compile.md#two-ways) to compile, and each has its list.
+The first sections are the tracer's, and [the last](#in-a-recorded-loop) is the recorder's.
+
+The tracer takes these with their gradients, along with Python's operators,
 indexing, `abs`, `sum`, `max`, `min`, `float` and `int`. Elementwise arithmetic also has its
 in-place forms, such as `add_`. A layer works if its `forward` calls only these, as `nn.Linear`,
 `nn.Conv2d` and `nn.LSTMCell` do. With an option that is not supported, the function
-[runs as plain Python](compile.md#compiled-or-plain), as it does with `out=` or random numbers.
+is left to the recorder, as it is with `out=`.
 
 Any other torch or NumPy function runs on the host while the loop is traced, provided that no
 gradient passes through it and it changes nothing in place.
 So `torch.arange`, `nonzero`, `unique` and `np.searchsorted` work, but new values in their
 arguments are [traced again](compile.md#control-from-data).
+"""
+
+
+_RECORDED = """
+## In a recorded loop
+
+Outside its loops, a recorded function may use any operation. Inside one it may use all views,
+in-place forms, constructors such as `zeros_like`, and random draws, and whatever comes down to
+the following ATen operations. So `einsum`, `F.normalize`, `nn.GRU` and `torch.distributions` work,
+though they are not listed. A loop with any other operation stays in torch, and `lg.explain` names it.
+
 """
 
 
@@ -48,6 +63,10 @@ def _replaced(module: object) -> set[str]:
     return {fn.__name__ for fn in replaced if getattr(module, fn.__name__, None) is fn}
 
 
+def _listed(names: set[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100) + "\n"
+
+
 def page() -> str:
     """The text of the page."""
     in_torch, in_numpy = _handled(torch_calls.HANDLERS), _handled(numpy_calls.HANDLERS)
@@ -62,10 +81,9 @@ def page() -> str:
         | _replaced(np),
         "`math`, on traced floats": _replaced(math),
     }
-    return _HEAD + "".join(
-        f"\n## {title}\n\n{textwrap.fill(', '.join(f'`{name}`' for name in sorted(names)), 100)}\n"
-        for title, names in sections.items()
-    )
+    traced = "".join(f"\n## {title}\n\n{_listed(names)}" for title, names in sections.items())
+    recorded = _in({name.partition(".")[0] for name in RULES}, torch.ops.aten)
+    return _HEAD + traced + _RECORDED + _listed(recorded)
 
 
 if __name__ == "__main__":

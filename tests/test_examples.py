@@ -47,3 +47,12 @@ def test_an_example_learns(name, capsys):
     runpy.run_path(EXAMPLES / f"{name}.py")["main"]()
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
     assert last < first / 2
+
+
+@pytest.mark.slow
+def test_mambas_losses_match(capsys, recwarn):
+    runpy.run_path(EXAMPLES / "mamba.py")["main"]()
+    printed = capsys.readouterr().out
+    first, *_, last = map(float, re.findall(r"([\d.]+) compiled", printed))
+    assert last < first / 2 and "The losses match" in printed
+    assert not [w for w in recwarn if w.category is lg.CompileWarning]

@@ -86,10 +86,10 @@ class RecordedJudge:
                     # That is of this path alone.
                     return Verdict(refusal=str(error) or None, is_deferred=not str(error))
                 is_new, standing = True, paths.standing
-            if terms.is_first_try and plan.is_better_traced(state):
-                return Verdict()
-            if is_new and terms.for_speed and plan.may_not_recur and not terms.is_final:
-                return Verdict(is_deferred=True)
+            waits = is_new and terms.for_speed and plan.may_not_recur and not terms.is_final
+            prefers_tracer = terms.is_first_try and plan.is_better_traced(state)
+            if waits or prefers_tracer:
+                return Verdict(is_deferred=waits, prefers_tracer=prefers_tracer)
             if refused := overlap(state, plan.touched, plan.written, plan.changed):
                 return Verdict(refusal=str(refused))
             try:

@@ -44,6 +44,7 @@ class Verdict(NamedTuple):
     is_new: bool = False
     is_deferred: bool = False
     is_over_budget: bool = False
+    prefers_tracer: bool = False
     finish: Callable[[], Any] | None = None  # of a recorded plan, which has run already
 
 

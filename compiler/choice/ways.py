@@ -4,6 +4,7 @@ The tracer goes first, since it is quick on loops over single elements, which wo
 minutes. It gives way once it sees that the steps are of whole tensors.
 """
 
+import re
 from enum import Enum
 
 from loopgrad.compiler.budget import Budget, GivesWay
@@ -51,9 +52,10 @@ class Ways:
             except GivesWay:
                 way = Way.COARSE
             recorded = self._recorded.decide(call, terms._replace(is_first_try=True))
-        if recorded is not None and (recorded.is_compiled or recorded.is_deferred):
+        is_settled = recorded is not None and not recorded.prefers_tracer
+        if recorded is not None and is_settled and (recorded.is_compiled or recorded.is_deferred):
             return recorded, Way.RECORDED
-        is_settled = recorded is not None and (recorded.refusal or way is Way.RECORDED)
+        is_settled |= recorded is not None and recorded.is_deferred
         way = Way.TRACED if way is Way.TRACED else Way.COARSE
         terms = terms._replace(is_long_shot=way is Way.COARSE)
         return self._trace_first(call, terms, way, recorded if is_settled else None)
@@ -122,6 +124,12 @@ def _joined(traced: Verdict, recorded: Verdict) -> Verdict:
         return traced
     if recorded.refusal is None:
         return traced._replace(refusal=None)
-    if traced.refusal.splitlines()[1:2] == recorded.refusal.splitlines()[1:2]:  # on one line
+    if _subject(traced.refusal) == _subject(recorded.refusal):
         return traced
     return traced._replace(refusal=f"{traced.refusal}\nNor can it be recorded: {recorded.refusal}")
+
+
+def _subject(refusal: str) -> list[str]:
+    """The name that a refusal begins with, and its line."""
+    cause, *lines = refusal.splitlines()
+    return re.findall("`.*?`", cause)[:1] + lines[:1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from loopgrad import functional as ops
 from loopgrad.bench import peers, resnet
 from loopgrad.bench.activations import Training
-from loopgrad.bench.loops import CASES, layers
+from loopgrad.bench.loops import CASES, MODELS, Case, layers
 from loopgrad.bench.op_workloads import OPS, SPHERE_IMAGES
 from loopgrad.bench.workload import Form, Forms, Workload, normal
 from loopgrad.compiler.compiled import compile
@@ -50,10 +50,10 @@ def _layer_tiling(device: torch.device) -> Forms:
     }
 
 
-def _loop(name: str) -> Workload:
-    loop, inputs = CASES[name]
+def _loop(name: str, case: Case) -> Workload:
+    loop, inputs = case
     return Workload(
-        f"loop_{name}",
+        name,
         partial(inputs, _LOOP_SCALE),
         lambda device: (compile(loop, strict=True), {"eager loop": loop}),
         is_loop=True,
@@ -90,6 +90,7 @@ WORKLOADS = {
         ),
         Workload("layer_tiling", normal((16, 320, 15, 20)), _layer_tiling, compile_peers=False),
         *map(_saved, BUILT_IN),
-        *map(_loop, CASES),
+        *(_loop(f"loop_{name}", case) for name, case in CASES.items()),
+        *(_loop(f"model_{name}", case) for name, case in MODELS.items()),
     ]
 }

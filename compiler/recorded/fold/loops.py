@@ -22,6 +22,7 @@ FEWEST_ITERATIONS = 4
 _MOST_EDGES = 400  # tensors that go in and out of a loop
 _MOST_CALLS = 3000  # in a body
 _FEWEST_TO_NEST = 48  # calls that a loop inside another stands for. XLA fuses fewer than that.
+_MOST_KERNELS = 12  # where small loops are left out, since each takes its time to compile
 _MOST_TRIES = 8  # to find the part of a stretch that is regular
 
 
@@ -54,6 +55,7 @@ class Folder:
         index, is_taken = Index(graph), np.zeros(len(graph.calls), bool)
         queue: list[tuple[int, int, Stretch, int]] = []
         drafts: dict[int, tuple[int, Draft]] = {}
+        kinds: set[tuple[int, int]] = set()
         failed: list[tuple[Stretch, Note]] = []
 
         def offer(stretch: Stretch, tries: int) -> None:
@@ -75,6 +77,8 @@ class Folder:
                 continue
             self._budget.check()
             whole = aligned(stretch, index, FEWEST_ITERATIONS)
+            if self._fewest_calls and len(kinds | {(period, whole.count)}) > _MOST_KERNELS:
+                continue
             try:
                 made = draft(whole, index)
             except Irregular as irregular:
@@ -91,6 +95,7 @@ class Folder:
             if note := self._refine(made, stop - start):
                 failed.append((stretch, note))
             elif made.body.calls or made.firsts:
+                kinds.add((period, whole.count))
                 is_taken[whole.start : whole.stop], drafts[whole.start] = True, (whole.stop, made)
         if not is_body:
             self.notes += [note for (a, b, _), note in failed if is_taken[a:b].mean() < 0.5]

@@ -31,7 +31,7 @@ def loop_in_xla(loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
     kernels = _kernels(loop, wanted, target_for(device)._replace(is_loop=True))
     *results, is_fine = (
-        _Node.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
+        RecordedLoop.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
     )
     pairs = zip(results, loop.body.outputs, strict=True)
     return [*[y.to(value.meta.device) for y, value in pairs], is_fine]
@@ -120,7 +120,7 @@ def _reach(graph: Graph, given: list[set[int]]) -> list[set[int]]:
     return [known.get(y, set()) for y in graph.outputs]
 
 
-class _Node(torch.autograd.Function):
+class RecordedLoop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: _Kernels, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, count = kernels.forward.run(tensors), len(kernels.live)

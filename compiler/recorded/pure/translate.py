@@ -59,10 +59,16 @@ class Translator:
             if value in self._log.constants and not (self._outer and value in self._outer._nodes):
                 self._define(value, self._constant(value))
             else:
-                self.graph.inputs.append(given := Value(value.meta))
-                self._borrowed.append(value)
-                self._define(value, given).store.frozen = self._outer and _IN_FUNCTION
+                self._borrow(value)
         return self._nodes[value]
+
+    def _borrow(self, value: Value) -> int:
+        """The position of an input."""
+        if value not in self._nodes:
+            self.graph.inputs.append(given := Value(value.meta))
+            self._borrowed.append(value)
+            self._define(value, given).store.frozen = self._outer and _IN_FUNCTION
+        return self._borrowed.index(value) if self._outer else len(self._borrowed) - 1
 
     def defined(self) -> list[Value]:
         """The log's values so far, in the order of their making."""
@@ -113,8 +119,12 @@ class Translator:
         parent = self.node(source)
         if op.name == "as_strided":
             is_dense = self._log.strides[source] == dense_strides(source.shape)
-            has_offset = source in self._log.inputs and op.bind(call.args)["storage_offset"]
-            if parent.parent is not None or not is_dense or has_offset:
+            _, shape, strides, offset = op.bind(call.args).values()
+            last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) + (
+                offset or 0
+            )
+            is_whole = parent.parent is None and source not in self._log.inputs
+            if not is_dense or last >= source.size or not (offset is None or is_whole):
                 self._refuse("`as_strided` reads the memory around a view")
         if not grad:
             parent = self.memory.view(parent, p.DETACH, (), parent.meta)
@@ -194,7 +204,7 @@ class Translator:
 
     def _function(self, op: Applied, call: Call) -> None:
         inner = Translator(self._log, False, self)
-        positions = [inner.graph.inputs.index(inner.read(x)) for x in call.args]
+        positions = [inner._borrow(x) for x in call.args]
         inner.translate(op.forward)
         results, split = [inner.read(y) for y in op.results], len(inner.graph.calls)
         cotangents = [Value(g.meta) for g in op.cotangents]

@@ -75,7 +75,7 @@ def owner_of(fn: Any) -> Any:
 def may_call(fn: Any, owner: Any) -> bool:
     """Whether a C function, or a method of `owner`, may be called."""
     module, name = module_of(fn, owner), fn.__name__
-    if name in ("__instancecheck__", "__subclasscheck__"):
+    if name in ("__instancecheck__", "__subclasscheck__", "__subclasses__", "mro"):
         return True
     if module.partition(".")[0] != "torch":
         # A function of an extension may have no module, and then passes for a built-in.

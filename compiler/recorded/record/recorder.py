@@ -128,7 +128,7 @@ class Recorder:
                 self._read(tensor)
             self._indices = tensor_uses.scalar_indices(name, args)
             self._has_mask = name == "__setitem__" and tensor_uses.is_mask(args[1])
-            result = fn(*args, **kwargs)
+            result = (tensor_uses.one_hot if name == "one_hot" else fn)(*args, **kwargs)
             return self.tensors.swap_back(result)
         finally:
             self._function, self._indices, self._has_mask = None, [], False

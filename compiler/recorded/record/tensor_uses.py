@@ -89,6 +89,13 @@ def scalar_indices(name: str, args: Any) -> list[Tensor]:
     return [x for x in scalars if not any(x is bound for bound in bounds)]
 
 
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the least and the greatest class, to check them. A scatter checks too."""
+    if num_classes < 0 or tensor.dtype != torch.int64:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor[..., None], 1)
+
+
 def is_mask(index: Any) -> bool:
     return isinstance(index, Tensor) and index.dtype == torch.bool
 

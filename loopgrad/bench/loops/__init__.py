@@ -4,9 +4,18 @@ Beside each loop `f` stands `f_inputs(n)`, which draws new arguments at scale `n
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from loopgrad.bench.loops import correspondence, filters, geometry, layout, regions, sequences
+from loopgrad.bench.loops import (
+    correspondence,
+    filters,
+    geometry,
+    layout,
+    models,
+    regions,
+    sequences,
+)
 
 _SUFFIX = "_inputs"
 
@@ -16,9 +25,14 @@ class Case(NamedTuple):
     inputs: Callable[[int], tuple[Any, ...]]
 
 
-CASES = {
-    name.removesuffix(_SUFFIX): Case(getattr(module, name.removesuffix(_SUFFIX)), inputs)
-    for module in (layout, filters, correspondence, regions, geometry, sequences)
-    for name, inputs in vars(module).items()
-    if name.endswith(_SUFFIX)
-}
+def _cases(*modules: ModuleType) -> dict[str, Case]:
+    return {
+        name.removesuffix(_SUFFIX): Case(getattr(module, name.removesuffix(_SUFFIX)), inputs)
+        for module in modules
+        for name, inputs in vars(module).items()
+        if name.endswith(_SUFFIX)
+    }
+
+
+CASES = _cases(layout, filters, correspondence, regions, geometry, sequences)
+MODELS = _cases(models)

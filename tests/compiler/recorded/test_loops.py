@@ -12,6 +12,7 @@ from torch import nn
 
 import checks
 from checks import doubles, strict
+from loopgrad.bench.loops import MODELS
 from recording import assert_alike, outcome
 
 T, B, D = 9, 3, 4
@@ -189,6 +190,18 @@ def a_function_of_its_own(x, w):
     return torch.stack(spikes), Surrogate.apply(v, w[1], 0)[0]
 
 
+@loop
+def distributions(x, w):
+    z, total = x[0], 0
+    for t in range(T):
+        pick = torch.distributions.OneHotCategoricalStraightThrough(logits=z @ w + x[t])
+        noise = torch.distributions.Normal(z, z.abs() + 0.1)
+        z = pick.rsample() + 0.1 * noise.rsample()
+        total = total + pick.entropy() + noise.log_prob(x[t]).sum(-1)
+        total = total + Surrogate.apply(z, torch.tensor([1.0, 2, 3, 4]).to(z), 0)[0].sum()
+    return z, total
+
+
 @dataclasses.dataclass
 class Pair:
     mean: torch.Tensor
@@ -276,6 +289,20 @@ def test_layers_with_state(kind, replays):
     assert len(replays) == 3 and len(set(replays)) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_the_benchmarks_models(name, replays):
+    fn, inputs = MODELS[name]
+    op = strict(fn)
+    for _ in range(2):
+        args = [x.to(checks.DEVICE).clone() if torch.is_tensor(x) else x for x in inputs(1)]
+        for x in args:
+            if torch.is_tensor(x) and x.is_floating_point():
+                x.requires_grad_()
+        assert_alike(outcome(op, args), outcome(fn, args), 2e-3)
+    assert len(replays) == 2
+
+
 def into_argument(x, w, out):
     for t in range(1, T):
         out[t] = (x[t] @ w).detach() + out[t - 1]
@@ -288,6 +315,21 @@ def test_a_write_to_an_argument(replays):
         args = [*doubles((T, B, D), (D, D)), doubles((T, B, D))[0].detach()]
         assert_alike(outcome(op, args), outcome(into_argument, args))
     assert op(*args)[0].data_ptr() == args[2][2].data_ptr() and len(replays) == 3
+
+
+def test_a_whole_lstm_layer_on_each_step(replays):
+    def fn(x, lstm):
+        state, out = None, []
+        for row in x:
+            y, state = lstm(torch.stack([row, -row], 1), state)
+            out.append(y)
+        return torch.cat(out, 1)
+
+    lstm = nn.LSTM(D, 5, 2, batch_first=True, bidirectional=True, device=checks.DEVICE)
+    x = checks.randn(T, B, D)
+    ours, theirs = (outcome(lambda x, f=f: f(x, lstm), [x], 0, lstm) for f in (strict(fn), fn))
+    assert_alike(ours, theirs, 1e-4)
+    assert replays
 
 
 def test_autocast(replays):

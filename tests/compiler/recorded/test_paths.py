@@ -172,6 +172,8 @@ def test_a_batch_norm_that_is_also_used_outside(replays):
     gradients, (x,) = [], doubles((5, 3, 2))
     for form in (strict(fn), fn):
         norm = torch.nn.BatchNorm1d(2).to(x)
-        gradients.append([*torch.autograd.grad(form(x * norm(x[0]), norm).sum(), x), *norm.buffers()])
+        gradients.append(
+            [*torch.autograd.grad(form(x * norm(x[0]), norm).sum(), x), *norm.buffers()]
+        )
     assert_alike(*gradients)
     assert replays

@@ -12,6 +12,8 @@ from jax import Array, lax
 from loopgrad.compiler import exact
 from loopgrad.compiler.recorded.lower.rules.table import rule, unless
 
+_LSTM_MODE = 2
+
 
 def _standard(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
     mean = x.mean(axes, keepdims=True)
@@ -65,6 +67,35 @@ def _weight_norm(v: Array, g: Array, dim: int) -> Any:
 def _glu(x: Array, dim: int) -> Array:
     values, gates = jnp.split(x, 2, dim)
     return values * jax.nn.sigmoid(gates)
+
+
+@rule("mkldnn_rnn_layer")
+def _lstm(xs: Array, *args: Any) -> Any:
+    """One layer of `nn.LSTM` in one direction, as a CPU runs it."""
+    into, across, first_bias, second_bias, h, c, is_reversed, _, mode, _, _, has_biases, *_ = args
+    unless(mode != _LSTM_MODE, "another cell")
+
+    def step(state: tuple[Array, Array], x: Array) -> Any:
+        i, f, g, o = jnp.split(x + state[0] @ across.T, 4, -1)
+        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        return (h := jax.nn.sigmoid(o) * jnp.tanh(c), c), h
+
+    xs = xs @ into.T + (first_bias + second_bias if has_biases else 0)
+    (h, c), ys = lax.scan(step, (h, c), xs, reverse=is_reversed)
+    return ys, h, c, None
+
+
+@rule("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
+def _nearest(x: Array, _size: Any, *scales: Any, out: Any) -> Array:
+    unless(
+        any(new % old for old, new in zip(x.shape, out.shape, strict=True)),
+        "a factor that is not whole",
+    )
+    for axis, scale in enumerate(scales, 2):
+        factor = out.shape[axis] // x.shape[axis]
+        unless(scale not in (None, factor), "a factor that is not whole")
+        x = jnp.repeat(x, factor, axis)
+    return x
 
 
 def _each(sizes: Any, rank: int) -> tuple[int, ...]:

@@ -111,6 +111,18 @@ def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
     return jnp.moveaxis(jnp.take(x, index, dim, mode="clip"), dim + 1, -1)
 
 
+@rule("unfold_backward")
+def _fold(windows: Array, shape: Any, dim: int, size: int, step: int) -> Array:
+    like = jax.ShapeDtypeStruct(shape, windows.dtype)
+    return jax.linear_transpose(lambda x: _unfold(x, dim, size, step), like)(windows)[0]
+
+
+@rule("strided")
+def _strided(x: Array, shape: Any, strides: Any, offset: int | None = None) -> Array:
+    steps = zip(np.indices(shape, sparse=True), strides, strict=True)
+    return jnp.take(x, sum((i * stride for i, stride in steps), np.array(offset or 0)), mode="clip")
+
+
 @rule("diag_embed")
 def _diag_embed(x: Array, offset: int, first: int, second: int) -> Array:
     square = jnp.vectorize(lambda row: jnp.diag(row, offset), signature="(n)->(m,m)")(x)

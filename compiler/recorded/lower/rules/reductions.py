@@ -77,6 +77,11 @@ rule("max.dim")(_extreme(jnp.argmax))
 rule("min.dim")(_extreme(jnp.argmin))
 
 
+@rule("aminmax")
+def _aminmax(x: Array, *, dim: int | None, keepdim: bool) -> tuple[Array, Array]:
+    return x.min(_axes(x, dim), keepdims=keepdim), x.max(_axes(x, dim), keepdims=keepdim)
+
+
 @rule("var.correction")
 def _var(x: Array, dims: Dims, *, correction: Any, keepdim: bool) -> Array:
     unless(jnp.iscomplexobj(x), "complex numbers")

@@ -30,7 +30,14 @@ from loopgrad.compiler.recorded.replay import Replay
 DEVICE, AMOUNT, *NAMES = sys.argv[1:]
 # The passes' own ops and two checks, which the tests of whole loops cover.
 NOT_SAMPLED = {"rows", "numbers", "unbind", "overwrite", "require", "_assert_async", "_is_all_true"}
-NOT_SAMPLED |= {"_weight_norm_interface", "_neg_view", "lshift", "rshift", "conj_physical"}
+NOT_SAMPLED |= {
+    "_weight_norm_interface",
+    "_neg_view",
+    "mkldnn_rnn_layer",
+    "lshift",
+    "rshift",
+    "conj_physical",
+}
 LEFT_OUT = ("empty", "sparse", "jiterator", "to_sparse", "resize")
 TOLERANCES = {torch.float32: 2e-4, torch.complex64: 2e-4, torch.bfloat16: 3e-2}
 USED = set()
