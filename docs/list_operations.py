@@ -25,11 +25,10 @@ _HEAD = """\
 [`lg.compile`](compile.md) has [two ways](compile.md#two-ways) to compile, and each has its list.
 The first sections are the tracer's, and [the last](#in-a-recorded-loop) is the recorder's.
 
-The tracer takes these with their gradients, along with Python's operators,
-indexing, `abs`, `sum`, `max`, `min`, `float` and `int`. Elementwise arithmetic also has its
-in-place forms, such as `add_`. A layer works if its `forward` calls only these, as `nn.Linear`,
-`nn.Conv2d` and `nn.LSTMCell` do. With an option that is not supported, the function
-is left to the recorder, as it is with `out=`.
+The tracer takes these with their gradients, along with Python's operators, indexing, `abs`, `sum`,
+`max`, `min`, `float` and `int`. Elementwise arithmetic also has its in-place forms, such as `add_`.
+A layer works if its `forward` calls only these, as `nn.Linear`, `nn.Conv2d` and `nn.LSTMCell` do.
+An option that it does not support, such as `out=`, leaves the function to the recorder.
 
 Any other torch or NumPy function runs on the host while the loop is traced, provided that no
 gradient passes through it and it changes nothing in place.
@@ -44,7 +43,8 @@ _RECORDED = """
 Outside its loops, a recorded function may use any operation. Inside one it may use all views,
 in-place forms, constructors such as `zeros_like`, and random draws, and whatever comes down to
 the following ATen operations. So `einsum`, `F.normalize`, `nn.GRU` and `torch.distributions` work,
-though they are not listed. A loop with any other operation stays in torch, and `lg.explain` names it.
+though they are not listed. A loop with any other operation stays in torch, and
+`lg.explain` names it.
 
 """
 

@@ -58,11 +58,11 @@ class Trial:
     def check(self) -> bool:
         """Refuse a program that differs. False if this call's data raises, and so shows nothing."""
         plain, ours, start = self._plain, self._compiled, start_of(self._fn)
-        if ours.was_stopped:
+        # What torch has raised inside a plan is the data's doing only if the plain run raises too.
+        is_own = ours.error is not None and self._plan.is_own_check(ours.error)
+        is_torchs = ours.error is not None and ours.error.__cause__ is not None
+        if ours.was_stopped or (is_own and (plain.error or not is_torchs)):
             return False
-        if ours.error is not None and self._plan.is_own_check(ours.error):
-            if ours.error.__cause__ is None or plain.error is not None:
-                return False
         if plain.error is not None and not self._through_numpy:  # which takes more than Python does
             cause = f"the plain function raises {plain.error!r}, which its plan does not"
             raise refusal(cause, site_of(plain.error) or start, "Mend this line.") from plain.error

@@ -86,8 +86,11 @@ def substitute(args: Sequence[Any], new: Callable[[Value], Any]) -> tuple[Any, .
     ])  # fmt: skip
 
 
-def producers(calls: Iterable[Call]) -> dict[Value, Call]:
-    return {out: call for call in calls for out in call.outs}
+class Renamed(dict[Value, Value]):
+    """A value that is not in it stands for itself."""
+
+    def __missing__(self, value: Value) -> Value:
+        return value
 
 
 def prune(graph: Graph, optional: Op | None = None) -> Graph:

@@ -45,7 +45,7 @@ class Starts:
 
 
 def _rows(x: Tensor, dim: int, starts: Starts, width: int | None) -> Tensor:
-    """`x[start]`, or `x[start : start + width]`, along `dim` for each start, on a new first axis."""
+    """`x[start]`, or `x[start : start + width]`, along `dim`, stacked over the starts."""
     count, stride = len(starts.places), starts.stride
     if stride is None:
         index = (starts.tensor[:, None] + torch.arange(width or 1, device="cpu")).flatten()

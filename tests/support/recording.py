@@ -24,7 +24,7 @@ def names(graph):
 
 
 def outcome(fn, args, seed=0, module=None):
-    """All that a caller can see of a step. Saved tensors are copies, so any write has a gradient."""
+    """All that a caller sees of a step. Saved tensors are copies, so any write has a gradient."""
     leaves = [x for x in tree_leaves(args) if getattr(x, "requires_grad", False)]
     leaves += [*module.parameters()] if module else []
     args = [x if getattr(x, "requires_grad", False) else copy.deepcopy(x) for x in args]

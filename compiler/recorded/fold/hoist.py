@@ -4,29 +4,24 @@ from collections.abc import Hashable
 
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.fold.build import Draft
-from loopgrad.compiler.recorded.ir import Call, Value, operands, prune, spelled, substitute
+from loopgrad.compiler.recorded.ir import Call, Renamed, Value, operands, prune, spelled, substitute
 
 _MOST_COPIED = 1 << 24  # elements in rows that overlap
 _OVERLAP = 2  # Rows that hold each element no more often than this are never too many.
-
-
-class _Selves(dict[Value, Hashable]):
-    def __missing__(self, value: Value) -> Hashable:
-        return value
 
 
 def hoist(draft: Draft) -> None:
     outside = draft.constants | {x: x for x in draft.body.constants}
     draft.before.constants |= draft.body.constants
     known: dict[Hashable, tuple[Value, ...]] = {}
-    same: dict[Value, Value] = {}
+    same = Renamed()
     kept = []
     for call in draft.body.calls:
-        call.args = substitute(call.args, lambda x: same.get(x, x))
+        call.args = substitute(call.args, same.__getitem__)
         if not call.op.is_ordered:
-            key = call.op, spelled(call.args, _Selves()), call.grad
+            key = call.op, spelled(call.args, Renamed()), call.grad
             if known.setdefault(key, call.outs) is not call.outs:
-                same |= zip(call.outs, known[key], strict=True)
+                same.update(zip(call.outs, known[key], strict=True))
                 continue
         if not call.op.is_ordered and all(x in outside for x in operands(call.args)):
             outs = tuple(y and Value(y.meta) for y in call.outs)
@@ -38,7 +33,7 @@ def hoist(draft: Draft) -> None:
         elif not _as_rows(call, draft, outside):
             kept.append(call)
     body = draft.body
-    body.calls, body.outputs = kept, [same.get(y, y) for y in body.outputs]
+    body.calls, body.outputs = kept, [same[y] for y in body.outputs]
     body.calls, body.constants = prune(body).calls, {}
     made = {y for call in body.calls for y in call.outs}
     used = dict.fromkeys([*[x for call in body.calls for x in operands(call.args)], *body.outputs])

@@ -87,7 +87,7 @@ class Folder:
                     (Stretch(start, cut, period), Stretch(cut, stop, period)) if tries else ()
                 ):
                     offer(part, tries - 1)
-                # The break may be where an inner loop began, in an outer one with no call of its own.
+                # An inner loop may begin there, in an outer one that has no call of its own.
                 for more in (0, 1) if tries == _MOST_TRIES else ():
                     inner = whole.count - irregular.iteration + more
                     offer(Stretch(start, stop, period * max(2, inner)), 1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, prune, substitute
+from loopgrad.compiler.recorded.ir import Call, Graph, Renamed, Value, prune, substitute
 
 _FEWEST_PICKS = 4
 
@@ -137,12 +137,12 @@ def _unbound(graph: Graph) -> Graph:
     """The backward of each `select` makes a gradient of the whole tensor. `unbind` makes one."""
     counts = collections.Counter(pick[:2] for pick in map(_pick_of, graph.calls) if pick)
     rows: dict[Any, tuple[Value, ...]] = {}
-    same: dict[Value, Value] = {}
+    same = Renamed()
     calls = []
     for call in graph.calls:
         pick = _pick_of(call)
         if same:
-            call.args = substitute(call.args, lambda x: same.get(x, x))
+            call.args = substitute(call.args, same.__getitem__)
         if pick is None or counts[pick[:2]] < max(_FEWEST_PICKS, pick.source.shape[pick.dim] / 16):
             calls.append(call)
             continue
@@ -152,4 +152,4 @@ def _unbound(graph: Graph) -> Graph:
             )
             calls.append(Call(p.UNBIND, call.args[:2], rows[pick[:2]], call.site))
         same[call.outs[0]] = rows[pick[:2]][pick.row]
-    return Graph(graph.inputs, calls, [same.get(y, y) for y in graph.outputs], graph.constants)
+    return Graph(graph.inputs, calls, [same[y] for y in graph.outputs], graph.constants)

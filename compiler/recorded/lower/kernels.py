@@ -132,7 +132,7 @@ class RecordedLoop(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Torch has the last word on a gradient that is not finite, since XLA's may part from it."""
+        """A gradient that is not finite is left to torch, since XLA's may part from it."""
         kernels, saved = ctx.kernels, ctx.saved_tensors
         inputs = saved[: len(kernels.wanted)]
         if not (torch.is_grad_enabled() or has_legacy_batch(cotangents)):

@@ -5,13 +5,11 @@ dispatch, so a function mode and an intercept of `autograd.Function` sit above i
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import Site
@@ -22,6 +20,7 @@ from loopgrad.compiler.recorded.primitives import Outcome
 from loopgrad.compiler.recorded.record import tensor_uses
 from loopgrad.compiler.recorded.record.doubles import Tensors
 from loopgrad.compiler.recorded.record.log import OUTSIDE, Applied, Log
+from loopgrad.compiler.recorded.record.modes import DispatchMode, FunctionMode
 from loopgrad.compiler.recorded.record.selections import Selections
 from loopgrad.compiler.recorded.record.watch import Watch
 from loopgrad.compiler.trees import leaves, replace
@@ -50,14 +49,14 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with (
             internals.intercepting_functions(self._on_apply),
-            _FunctionMode(self._on_function),
-            _DispatchMode(self._on_dispatch),
+            FunctionMode(self._on_function),
+            DispatchMode(self._on_dispatch),
         ):
             yield
-        for tensor, copy, self._site in self._lent:
+        for tensor, copy, site in self._lent:
             if not torch.allclose(tensor, copy, 0, 0, equal_nan=True):
                 cause = "a NumPy array shares its memory with this tensor, and one of them changes"
-                self._stop(cause, "Clone the tensor.")
+                self._watch.stop(cause, "Clone the tensor.", site)
 
     def result(self, tensor: Tensor) -> Value:
         """The value of a tensor that outlives the run."""
@@ -76,11 +75,11 @@ class Recorder:
             self._stop("this uses a tensor where its gradient cannot be followed")
         if tensor.requires_grad and value not in self.log.live:
             self.log.live.add(value)
-            if tensor.is_leaf and (base := internals.base_of(tensor)).is_leaf:
-                if base is tensor or not base.requires_grad:
-                    self.log.live.remove(value)
-                    self._add(primitives.LEAF, (value,), (value := self.tensors.add(tensor),))
-                    self.log.live.add(value)
+            base = internals.base_of(tensor)
+            if tensor.is_leaf and (base is tensor or not base.requires_grad):
+                self.log.live.remove(value)
+                self._add(primitives.LEAF, (value,), (value := self.tensors.add(tensor),))
+                self.log.live.add(value)
         return value
 
     def _stop(self, cause: str, cure: str = OUTSIDE) -> NoReturn:
@@ -161,7 +160,8 @@ class Recorder:
 
     def _as_values(self, args: Any) -> tuple[Any, ...]:
         return tuple([
-            self.value_of(x) if isinstance(x, Tensor) else self._as_values(x) if type(x) is list else x
+            self.value_of(x) if isinstance(x, Tensor)
+            else self._as_values(x) if type(x) is list else x
             for x in args
         ])  # fmt: skip
 
@@ -300,34 +300,3 @@ class Recorder:
     def _fitted(self, gradient: Tensor, x: Tensor) -> Tensor:
         """As autograd's engine takes it."""
         return self.tensors.swap(gradient).sum_to_size(x.shape).to(x.dtype)
-
-
-class _FunctionMode(TorchFunctionMode):
-    """Both modes turn the watch off while they work, which makes recording twice as quick."""
-
-    def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profile = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            return self._handle(fn, args, kwargs or {})
-        finally:
-            sys.setprofile(profile)
-
-
-class _DispatchMode(internals.DispatchMode):
-    def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    def __torch_dispatch__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profile = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            with internals.without_torch_function():
-                return self._handle(fn, args, kwargs or {})
-        finally:
-            sys.setprofile(profile)

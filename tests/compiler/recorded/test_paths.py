@@ -11,11 +11,12 @@ from recording import assert_alike, outcome
 
 
 def until_small(x):
-    for step in range(40):
-        x = 0.5 * x * x.cos() + 1e-9 * torch.rand_like(x)
+    steps = 0
+    for _ in range(40):
+        x, steps = 0.5 * x * x.cos() + 1e-9 * torch.rand_like(x), steps + 1
         if x.abs().max() < 1e-3:
             break
-    return x, step
+    return x, steps
 
 
 def test_a_break_is_recorded_once_for_each_length(replays):
