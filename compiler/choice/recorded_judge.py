@@ -67,7 +67,7 @@ class RecordedJudge:
             state, paths = self.recordings.look_up(call)
         if not can_rehearse(state):
             return Verdict(refusal=NO_LOOP)
-        plan, is_new, missed = next(iter(paths.plans), None), False, []
+        plan, is_new, missed = next(iter(paths.plans), None), False, list[Plan]()
         while True:
             standing = paths.standing
             terms = terms._replace(for_speed=terms.for_speed and not standing.is_pinned)

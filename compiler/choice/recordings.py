@@ -70,7 +70,7 @@ class Recordings:
 
     def _paths(self, call: Arguments, state: State) -> Paths:
         key = len(call[0]), torch_settings(), *state.key
-        paths = self._variants[key] = self._variants.pop(key, None) or Paths()
+        paths = self._variants[key] = self._variants.pop(key, Paths())
         if len(self._variants) > _MOST_VARIANTS:
             del self._variants[next(iter(self._variants))]
         return paths

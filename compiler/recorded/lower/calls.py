@@ -32,7 +32,7 @@ def apply(call: Call, args: tuple[Any, ...], checks: list[Array]) -> list[Array 
     op = call.op.inner if isinstance(call.op, p.OnCopies) else call.op
     if (rule := rule_for(op)) is None:
         raise NoRule
-    if rule.promotes:
+    if rule.promotes and isinstance(op, Aten):
         dtype = _widened(JAX_DTYPES[_common_dtype(call)])
         args = tuple(_cast(x, dtype) if _is_operand(op, i, x) else x for i, x in enumerate(args))
     elif isinstance(op, Aten):

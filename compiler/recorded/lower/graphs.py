@@ -50,7 +50,7 @@ def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
         outputs = evaluate(loop.body, [*arrays[: loop.constants], *carries, *rows], checks)
         return (outputs[: loop.carries], *[_all(checks)] * loop.has_checks), outputs[loop.carries :]
 
-    state = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * loop.has_checks
+    state: Any = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * loop.has_checks
     (lasts, *checks), stacks = lax.scan(step, state, [*arrays[first_row:]], loop.length)
     return [*lasts, *stacks, _all(checks)]
 
@@ -65,7 +65,7 @@ def _custom(op: p.Custom) -> Any:
     count = len(op.differentiable)
 
     def forward(*arrays: Array) -> Any:
-        outputs = evaluate(op.forward, arrays, checks := [])
+        outputs = evaluate(op.forward, arrays, checks := list[Array]())
         return (*outputs[:count], _all(checks)), outputs[count:]
 
     def backward(saved: Any, cotangents: Any) -> Any:

@@ -67,7 +67,7 @@ class Translator:
         if value not in self._nodes:
             self.graph.inputs.append(given := Value(value.meta))
             self._borrowed.append(value)
-            self._define(value, given).store.frozen = self._outer and _IN_FUNCTION
+            self._define(value, given).store.frozen = _IN_FUNCTION if self._outer else None
         return self._borrowed.index(value) if self._outer else len(self._borrowed) - 1
 
     def defined(self) -> list[Value]:
@@ -142,8 +142,8 @@ class Translator:
         if op.name == "native_dropout" and call.args[2] is not False:
             source = self.read(call.args[0])
             results = draws.as_dropout(op, call, source, self._log, self.memory, grad)
-            for out, value in zip(call.outs, results, strict=True):
-                self._define(out, value)
+            for out, drawn in zip(call.outs, results, strict=True):
+                self._define(out, drawn)
             return None
         if op.name in _FILLED or op.name in _FILLED_WITH or op.is_random:
             result = call.args[targets[0]] if targets else call.outs[0]

@@ -59,7 +59,7 @@ def hidden_call(code: CodeType, objects: list[Any]) -> str | None:
         is_handed_on = step.opname == "LOAD_GLOBAL" and not (step.arg or 0) & 1
         if is_handed_on and step.argval in ("print", "open", "input", "exec", "eval"):
             return step.argval
-    held = [x.func for x in objects if type(x) is functools.partial]
+    held: list[Any] = [x.func for x in objects if type(x) is functools.partial]
     held += [x.default_factory for x in objects if type(x) is collections.defaultdict]
     in_c = (fn for fn in held if isinstance(fn, BuiltinFunctionType))
     return next((fn.__name__ for fn in in_c if not may_call(fn, owner_of(fn))), None)

@@ -199,7 +199,7 @@ class Recorder:
                 result, values[0]
             )  # Assignment drops the axis if one row is picked.
             return
-        results, outs = flat_results(result), []
+        results, outs = flat_results(result), list[Any]()
         if op.writes and op.is_view:  # as `squeeze_`, after which the tensor is a view of itself
             if self.tensors.swap_back(given[0]) is not given[0]:
                 self._stop(f"`{op.name}_` changes a tensor of the caller's")
@@ -243,7 +243,7 @@ class Recorder:
             has_backward = torch.is_grad_enabled() and internals.any_requires_grad(*args)
         if not has_backward:
             return apply(*args, **kwargs)
-        self._calls, self._is_in_function = (forward := []), True
+        self._calls, self._is_in_function = (forward := list[Call]()), True
         try:
             result = apply(*args, **kwargs)
             with self._watch.looking_away(), internals.without_torch_function():
@@ -251,7 +251,7 @@ class Recorder:
                 tensors = [y for y in returned if isinstance(y, Tensor)]
                 differentiable = tuple(y.requires_grad for y in tensors)
                 results = [self.value_of(y) for y in tensors]
-            self._calls, self._calls_are_backward = (backward := []), True
+            self._calls, self._calls_are_backward = (backward := list[Call]()), True
             cotangents, gradients = self._run_backward(returned, args)
         finally:
             self._calls, self._is_in_function, self._calls_are_backward = outer, False, False

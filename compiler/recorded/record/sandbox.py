@@ -151,7 +151,7 @@ def _identity(holder: Any) -> Hashable:
 @functools.lru_cache(1024)
 def _stores(code: CodeType) -> tuple[frozenset[str], frozenset[type]]:
     """The names that some code assigns, and the kinds of object that it may change by no name."""
-    names, kinds = set(), set()
+    names, kinds = set[str](), set[type]()
     for step in dis.get_instructions(code):
         verb, _, what = step.opname.partition("_")
         if verb in ("STORE", "DELETE") and what in ("ATTR", "GLOBAL"):

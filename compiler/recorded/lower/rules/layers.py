@@ -147,7 +147,7 @@ def _avg_pool(x: Array, kernel: Any, stride: Any, padding: Any, *options: Any, o
     unless(is_ceiled or not jnp.issubdtype(x.dtype, jnp.floating), "ceil_mode, or integers")
     ones = jnp.ones(x.shape[-2:], x.dtype)
     counts = divisor or sum(_windows(ones, out, int(counts_padding), kernel, stride, padding, 1))
-    return sum(_windows(x, out, 0, kernel, stride, padding, 1)) / counts
+    return jnp.divide(sum(_windows(x, out, 0, kernel, stride, padding, 1)), counts)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
@@ -157,11 +157,8 @@ def _attention(
     unless(dropout or q.shape[:-2] != k.shape[:-2], "dropout, or grouped heads")
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     scores = scores if attn_mask is None else scores + attn_mask
-    scores = (
-        jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
-        if is_causal
-        else scores
-    )
+    if is_causal:
+        scores = jnp.where(jnp.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -jnp.inf)
     return _safe_softmax(scores, -1) @ v, None
 
 
