@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from loopgrad.compiler.elements import execute
 from loopgrad.compiler.elements.plan import Plan
-from loopgrad.compiler.guards import effects
+from loopgrad.compiler.guards import effects, saves
 from loopgrad.compiler.guards.state import State
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.op import is_transformed
@@ -36,16 +35,7 @@ class History:
         if is_transformed() or internals.saved_hooks_module() is not None:
             return False
         tensors = (*internals.tree_leaves(result), *self._state.arrays)
-        nodes = [x.grad_fn for x in tensors if isinstance(x, Tensor)]
-        seen = set()
-        for node in nodes:
-            if node is None or node in seen or internals.node_number(node) < self._first_node:
-                continue
-            if internals.has_overwritten_saves(node):
-                return True
-            seen.add(node)
-            nodes += [parent for parent, _ in node.next_functions]
-        return False
+        return saves.backward_would_raise(tensors, self._first_node)
 
     def is_untouched(self) -> bool:
         """Whether the run has left the caller's state as it was, so that it may be run again."""

@@ -55,10 +55,8 @@ class RecordedJudge:
             cause = NO_LOOP
         except CompileError as error:
             cause = str(error)
-        with (
-            contextlib.suppress(CompileError),
-            self._faults_as_refusals(),
-        ):  # The walk itself may be what fails.
+        # The walk itself may be what fails.
+        with contextlib.suppress(CompileError), self._faults_as_refusals():
             self.recordings.look_up(call)[1].standing.refusal = cause
         return Verdict(refusal=cause)
 
@@ -85,36 +83,38 @@ class RecordedJudge:
                         raise
                     # That is of this path alone.
                     return Verdict(refusal=str(error) or None, is_deferred=not str(error))
-                is_new, standing = True, paths.standing
-            waits = is_new and terms.for_speed and plan.may_not_recur and not terms.is_final
-            prefers_tracer = terms.is_first_try and plan.is_better_traced(state)
-            if waits or prefers_tracer:
-                return Verdict(is_deferred=waits, prefers_tracer=prefers_tracer)
-            if refused := overlap(state, plan.touched, plan.written, plan.changed):
-                return Verdict(refusal=str(refused))
+                is_new = True
             try:
-                if (plan not in standing.checked and not is_new) or terms.is_final:
-                    plan.probe(state)
-                if plan not in standing.checked or (terms.for_speed and not standing.is_timed):
-                    self._try(call, state, paths, plan, terms)
-                if terms.for_speed and standing.slower and not standing.is_pinned:
-                    name = self._planner.name
-                    logger.info("`%s` is not run as recorded, because %s", name, standing.slower)
-                    return Verdict()
-                outputs = plan.attempt(state)
+                return self._run(call, state, paths, plan, terms, is_new)
             except Missed as miss:
-                if (
-                    miss.outcome is None
-                ):  # Torch will raise, or has a rule of its own for this data.
+                if miss.outcome is None:  # Torch raises for this data, or has a rule of its own.
                     return Verdict(is_deferred=True)
                 missed.append(plan)
                 plan = paths.after(plan, miss.outcome)
                 plan = None if plan in missed else plan
-                continue
-            paths.keep(plan)
-            return Verdict(
-                True, is_new=is_new, finish=functools.partial(plan.finish, state, outputs)
-            )
+
+    def _run(
+        self, call: Arguments, state: State, paths: Paths, plan: Plan, terms: Terms, is_new: bool
+    ) -> Verdict:
+        """It raises `Missed`."""
+        standing = paths.standing
+        waits = is_new and terms.for_speed and plan.can_wait and not terms.is_final
+        prefers_tracer = terms.is_first_try and plan.is_better_traced(state)
+        if waits or prefers_tracer:
+            return Verdict(is_deferred=waits, prefers_tracer=prefers_tracer)
+        if refused := overlap(state, plan.touched, plan.written, plan.changed):
+            return Verdict(refusal=str(refused))
+        if (plan not in standing.checked and not is_new) or terms.is_final:
+            plan.probe(state)
+        if plan not in standing.checked or (terms.for_speed and not standing.is_timed):
+            self._try(call, state, paths, plan, terms)
+        if terms.for_speed and standing.slower and not standing.is_pinned:
+            name = self._planner.name
+            logger.info("`%s` is not run as recorded, because %s", name, standing.slower)
+            return Verdict()
+        finish = functools.partial(plan.finish, state, plan.attempt(state))
+        paths.keep(plan)
+        return Verdict(True, is_new=is_new, finish=finish)
 
     @contextlib.contextmanager
     def _faults_as_refusals(self) -> Iterator[None]:
@@ -140,7 +140,7 @@ class RecordedJudge:
                 return self.recordings.make(call, terms.budget(), terms.for_speed)
         finally:
             self._attempts[torch_settings()] += 1
-            self._attempt_seconds = terms.spent + time.perf_counter() - start
+            self._attempt_seconds = time.perf_counter() - start
 
     def _try(self, call: Arguments, state: State, paths: Paths, plan: Plan, terms: Terms) -> None:
         """It raises `Missed` if this call's data shows nothing."""

@@ -4,6 +4,7 @@ The tracer goes first, since it is quick on loops over single elements, which wo
 minutes. It gives way once it sees that the steps are of whole tensors.
 """
 
+import contextlib
 import re
 from enum import Enum
 
@@ -45,20 +46,16 @@ class Ways:
         """It raises `CompileError` where the plain function is no way out."""
         if way is Way.TRACED_ONLY or not self._is_recordable():
             return self.traced.decide(call, terms), way
-        recorded = self._recorded.decide(call, terms) if way is Way.RECORDED else None
-        if recorded is None and way is Way.UNKNOWN:
-            try:
+        if way is Way.UNKNOWN:
+            with contextlib.suppress(GivesWay):
                 return self._trace_first(call, terms._replace(is_first_try=True), way, None)
-            except GivesWay:
-                way = Way.COARSE
-            recorded = self._recorded.decide(call, terms._replace(is_first_try=True))
-        is_settled = recorded is not None and not recorded.prefers_tracer
-        if recorded is not None and is_settled and (recorded.is_compiled or recorded.is_deferred):
+        elif way is not Way.RECORDED:
+            return self._trace_first(call, terms, way, None)
+        recorded = self._recorded.decide(call, terms._replace(is_first_try=way is Way.UNKNOWN))
+        if not recorded.prefers_tracer and (recorded.is_compiled or recorded.is_deferred):
             return recorded, Way.RECORDED
-        is_settled |= recorded is not None and recorded.is_deferred
-        way = Way.TRACED if way is Way.TRACED else Way.COARSE
-        terms = terms._replace(is_long_shot=way is Way.COARSE)
-        return self._trace_first(call, terms, way, recorded if is_settled else None)
+        is_open = recorded.prefers_tracer and not recorded.is_deferred
+        return self._trace_first(call, terms, Way.COARSE, None if is_open else recorded)
 
     def _trace_first(
         self, call: Arguments, terms: Terms, way: Way, recorded: Verdict | None
@@ -66,7 +63,7 @@ class Ways:
         """`recorded` is the recorder's verdict, if it has given one."""
         error, self.traced.steps = None, 0
         try:
-            verdict = self.traced.decide(call, terms)
+            verdict = self.traced.decide(call, terms._replace(is_long_shot=way is Way.COARSE))
         except Irreversible:
             raise
         except CompileError as raised:
@@ -76,8 +73,8 @@ class Ways:
             return verdict, way
         if self.traced.steps > _MOST_STEPS:
             way = Way.TRACED_ONLY
-        elif not (error and self.traced.must_watch):
-            recorded = recorded or self._recorded.decide(call, Terms(*terms[:4]))
+        elif not (self.traced.must_watch and (error or verdict.plan)):  # as for a kept buffer
+            recorded = recorded or self._recorded.decide(call, terms._replace(is_first_try=False))
             if recorded.is_compiled or recorded.is_deferred:
                 return recorded, Way.RECORDED
             verdict, way = _joined(verdict, recorded), way if way is Way.COARSE else Way.TRACED

@@ -40,7 +40,7 @@ class Plan:
     warned: list[warnings.WarningMessage]
     notes: list[Note]
     calls: int  # that the plain function makes
-    may_not_recur: bool  # The next call may well find another state, or read other numbers.
+    can_wait: bool  # The next call may well not fit it, and the plain function will do till then.
     reads_numbers: bool  # Python has read more from a tensor than whether it is true.
 
     def __post_init__(self) -> None:
@@ -177,6 +177,6 @@ def make_plan(recording: Recording, budget: Budget, fewest_calls: int) -> Plan:
         warned=recording.warned,
         notes=folder.notes,
         calls=log.count,
-        may_not_recur=recording.changes_key or reads_numbers,
+        can_wait=(recording.changes_key or reads_numbers) and not recording.overwrites_saves,
         reads_numbers=reads_numbers,
     )

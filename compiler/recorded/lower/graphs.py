@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from torch import Tensor
 
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.ir import Call, Graph, substitute
@@ -15,15 +17,18 @@ from loopgrad.compiler.recorded.lower.calls import apply
 
 def evaluate(graph: Graph, inputs: Sequence[Array], checks: list[Array]) -> list[Any]:
     known: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    known |= {
-        x: jnp.from_dlpack(tensor.cpu().contiguous()) for x, tensor in graph.constants.items()
-    }
+    known |= {x: _constant(tensor) for x, tensor in graph.constants.items()}
     for call in graph.calls:
         results = _run(call, substitute(call.args, known.__getitem__), checks)
         known.update(
             zip(call.outs, results if call.grad else lax.stop_gradient(results), strict=True)
         )
     return [y and known[y] for y in graph.outputs]
+
+
+def _constant(tensor: Tensor) -> Array:
+    """By way of NumPy, so that it is bound to no device."""
+    return jnp.asarray(np.array(jnp.from_dlpack(tensor.cpu().contiguous())))
 
 
 def _run(call: Call, args: tuple[Any, ...], checks: list[Array]) -> list[Any]:

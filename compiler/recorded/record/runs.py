@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loopgrad.compiler.budget import Budget, uncollected
 from loopgrad.compiler.errors import refusal, start_of
-from loopgrad.compiler.guards import effects
+from loopgrad.compiler.guards import effects, saves
 from loopgrad.compiler.guards.reach import Reach, is_cache
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.template import Template, make_template
@@ -43,6 +43,7 @@ class Recording:
     probes: Probes
     warned: list[warnings.WarningMessage]
     changes_key: bool  # The next call will find its objects in another state.
+    overwrites_saves: bool  # Eager backward would raise.
 
 
 def record(
@@ -125,6 +126,7 @@ class _Run:
             probes=probes,
             warned=warned,
             changes_key=self._key_after != state.key,
+            overwrites_saves=saves.backward_would_raise(tensors),
         )
 
 

@@ -57,6 +57,12 @@ def _batch_norm(
     return _affine(y, weight, bias, trailing), None, None, *kept
 
 
+@rule("cudnn_batch_norm")
+def _cudnn_batch_norm(*args: Any) -> Any:
+    y, *rest = _batch_norm(*args)
+    return y, None, *rest
+
+
 @rule("_weight_norm_interface")
 def _weight_norm(v: Array, g: Array, dim: int) -> Any:
     others = tuple(axis for axis in range(v.ndim) if axis != dim % v.ndim)
@@ -69,6 +75,23 @@ def _glu(x: Array, dim: int) -> Array:
     return values * jax.nn.sigmoid(gates)
 
 
+@rule("_thnn_fused_lstm_cell")
+def _lstm_cell(given: Array, hidden: Array, c: Array, given_bias: Any, hidden_bias: Any) -> Any:
+    """`nn.LSTMCell` after its two products, as a card runs it."""
+    gates = _affine(given, None, given_bias) + _affine(hidden, None, hidden_bias)
+    i, f, g, o = jnp.split(gates, 4, -1)
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return jax.nn.sigmoid(o) * jnp.tanh(c), c, None
+
+
+@rule("_thnn_fused_gru_cell")
+def _gru_cell(given: Array, hidden: Array, h: Array, given_bias: Any, hidden_bias: Any) -> Any:
+    r, z, n = jnp.split(_affine(given, None, given_bias), 3, -1)
+    hr, hz, hn = jnp.split(_affine(hidden, None, hidden_bias), 3, -1)
+    n = jnp.tanh(n + jax.nn.sigmoid(r + hr) * hn)
+    return n + jax.nn.sigmoid(z + hz) * (h - n), None
+
+
 @rule("mkldnn_rnn_layer")
 def _lstm(xs: Array, *args: Any) -> Any:
     """One layer of `nn.LSTM` in one direction, as a CPU runs it."""
@@ -76,9 +99,8 @@ def _lstm(xs: Array, *args: Any) -> Any:
     unless(mode != _LSTM_MODE, "another cell")
 
     def step(state: tuple[Array, Array], x: Array) -> Any:
-        i, f, g, o = jnp.split(x + state[0] @ across.T, 4, -1)
-        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
-        return (h := jax.nn.sigmoid(o) * jnp.tanh(c), c), h
+        h, c, _ = _lstm_cell(x, state[0] @ across.T, state[1], None, None)
+        return (h, c), h
 
     xs = xs @ into.T + (first_bias + second_bias if has_biases else 0)
     (h, c), ys = lax.scan(step, (h, c), xs, reverse=is_reversed)

@@ -28,7 +28,7 @@ from loopgrad.compiler.recorded.record.runs import Raises, record
 from loopgrad.compiler.recorded.replay import Replay
 
 DEVICE, AMOUNT, *NAMES = sys.argv[1:]
-# The passes' own ops and two checks, which the tests of whole loops cover.
+# The passes' own ops, and those that torch has no sample of or runs only on a card.
 NOT_SAMPLED = {"rows", "numbers", "unbind", "overwrite", "require", "_assert_async", "_is_all_true"}
 NOT_SAMPLED |= {
     "_weight_norm_interface",
@@ -38,6 +38,7 @@ NOT_SAMPLED |= {
     "rshift",
     "conj_physical",
 }
+NOT_SAMPLED |= {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell", "cudnn_batch_norm"}
 LEFT_OUT = ("empty", "sparse", "jiterator", "to_sparse", "resize")
 TOLERANCES = {torch.float32: 2e-4, torch.complex64: 2e-4, torch.bfloat16: 3e-2}
 USED = set()
