@@ -55,4 +55,4 @@ def test_mambas_losses_match(capsys, recwarn):
     printed = capsys.readouterr().out
     first, *_, last = map(float, re.findall(r"([\d.]+) compiled", printed))
     assert last < first / 2 and "The losses match" in printed
-    assert not [w for w in recwarn if w.category is lg.CompileWarning]
+    assert not [str(w.message) for w in recwarn if w.category is lg.CompileWarning]

@@ -29,7 +29,7 @@ _BY_NAME = {
     "builtins": {"id", "locals", "__import__"},
     "sys": {"_getframe", "exc_info", "exception", "intern", "getrecursionlimit"},
     "_thread": {"acquire", "release", "__enter__", "__exit__", "get_ident"},
-    "_contextvars": {"get"},
+    "_contextvars": {"get", "set", "reset"},
 }
 _TORCH_OPS = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 # Questions, and the switches that a `with` block sets and sets back.

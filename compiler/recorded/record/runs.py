@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,9 +78,10 @@ class _Run:
                 torch.set_grad_enabled(switches[0]),
                 self.recorder.recording(),
             ):
-                with self.watch.watching():
-                    self._result = fn(*call[0], **call[1])
-                lingers = _switches() != switches
+                self._result = (context := copy_context()).run(self._watched, fn, call)
+                lingers = _switches() != switches or _identities(context) != _identities(
+                    copy_context()
+                )
             self._key_after = sandbox.key_now()
         except Stopped as stopped:
             raise (self.watch.failure or stopped).error from None
@@ -93,7 +95,7 @@ class _Run:
             raise self.watch.failure.error
         for cause, is_so in (
             ("it draws from NumPy's random stream", has_drawn),
-            ("it leaves torch's grad mode or autocast changed", lingers),
+            ("it leaves a context variable, the grad mode or autocast changed", lingers),
             (
                 "it catches an error of torch's, which other data may not raise",
                 self.watch.has_raised,
@@ -101,6 +103,10 @@ class _Run:
         ):
             if is_so:
                 raise refusal(cause, self._start, OUTSIDE)
+
+    def _watched(self, fn: Callable[..., Any], call: Arguments) -> Any:
+        with self.watch.watching():
+            return fn(*call[0], **call[1])
 
     def recording(self, warned: list[warnings.WarningMessage]) -> Recording:
         recorder, log = self.recorder, self.recorder.log
@@ -132,6 +138,10 @@ class _Run:
 
 def _switches() -> tuple[bool, Any]:
     return torch.is_grad_enabled(), autocast_dtypes()
+
+
+def _identities(context: Context) -> dict[Any, int]:
+    return {variable: id(value) for variable, value in context.items()}
 
 
 def _is_uncleared(cache: Any) -> Callable[[], bool]:

@@ -202,6 +202,20 @@ def distributions(x, w):
     return z, total
 
 
+@loop
+def attention_windows_and_sizes(x, w):
+    y = x[0]
+    for t in range(T):
+        heads = y[None, None]
+        y = F.scaled_dot_product_attention(heads, heads, x[t][None, None], is_causal=True)[0, 0]
+        y = y + F.scaled_dot_product_attention(y, x[t], y.clamp_max(0.3), x[t] @ y.T)
+        y = y + F.interpolate(x[t].unfold(1, 2, 2)[None], scale_factor=(1, 2))[0, :, 0] * w[0]
+        y = y + F.interpolate(y[None], scale_factor=2)[0, :, 1:5].sin()
+        y = y + F.interpolate(y[None, None, None], scale_factor=2)[0, 0, 1, :B, :D].cos()
+        y.diagonal().mul_(0.5)
+    return y
+
+
 @dataclasses.dataclass
 class Pair:
     mean: torch.Tensor

@@ -1,5 +1,6 @@
 """A recording runs the user's code for nothing, so it must change nothing, or not run it."""
 
+import contextvars
 import functools
 import logging
 import os
@@ -50,6 +51,20 @@ def test_a_side_effect_is_refused_before_it_happens(cause, capsys, caplog):
     with pytest.raises(lg.CompileError, match=cause):
         recording_of(REFUSED[cause], randn(3))
     assert not capsys.readouterr().out and not caplog.records
+
+
+def test_a_context_variable_may_be_set_if_it_is_set_back():
+    variable = contextvars.ContextVar("scale", default=1)
+
+    def fn(x, resets):
+        token = variable.set(2)
+        y = x * variable.get()
+        return (y, variable.reset(token)) if resets else y
+
+    assert not recording_of(fn, randn(3), True).changes_key
+    with pytest.raises(lg.CompileError, match="context variable"):
+        recording_of(fn, randn(3), False)
+    assert variable.get() == 1
 
 
 def test_a_plan_ends_when_a_variable_or_a_logger_answers_otherwise(monkeypatch, caplog):
