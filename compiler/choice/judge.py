@@ -204,7 +204,9 @@ class Judge:
             if is_timed:
                 ours = trial.compiled_seconds() + planner.walk_seconds(call)
                 plain = trial.plain_seconds(at_least=1.5 * ours)
-                standing.set_times(plain if trial.is_plain_whole else None, ours)
+                standing.set_times(
+                    plain if trial.is_plain_whole else None, ours, terms.is_long_shot
+                )
         standing.is_pinned |= trial.plain_backward_raises
         self.must_watch |= not trial.is_plain_whole
         return None

@@ -9,6 +9,7 @@ from loopgrad.compiler.guards.state import State
 
 # A program must be this much quicker, or the gain is within the noise.
 _WORTH = 0.9
+_WORTH_OF_LONG_SHOT = 0.5  # A plain step of large tensors is often twice as quick once it is warm.
 _PRICE = 10  # times the length of a doubtful compile
 _MOST_STEPS_SAVED = 50  # A long good run must not pay for a bad one without end.
 
@@ -32,11 +33,11 @@ class Standing:
     def objection(self) -> str | None:
         return self.refusal or (None if self.is_pinned else self.slower)
 
-    def set_times(self, plain: float | None, compiled: float) -> None:
+    def set_times(self, plain: float | None, compiled: float, is_long_shot: bool = False) -> None:
         self.is_timed, self._plain = True, plain
         if plain is not None:
             self._gain = plain - compiled
-            if compiled > _WORTH * plain:
+            if compiled > (_WORTH_OF_LONG_SHOT if is_long_shot else _WORTH) * plain:
                 self.slower = f"a step takes {_shown(compiled)} compiled, and {_shown(plain)} plain"
 
     def count_call(self) -> None:
