@@ -1009,8 +1009,7 @@ def test_it_falls_back_and_does_the_same(case, capsys, traced_only):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "case", [*FALLS_BACK, *[pytest.param(x, marks=pytest.mark.slow) for x in COMPILES]], ids=ids
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", FALLS_BACK + COMPILES, ids=ids)
 def test_the_recorder_does_the_same_or_leaves_no_trace(case, capsys, recorded_first):
     assert_alike(observe(case, lg.compile, capsys), observe(case, lambda fn: fn, capsys))

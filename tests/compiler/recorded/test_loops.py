@@ -246,7 +246,9 @@ def one_loop_after_another(x, w):
     return torch.stack(rows)
 
 
-@pytest.mark.parametrize("fn", LOOPS)
+@pytest.mark.parametrize(
+    "fn", [*LOOPS[:3], *[pytest.param(x, marks=pytest.mark.slow) for x in LOOPS[3:]]]
+)
 def test_values_gradients_strides_and_draws(fn, replays):
     op = strict(fn)
     for seed in range(3):
@@ -290,6 +292,7 @@ class Stateful(nn.Module):
         return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LAYERS)
 def test_layers_with_state(kind, replays):
     plain = kind().to(checks.DEVICE, torch.float64)
