@@ -13,12 +13,12 @@ from loopgrad.compiler.choice import candidate, forecast
 from loopgrad.compiler.choice.planner import LOCK, Irreversible, Match, Planner
 from loopgrad.compiler.choice.rehearsal import can_rehearse
 from loopgrad.compiler.choice.signature import torch_settings
-from loopgrad.compiler.choice.trial import REPORT, Trial
+from loopgrad.compiler.choice.trial import Trial, as_refusal
 from loopgrad.compiler.choice.verdict import WAIT, Terms, Verdict, check_runtime
 from loopgrad.compiler.elements import execute
 from loopgrad.compiler.elements.admission.catching import site_of
 from loopgrad.compiler.elements.plan import Plan
-from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.errors import refusal, start_of
 from loopgrad.compiler.guards.state import NewName
 from loopgrad.compiler.trees import Arguments
 from loopgrad.interop.bridge.op import is_transformed
@@ -63,7 +63,7 @@ class Judge:
             cause = refusal(f"tracing it takes {over}", site_of(over) or start_of(planner.fn), WAIT)
             return Verdict(state=match.state, refusal=str(cause), is_over_budget=True)
         except Exception as error:
-            cause = self._as_refusal(error)
+            cause = as_refusal(error, planner.fn)
             is_pinned = match is not None and match.variant.standing.is_pinned
             if not may_fall_back or is_pinned or isinstance(error, Irreversible):
                 if cause is error:
@@ -73,11 +73,6 @@ class Judge:
             if match is not None and not (match.state.has_jax_arrays or is_transformed()):
                 planner.refuse(match.variant, str(cause))
             return Verdict(refusal=str(cause))
-
-    def _as_refusal(self, error: Exception) -> CompileError:
-        if isinstance(error, CompileError):
-            return error
-        return refusal(f"compiling it raises {error!r}", start_of(self._planner.fn), REPORT)
 
     def _weigh(self, call: Arguments, match: Match, terms: Terms) -> Verdict:
         state, variant, plan = match

@@ -19,7 +19,7 @@ from loopgrad.compiler.choice.planner import LOCK, Planner
 from loopgrad.compiler.choice.recordings import NothingRepeats, Paths, Recordings
 from loopgrad.compiler.choice.rehearsal import can_rehearse
 from loopgrad.compiler.choice.signature import torch_settings
-from loopgrad.compiler.choice.trial import REPORT, Trial
+from loopgrad.compiler.choice.trial import Trial, as_refusal
 from loopgrad.compiler.choice.verdict import WAIT, Terms, Verdict, check_runtime
 from loopgrad.compiler.errors import CompileError, refusal, start_of
 from loopgrad.compiler.guards.overlap import overlap
@@ -125,8 +125,7 @@ class RecordedJudge:
             raise
         except Exception as error:
             logger.debug("recording `%s` has failed", self._planner.name, exc_info=True)
-            cause = f"compiling it raises {error!r}"
-            raise refusal(cause, start_of(self._planner.fn), REPORT) from error
+            raise as_refusal(error, self._planner.fn) from error
 
     def _defers(self, terms: Terms) -> bool:
         if not terms.for_speed or self._attempts[torch_settings()] < _AT_ONCE:

@@ -10,7 +10,7 @@ from loopgrad.compiler.choice.candidate import Candidate
 from loopgrad.compiler.choice.check import Seen, mismatch, variations
 from loopgrad.compiler.choice.rehearsal import Rehearsal, Run
 from loopgrad.compiler.elements.admission.catching import site_of, unsupported
-from loopgrad.compiler.errors import refusal, start_of
+from loopgrad.compiler.errors import CompileError, refusal, start_of
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.trees import Arguments
 
@@ -22,6 +22,13 @@ _LONG = 0.5  # A first run that takes longer than this owes little of it to torc
 _MOST_REPEATS, _SECONDS_OF_REPEATS = 4, 0.25
 
 REPORT = "This is a bug in loopgrad. Please report it, with the function and its arguments."
+
+
+def as_refusal(error: Exception, fn: Callable[..., Any]) -> CompileError:
+    """An error that is no refusal already is a fault of ours."""
+    if isinstance(error, CompileError):
+        return error
+    return refusal(f"compiling it raises {error!r}", start_of(fn), REPORT)
 
 
 class Trial:

@@ -99,11 +99,9 @@ class Plan:
     def _run(self, replay: Replay, state: State, is_kept: bool) -> list[Tensor]:
         streams = [generator.get_state() for generator in self.generators]
         try:
-            with contextlib.ExitStack() as stack:
+            with contextlib.ExitStack() as stack:  # Autocast's casts are in the graph already.
                 for device in filter(torch.is_autocast_enabled, self._devices - {"meta"}):
-                    stack.enter_context(
-                        torch.autocast(device, enabled=False)
-                    )  # Its casts are logged.
+                    stack.enter_context(torch.autocast(device, enabled=False))
                 outputs = replay([state.arrays[position] for position in self.touched])
             streams = [] if is_kept else streams
             return outputs

@@ -192,12 +192,10 @@ class Recorder:
             self._lent.append((tensor, copy, self._site))
         return tensor
 
-    def _log_call(self, op: Op, given: Any, values: tuple[Any, ...], result: Any) -> None:
-        assert isinstance(op, Aten)
+    def _log_call(self, op: Aten, given: Any, values: tuple[Any, ...], result: Any) -> None:
         if self._has_mask and op.name == "view" and self._selections.holds(values[0]):
-            self.tensors.rename(
-                result, values[0]
-            )  # Assignment drops the axis if one row is picked.
+            # Assignment drops the axis if one row is picked.
+            self.tensors.rename(result, values[0])
             return
         results, outs = flat_results(result), list[Any]()
         if op.writes and op.is_view:  # as `squeeze_`, after which the tensor is a view of itself
