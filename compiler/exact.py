@@ -16,6 +16,8 @@ import torch
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from loopgrad.compiler.opaque import opaque
+
 Function = Callable[..., Array]
 
 _LONGEST_CHAIN = 8
@@ -34,15 +36,6 @@ def with_slopes(fn: Function, *slopes: Function) -> Function:
     return lambda *args: (rule if jnp.issubdtype(args[0].dtype, jnp.floating) else fn)(*args)
 
 
-@jax.custom_jvp
-def _opaque(x: Array, beside: Array) -> Array:
-    """`x`, unless `beside` is NaN. Neither XLA nor LLVM can see through it, and it still fuses."""
-    return jnp.where(jnp.isnan(beside), jnp.nan, x)
-
-
-_opaque.defjvp(lambda args, tangents: (_opaque(*args), tangents[0]))
-
-
 def rounded(fn: Function) -> Function:
     """Keep a result from being merged with the next op, as into a fused multiply-add.
 
@@ -51,14 +44,14 @@ def rounded(fn: Function) -> Function:
 
     def rule(*args: Array) -> Array:
         y = fn(*args)
-        return _opaque(y, lax.stop_gradient(y)) if jnp.issubdtype(y.dtype, jnp.floating) else y
+        return opaque(y, y) if jnp.issubdtype(y.dtype, jnp.floating) else y
 
     return rule
 
 
 # XLA would multiply by the reciprocal of a divisor that is shared, and 41 * (1 / 41) is below 1.
 divide: Function = with_slopes(
-    rounded(lambda a, b: a / _opaque(b, a)),
+    rounded(lambda a, b: a / opaque(b, a)),
     lambda y, a, b: 1 / b,
     lambda y, a, b: -divide(y, b),
 )

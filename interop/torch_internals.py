@@ -35,6 +35,9 @@ tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 # `torch.from_dlpack` spends most of its time finding out that it was given a capsule.
 capsule_to_tensor = torch._C._from_dlpack
 
+# `torch.cuda.current_stream` builds an object on each call. A CPU build has no such function.
+raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
 # `is_grads_batched` and `jacobian(vectorize=True)` use an older vmap that ignores vmap rules.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 

@@ -16,7 +16,7 @@ from loopgrad.bench import compare, plot, report
 from loopgrad.bench.measure import measure_in_new_process
 from loopgrad.bench.op_workloads import OPS
 from loopgrad.bench.workloads import WORKLOADS
-from loopgrad.interop.runtime.handoff import jax_device
+from loopgrad.interop.runtime.devices import jax_device
 
 
 def main(argv: Sequence[str] | None = None) -> int:

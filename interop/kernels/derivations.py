@@ -37,7 +37,7 @@ class Vjp:
         def vjp(*args: Any) -> list[Any]:
             inputs, cotangents = args[: len(self.wanted)], args[len(self.wanted) :]
             chosen = compress(inputs, self.wanted)
-            _, pull_back = jax.vjp(_varying(parent, inputs, self.wanted), *chosen)
+            _, pull_back = jax.vjp(varying(parent, inputs, self.wanted), *chosen)
             # Torch's complex gradients are the conjugates of JAX's.
             return [_conj(g) for g in pull_back([_conj(c) for c in cotangents])]
 
@@ -64,7 +64,7 @@ class Jvp:
         def jvp(*args: Any) -> Any:
             inputs, tangents = args[: len(self.given)], args[len(self.given) :]
             chosen = tuple(compress(inputs, self.given))
-            return jax.jvp(_varying(parent, inputs, self.given), chosen, tangents)[1]
+            return jax.jvp(varying(parent, inputs, self.given), chosen, tangents)[1]
 
         return jvp
 
@@ -109,7 +109,7 @@ def spread(values: Sequence[Any], mask: Sequence[bool]) -> Sequence[Any]:
     return [next(rest) if chosen else None for chosen in mask]
 
 
-def _varying(fn: Flat, inputs: Sequence[Any], mask: Flags) -> Flat:
+def varying(fn: Flat, inputs: Sequence[Any], mask: Flags) -> Flat:
     """`fn` as a function of the masked inputs alone."""
 
     def partial(*chosen: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """A flat JAX function at fixed shapes: traced once, pruned, and compiled on its first run."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.interpreters import partial_eval
 from torch import Tensor
 
 from loopgrad.interop.kernels.derivations import Derivation, Flags, Vjp
-from loopgrad.interop.runtime import handoff
+from loopgrad.interop.runtime import devices, handoff
 from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import Target, Width, entered
 from loopgrad.interop.specs import Flat, Specs, spec_of_result
@@ -38,12 +39,15 @@ class Kernel:
     ) -> None:
         self.inputs, self.target, self.width = inputs, target, width
         self.call, self.derivations = call, derivations
+        devices.start(target.device)
         with entered(target, width):
             self._traced = jax.make_jaxpr(fn)(*(spec.aval() for spec in inputs))
         self.outputs = tuple(map(spec_of_result, self._traced.out_avals))
         self.differentiable = tuple(spec.differentiable for spec in self.outputs)
         self._pruned, self.reads = self._prune((True,) * len(self.outputs))
         self._saved: dict[Flags, Flags] = {}
+        self._is_on_card = target.device.type == "cuda"
+        self._runners: dict[bool, handoff.Runner] = {}
 
     def derive(self, derivation: Derivation, batch: int | None = None) -> "Kernel":
         """The kernel that `derivation` makes of this one."""
@@ -65,19 +69,25 @@ class Kernel:
     def run(self, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
         """Compute the outputs, outside autograd. An input that is not read may be None."""
         check_not_forked()
-        return self._runner(compress(tensors, self.reads))
+        is_repeatable = self._is_on_card and torch.are_deterministic_algorithms_enabled()
+        if is_repeatable not in self._runners:
+            self._runners[is_repeatable] = self._build(is_repeatable)
+        return self._runners[is_repeatable](compress(tensors, self.reads))
 
-    @functools.cached_property
-    def _runner(self) -> handoff.Runner:
+    @contextlib.contextmanager
+    def lowering(self) -> Iterator[tuple[Flat, Specs]]:
+        """The function that is compiled and its inputs, under the settings that lower it."""
+        # The trace has fixed every dtype, and only x64 mode lowers and runs all 64-bit ones.
+        with entered(self.target, Width.NARROW if self.width is Width.NARROW else Width.WIDE):
+            yield self._pruned, tuple(compress(self.inputs, self.reads))
+
+    def _build(self, is_repeatable: bool) -> handoff.Runner:
         device, outputs = self.target.device, self.outputs
         if device.type == "meta":
             return lambda _: tuple(torch.empty(s, dtype=d, device=device) for s, d in outputs)
-        # The trace has fixed every dtype, and only x64 mode lowers and runs all 64-bit ones.
-        narrow = self.width is Width.NARROW
-        with entered(self.target, Width.NARROW if narrow else Width.WIDE):
-            read = tuple(compress(self.inputs, self.reads))
-            runner = handoff.build(self._pruned, read, outputs, device, self.target.is_loop)
-        return runner if narrow else functools.partial(_run_wide, runner)
+        with self.lowering() as (fn, read):
+            runner = handoff.build(fn, read, outputs, self.target, is_repeatable)
+        return runner if self.width is Width.NARROW else functools.partial(_run_wide, runner)
 
     def _prune(self, needed: Flags) -> tuple[Flat, Flags]:
         """The function from the inputs that the needed outputs read to those outputs."""

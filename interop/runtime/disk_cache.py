@@ -19,6 +19,7 @@ from jax.stages import Compiled, Lowered
 from loopgrad.ops.pieces.jax_internals import (
     cache_dir,
     cache_enabled,
+    cache_for_xla,
     cache_max_size,
     cache_min_seconds,
     cache_raises,
@@ -69,6 +70,7 @@ def _users_setting() -> str | None:
 @contextlib.contextmanager
 def _in_use() -> Iterator[None]:
     with _lock, cache_dir(str(folder())), contextlib.ExitStack() as stack:
+        stack.enter_context(cache_for_xla("none"))  # Its files would lie outside the bound.
         for setting, default, ours in (
             (cache_min_seconds, _JAX_DEFAULT_SECONDS, 0.0),
             (cache_max_size, _JAX_DEFAULT_SIZE, _MOST_BYTES),

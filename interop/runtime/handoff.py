@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from loopgrad.interop.runtime import disk_cache, recycling, streams
+from loopgrad.interop.runtime.devices import jax_device
 from loopgrad.interop.runtime.progress import working_on
+from loopgrad.interop.settings import Target
 from loopgrad.interop.specs import Flat, Specs, dense_strides
 from loopgrad.interop.torch_internals import capsule_to_tensor
 from loopgrad.ops.pieces.jax_internals import array_to_capsule, capsule_to_array
@@ -30,40 +32,13 @@ _LOOP_OPTIONS: dict[str, Any] = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     )
 }
-
+_CUDA_OPTIONS: dict[str, Any] = {}
+# A card's scatters add in any order, and its matmuls are chosen by timing them.
+_REPEATABLE_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
 
 # An XLA thread lets go of a call's inputs just after the call returns, and needs the GIL for
 # that. If Python is shutting down by the time it gets the GIL, the process aborts.
 atexit.register(time.sleep, 0.05)
-
-
-@functools.cache
-def jax_device(device: torch.device) -> Any:
-    """JAX's name for a torch device. A tensor is never moved to where JAX happens to run."""
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(
-            f"The tensors are on '{device}', but loopgrad runs on 'cpu' and 'cuda' only. "
-            "Move them with .cpu() or .cuda()."
-        )
-    try:
-        cards = jax.local_devices(backend=device.type)
-    except RuntimeError as error:
-        raise RuntimeError(_no_backend(device, str(error))) from None
-    for candidate in cards:
-        if device.type == "cpu" or candidate.local_hardware_id == device.index:
-            return candidate
-    raise RuntimeError(_no_backend(device, f"It sees only {cards}."))
-
-
-def _no_backend(device: torch.device, cause: str) -> str:
-    cure = f"If JAX_PLATFORMS is set, add '{device.type}' to it."
-    if device.type == "cuda":
-        major = (torch.version.cuda or "13").split(".")[0]
-        cure = (
-            f'Install the JAX build that matches torch\'s CUDA: pip install "jax[cuda{major}]". '
-            f"If it is installed, look for a cuDNN clash with `pip check`. {cure}"
-        )
-    return f"The tensors are on '{device}', but JAX cannot use that device. {cause}\n{cure}"
 
 
 def exportable(tensor: Tensor, alignment: int) -> Tensor:
@@ -98,10 +73,16 @@ def _loop_options() -> dict[str, Any]:
     return _CPU_OPTIONS | _LOOP_OPTIONS
 
 
-def build(
-    fn: Flat, inputs: Specs, outputs: Specs, device: torch.device, is_loop: bool = False
-) -> Runner:
+def options_for(target: Target, is_repeatable: bool = False) -> dict[str, Any]:
+    """What XLA's compiler is told."""
+    if target.device.type == "cpu":
+        return _loop_options() if target.is_loop else _CPU_OPTIONS
+    return _CUDA_OPTIONS | (_REPEATABLE_OPTIONS if is_repeatable else {})
+
+
+def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable: bool) -> Runner:
     """Compile a flat function into one on tensors, which may be overwritten once it returns."""
+    device = target.device
     here = jax.sharding.make_single_device_sharding(jax_device(device))
     recycled = [
         i
@@ -117,12 +98,11 @@ def build(
     jitted = jax.jit(loopgrad_kernel, out_shardings=here, donate_argnums=donated, keep_unused=True)
     avals = [*spares, *(spec.aval() for spec in inputs)]
     abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
-    options = None if device.type != "cpu" else _loop_options() if is_loop else _CPU_OPTIONS
     with working_on(f"compiling a kernel for shapes {[tuple(x.shape) for x in inputs[:3]]}"):
-        compiled = disk_cache.compile(jitted.lower(*abstract), options)
+        compiled = disk_cache.compile(jitted.lower(*abstract), options_for(target, is_repeatable))
     supplies = [recycling.supply(aval, here) for aval in spares]
     if device.type == "cuda":
-        return functools.partial(_run_on_cuda, compiled, device)
+        return functools.partial(_run_on_cuda, compiled, jax_device(device), device.index)
     return functools.partial(_run_on_cpu, compiled, jax_device(device), recycled, supplies)
 
 
@@ -142,16 +122,18 @@ def _run_on_cpu(
 
 
 def _run_on_cuda(
-    compiled: Any, device: torch.device, tensors: Iterable[Tensor]
+    compiled: Any, card: Any, index: int, tensors: Iterable[Tensor]
 ) -> tuple[Tensor, ...]:
-    with torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "A loopgrad op cannot be captured in a CUDA graph, because a replay would skip "
-                "it. Call it outside the captured region."
-            )
-        streams.release_finished()
-        # The objects, not bare capsules, make each side's stream wait for the other's.
-        arrays = [jax.dlpack.from_dlpack(exportable(t, _CUDA_ALIGNMENT).detach()) for t in tensors]
-        stream = torch.cuda.current_stream()
-        return tuple(streams.lend(y, torch.from_dlpack(y), stream) for y in compiled(*arrays))
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A loopgrad op cannot be captured in a CUDA graph, because a replay would skip "
+            "it. Call it outside the captured region."
+        )
+    capsules = [to_dlpack(exportable(tensor, _CUDA_ALIGNMENT)) for tensor in tensors]
+    link = streams.current(index)
+    link.hold_back_xla()
+    results = compiled(*[capsule_to_array(capsule, card, None) for capsule in capsules])
+    # Exporting an output makes torch's stream wait for it. The host does not wait.
+    return tuple(
+        [link.lend(y, capsule_to_tensor(array_to_capsule(y, link.handle))) for y in results]
+    )

@@ -1,37 +1,71 @@
-"""Keep XLA from reusing an output that queued torch kernels still read.
+"""Order torch's work on a card and XLA's, without making the host wait for either.
 
-When torch drops a tensor, kernels that read it may not have run yet. Torch's own allocator
-relies on stream order for that, but XLA's allocates on another stream. So a dropped output is
-held until the stream that received it has caught up.
+XLA computes on a stream of its own, which is made to wait for torch's at two points. Before a call,
+the inputs may still be being written. And when torch drops an output, kernels that read it may not
+have run yet: torch's allocator relies on stream order for that, but the memory goes back to XLA's.
 """
 
-import collections
+import functools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
+import jax
+import numpy as np
+import torch
+from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
 
-# Appended to by finalizers, which may interrupt any thread at any point, so there is no lock.
-_dropped: collections.deque[tuple[Any, Any]] = collections.deque()
+from loopgrad.interop.runtime.devices import jax_device
+from loopgrad.interop.torch_internals import raw_cuda_stream
+
+# DLPack's name for the default stream, which torch calls 0.
+_DEFAULT_STREAM = 1
 
 
-def lend(array: Any, tensor: Tensor, stream: Any) -> Tensor:
-    """Keep `array` alive until `tensor`'s memory is dropped and `stream` has passed that point."""
-    finalizer = weakref.finalize(tensor.untyped_storage(), _hold, array, stream)
-    finalizer.atexit = False
-    return tensor
+@dataclass(frozen=True)
+class Link:
+    """One of torch's streams, and XLA's on the same card."""
+
+    torchs: Any
+    xlas: Any
+    event: Any  # Threads may share it: to record it again only makes a wait cover more.
+    handle: int  # of torch's stream, for DLPack
+
+    def hold_back_xla(self) -> None:
+        """Make what XLA is given from now on wait for what torch has queued so far."""
+        self.event.record(self.torchs)
+        self.event.wait(self.xlas)
+
+    def lend(self, array: Any, tensor: Tensor) -> Tensor:
+        """Keep `array` until `tensor`, which shares its memory, is dropped with all its views."""
+        weakref.finalize(tensor.untyped_storage(), self._give_back, array).atexit = False
+        return tensor
+
+    def _give_back(self, array: Any) -> None:
+        # A wait would draw XLA's stream into the capture, which began on an idle card anyway.
+        if not torch.cuda.is_current_stream_capturing():
+            self.hold_back_xla()
 
 
-def release_finished() -> None:
-    """Give XLA back the outputs that no queued kernel can read any more."""
-    for _ in range(len(_dropped)):
-        try:
-            event, array = _dropped.popleft()
-        except IndexError:  # Another thread took it.
-            return
-        if not event.query():
-            _dropped.append((event, array))
+def current(index: int) -> Link:
+    """The link for the stream that torch now uses on a card."""
+    return _link(index, raw_cuda_stream(index))
 
 
-def _hold(array: Any, stream: Any) -> None:
-    _dropped.append((stream.record_event(), array))
+@functools.lru_cache(256)
+def _link(index: int, handle: int) -> Link:
+    torchs = torch.cuda.current_stream(index)
+    return Link(torchs, _xla_stream(index), torch.cuda.Event(), handle or _DEFAULT_STREAM)
+
+
+@functools.cache
+def _xla_stream(index: int) -> Any:
+    """Only a callback inside a computation is told which stream that runs on."""
+    device, handles = torch.device("cuda", index), []
+    here = jax.sharding.make_single_device_sharding(jax_device(device))
+    ask = buffer_callback(
+        lambda context, _: handles.append(context.stream), jax.ShapeDtypeStruct((), np.int32)
+    )
+    jax.jit(ask, out_shardings=here).lower().compile()().block_until_ready()
+    return torch.cuda.ExternalStream(handles[0], device)

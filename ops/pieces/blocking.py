@@ -12,6 +12,9 @@ from loopgrad.ops.pieces.fusion import fence
 # Below this many elements of working memory, a loop step costs more than its work.
 _SMALLEST_STEP = 1 << 19
 
+# A GPU wants few launches, so there a step holds values of up to this many bytes each.
+CARD_STEP_BYTES = 1 << 28
+
 # A longer chain of terms would run out of registers.
 CHAIN = 16
 

@@ -1,5 +1,8 @@
 """Every private JAX name that loopgrad uses, each with its reason."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from jax._src import compilation_cache, config, core, xla_bridge
 from jax._src.lib import _jax
 
@@ -19,11 +22,21 @@ cache_dir = config.compilation_cache_dir
 cache_max_size = config.compilation_cache_max_size
 cache_min_seconds = config.persistent_cache_min_compile_time_secs
 cache_raises = config.raise_persistent_cache_errors
+cache_for_xla = config.persistent_cache_enable_xla_caches
 
 # Fails on an entry of that cache that was cut short.
 decompress_entry = compilation_cache.decompress_executable
 
 # The public DLPack functions spend ten times the hand-off's own time on finding a device and
-# a stream. On a CPU there is one of the first and none of the second.
+# a stream for each array. We know both already.
 capsule_to_array = _jax.dlpack_managed_tensor_to_buffer
 array_to_capsule = _jax.buffer_to_dlpack_managed_tensor
+
+
+def scan_operands(equation: Any, args: Sequence[Any]) -> list[list[Any]]:
+    """A scan's constants, first carries and stacks. JAX 0.11 changed how an equation says so."""
+    if "ft_in" in equation.params:
+        return [list(part) for part in equation.params["ft_in"].update(args).unpack()]
+    start = equation.params["num_consts"]
+    stop = start + equation.params["num_carry"]
+    return [list(args[:start]), list(args[start:stop]), list(args[stop:])]

@@ -17,6 +17,7 @@ from loopgrad.compiler.elements.lower.tables import EMPTY, Read, plan_read
 from loopgrad.compiler.elements.schedule.graph import Op
 from loopgrad.compiler.elements.schedule.stages import Node
 from loopgrad.compiler.exact import convert
+from loopgrad.compiler.scans.staged import staged
 from loopgrad.ops.pieces.gather import take
 
 
@@ -64,7 +65,9 @@ class Scan:
     members: tuple[_Member, ...]
 
     def __call__(self, values: Values) -> list[Array]:
-        streams = [stream(values) for stream in self.streams]
+        return staged(self._run, *[stream(values) for stream in self.streams])
+
+    def _run(self, *streams: Array) -> list[Array]:
         shared = {i: x[0] for i, x in enumerate(streams) if len(x) == 1}
 
         def step(

@@ -15,9 +15,10 @@ from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.ir import Graph, Value, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate
+from loopgrad.compiler.scans.staged import staged
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.settings import Target, Width, target_for
-from loopgrad.interop.specs import Spec
+from loopgrad.interop.specs import Flat, Spec, Specs
 from loopgrad.interop.torch_internals import has_legacy_batch
 
 Flags = tuple[bool, ...]
@@ -53,7 +54,10 @@ class _Kernels:
         self.sources = [found & {*compress(range(len(wanted)), wanted)} for found in _sources(loop)]
         self.live = (*map(bool, self.sources), False)
         self._inputs = specs_of(loop)
-        self.forward = Kernel(self._forward, self._inputs, target, Width.WIDE, None, ())
+        self.forward = self._kernel(self._forward, self._inputs)
+
+    def _kernel(self, fn: Flat, inputs: Specs) -> Kernel:
+        return Kernel(functools.partial(staged, fn), inputs, self._target, Width.WIDE, None, ())
 
     def _forward(self, *arrays: Array) -> list[Array]:
         def run(*varied: Array) -> tuple[list[Array], list[Array]]:
@@ -82,8 +86,7 @@ class _Kernels:
             gradients = [g.conj() for g in pullback([g.conj() for g in arrays[len(saved) :]])]
             return [*gradients, jnp.stack([jnp.isfinite(g).all() for g in gradients]).all()]
 
-        specs = *saved, *compress(outputs, self.live)
-        return Kernel(run, specs, self._target, Width.WIDE, None, ())
+        return self._kernel(run, (*saved, *compress(outputs, self.live)))
 
 
 _kernels = functools.lru_cache(CACHE_SIZE)(_Kernels)

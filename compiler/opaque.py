@@ -1,0 +1,40 @@
+"""A value that neither XLA nor LLVM can see through, and that still fuses.
+
+It is a primitive, so that a pass over a differentiated program can still tell it from arithmetic.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from loopgrad.ops.pieces.jax_internals import vary_alike
+
+
+def opaque(x: Array, beside: Array) -> Array:
+    """`x`, unless `beside` is NaN. Only `x` has a gradient."""
+    return opaque_p.bind(*vary_alike(*jnp.broadcast_arrays(x, beside)))
+
+
+def _value(x: Array, beside: Array) -> Array:
+    return jnp.where(jnp.isnan(beside), jnp.nan, x)
+
+
+def _jvp(args: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
+    return opaque(*args), tangents[0]
+
+
+def _batch(args: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
+    pairs = zip(args, axes, strict=True)
+    return opaque(*(x[None] if i is None else jnp.moveaxis(x, i, 0) for x, i in pairs)), 0
+
+
+opaque_p = Primitive("loopgrad_opaque")
+opaque_p.def_impl(_value)
+opaque_p.def_abstract_eval(lambda x, beside: x)
+ad.primitive_jvps[opaque_p] = _jvp
+batching.primitive_batchers[opaque_p] = _batch
+mlir.register_lowering(opaque_p, mlir.lower_fun(_value, multiple_results=False))

@@ -1,0 +1,116 @@
+"""Keep a function together until it is lowered, when its platform is known.
+
+Its derivatives and its batched form are kept together likewise. So a GPU's rewriting sees the scans
+that autodiff has made, and is never differentiated itself: it cannot change what a gradient means.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from loopgrad.compiler.scans import equations, rewrite
+from loopgrad.interop.kernels.derivations import spread, varying
+
+
+def staged(fn: Callable[..., Sequence[Array]], *args: Array) -> list[Array]:
+    """`fn(*args)`, whose scans are rewritten on any device but a CPU. `fn` holds no tracer."""
+    return _bind(jax.make_jaxpr(fn)(*args), args)
+
+
+def _bind(traced: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
+    """An argument that is returned stays itself, so that saving it for backward copies nothing."""
+    jaxpr = traced.jaxpr
+    known: dict[Var, Array] = dict(zip(jaxpr.invars, args, strict=True))
+    new = {x: i for i, x in enumerate(jaxpr.outvars) if isinstance(x, Var) and x not in known}
+    pruned, reads = _pruned(traced, [i in new.values() for i in range(len(jaxpr.outvars))])
+    if new:
+        results = _staged_p.bind(*compress(args, reads), jaxpr=pruned)
+        known.update(zip(sorted(new, key=new.__getitem__), results, strict=True))
+    return equations.run((), known, jaxpr.outvars, equations.bind)
+
+
+def _pruned(traced: ClosedJaxpr, needed: Sequence[bool]) -> tuple[ClosedJaxpr, list[bool]]:
+    """The function that gives the needed results alone, and which arguments it still takes."""
+    jaxpr, kept, reads = partial_eval.dce_jaxpr_consts(traced.jaxpr, needed)
+    return ClosedJaxpr(jaxpr, [*compress(traced.consts, kept)]), reads
+
+
+def _plain(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:
+    return jaxpr_as_fun(jaxpr)(*args)
+
+
+def _rewritten(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:
+    return equations.call(jaxpr, args, rewrite.bind)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr) -> Any:
+    given = tuple(type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in tangents)
+    count, trees = len(jaxpr.out_avals), []
+
+    def forward(*args: Array) -> list[Array]:
+        fn = varying(jaxpr_as_fun(jaxpr), args, given)
+        results, linear = jax.linearize(fn, *compress(args, given))
+        residuals, tree = jax.tree.flatten(linear)
+        trees.append(tree)
+        return [*results, *residuals]
+
+    outputs = staged(forward, *primals)
+    operands = outputs[count:], [*compress(tangents, given)]
+    linear = jax.make_jaxpr(lambda saved, ts: trees[0].unflatten(saved)(*ts))(*operands)
+    # A tangent that is always zero stays symbolic, since zero times infinity is NaN.
+    reached = equations.downstream(linear.eqns, linear.jaxpr.invars[len(operands[0]) :])
+    is_live = [isinstance(y, Var) and y in reached for y in linear.jaxpr.outvars]
+    linear, reads = _pruned(linear, is_live)
+    pushed = spread(_bind(linear, [*compress([*operands[0], *operands[1]], reads)]), is_live)
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
+    return outputs[:count], [z if t is None else t for t, z in zip(pushed, zeros, strict=True)]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr) -> Sequence[Any]:
+    given = [type(c) is not ad.Zero for c in cotangents]
+    pruned, reads = _pruned(jaxpr, given)
+    read = [*compress(args, reads)]
+    is_linear = tuple(map(ad.is_undefined_primal, read))
+
+    def backward(known: list[Array | None], known_cotangents: list[Array]) -> Sequence[Array]:
+        fn = varying(jaxpr_as_fun(pruned), known, is_linear)
+        return jax.linear_transpose(fn, *compress(pruned.in_avals, is_linear))(known_cotangents)
+
+    if True not in is_linear:
+        return [None] * len(args)
+    fixed = [None if ad.is_undefined_primal(x) else x for x in read]
+    operands = fixed, [*compress(cotangents, given)]
+    gradients = _bind(jax.make_jaxpr(backward)(*operands), jax.tree.leaves(operands))
+    return spread(spread(gradients, is_linear), reads)
+
+
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr) -> Any:
+    results = staged(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)), *args)
+    return results, [0] * len(results)
+
+
+def _drop_unused(needed: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    pruned, reads = _pruned(equation.params["jaxpr"], needed)
+    smaller = equation.replace(
+        invars=[*compress(equation.invars, reads)],
+        outvars=[*compress(equation.outvars, needed)],
+        params={"jaxpr": pruned},
+    )
+    return reads, smaller if any(needed) else None
+
+
+_staged_p = Primitive("loopgrad_scans")
+_staged_p.multiple_results = True
+_staged_p.def_impl(_plain)
+_staged_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+ad.primitive_jvps[_staged_p] = _jvp
+ad.primitive_transposes[_staged_p] = _transpose
+batching.primitive_batchers[_staged_p] = _batch
+partial_eval.dce_rules[_staged_p] = _drop_unused
+mlir.register_lowering(_staged_p, mlir.lower_fun(_rewritten))
+mlir.register_lowering(_staged_p, mlir.lower_fun(_plain), platform="cpu")
