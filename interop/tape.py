@@ -103,9 +103,9 @@ class _TapedCall:
 
         def pullback(cotangents: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
             # One output at a time, or a sound one would hide another that is cut.
-            parts = [
-                through(j, _to_tensorflow(g)) for j, g in enumerate(cotangents) if g is not None
-            ]
+            # The copies are torch's memory, and must outlive the kernels that TensorFlow queues.
+            copies = {j: _to_tensorflow(g) for j, g in enumerate(cotangents) if g is not None}
+            parts = [through(j, copy) for j, copy in copies.items()]
             if not all(parts):
                 raise ValueError(
                     f"An output of {self.name} has no gradient to any input. {_CUT} "
@@ -153,8 +153,9 @@ def _to_tensorflow(tensor: Tensor) -> Any:
     tf = _tensorflow()
     if tensor.is_cuda and not tf.config.list_logical_devices("GPU"):
         raise RuntimeError(
-            f"A tensor is on '{tensor.device}', but TensorFlow sees no card. Install "
-            "`tensorflow[and-cuda]`, or move the tensor with .cpu()."
+            f"A tensor is on '{tensor.device}', but TensorFlow sees no card. Move the tensor "
+            "with .cpu(), or give TensorFlow the CUDA libraries of its version. Its `and-cuda` "
+            "extra installs CUDA 12's, which can break a torch that was built for CUDA 13."
         )
     # TensorFlow's kernels read int32 tensors from host memory.
     device = "cpu" if tensor.dtype == torch.int32 else tensor.device

@@ -10,6 +10,8 @@ from loopgrad import machine
 from loopgrad.interop.bridge.op import from_jax
 from loopgrad.interop.runtime import disk_cache
 
+_OFF_FOR_JAXLIB = ("false", "False", "0")  # It takes any other spelling as true.
+
 
 def examine() -> bool:
     """Print versions, devices and a round trip on each. Return whether all of them work."""
@@ -47,10 +49,10 @@ def _notes() -> list[str]:
             else "This torch is a CPU build: install a CUDA build, and loopgrad's `cuda` extra."
         )
         notes.append(f"There is an NVIDIA driver, but torch sees no card. {cure}")
-    preallocates = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0")
-    if torch.cuda.is_available() and preallocates:
+    setting = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "")
+    if torch.cuda.is_available() and setting not in _OFF_FOR_JAXLIB:
         notes.append(
-            "JAX will take most of the card's memory at once. Unset "
-            "XLA_PYTHON_CLIENT_PREALLOCATE, or cap it with XLA_PYTHON_CLIENT_MEM_FRACTION."
+            "JAX will take most of the card's memory at once, since XLA_PYTHON_CLIENT_PREALLOCATE "
+            f"is {setting!r}. Set it to 'false', or cap JAX with XLA_CLIENT_MEM_FRACTION."
         )
     return notes

@@ -2,6 +2,8 @@
 
 Built in, its backward is a gather, but each table compiles kernels of its own. An index is known
 by its content, since neither identity nor torch's version counter sees every change.
+
+An index that lies on the card is always passed, because to read it would be to wait for the card.
 """
 
 import functools
@@ -30,6 +32,8 @@ def resolve(index: Any, x: Any) -> Any:
     pixels = math.prod(map(int, x.shape[2:]))
     if not is_tensor(index):
         index = numeric_array("index", index)
+    elif index.is_cuda and is_tensor(x) and x.is_cuda and _is_in_range(index, pixels):
+        return index.to(x.device, copy=True)
     known = _known(tuple(index.shape), str(index.dtype), str(index.device), pixels)
     for copy, fixed in known:
         if index.equal(copy) if is_tensor(index) else np.array_equal(index, copy):
@@ -37,10 +41,40 @@ def resolve(index: Any, x: Any) -> Any:
     name = f"index[{', '.join(['{}'] * index.ndim)}]"
     checked = checked_indices(name, numeric_array("index", index), pixels, "flat pixel")
     if len(known) >= _MOST_PER_SHAPE or checked.size == 0:
-        return sys.modules["torch"].as_tensor(checked, device=x.device) if is_tensor(x) else checked
+        return _beside(x, checked)
     fixed = FixedIndex.of(checked, pixels)
     known.append((index.detach().clone() if is_tensor(index) else index.copy(), fixed))
     return fixed
+
+
+def _beside(x: Any, index: np.ndarray) -> Any:
+    if not is_tensor(x):
+        return index
+    from loopgrad.interop.runtime.uploads import moved
+
+    return moved(sys.modules["torch"].as_tensor(index, device="cpu"), x.device)
+
+
+def _is_in_range(index: Any, pixels: int) -> bool:
+    """Its bounds are read again only if torch has seen a change. After any other, NaN shows it."""
+    from loopgrad.interop.torch_internals import version
+
+    torch = sys.modules["torch"]
+    if index.dtype not in (torch.int16, torch.int32, torch.int64) or not index.numel():
+        return False
+    now = None if index.is_inference() else version(index)
+    read_at, least, greatest = _bounds().get(index, (None, 0, 0))
+    if now is None or now != read_at:
+        least, greatest = torch.stack(torch.aminmax(index)).tolist()
+        _bounds()[index] = now, least, greatest
+    return 0 <= least <= greatest < pixels
+
+
+@functools.cache
+def _bounds() -> Any:
+    from torch.utils.weak import WeakTensorKeyDictionary
+
+    return WeakTensorKeyDictionary()
 
 
 @functools.lru_cache(_MOST_SHAPES)

@@ -38,6 +38,11 @@ def quantise(x: Array, seed: Array, bits: int) -> tuple[Array, Array, Array]:
     return pack(codes, bits), scale, is_finite
 
 
+def quantise_and_mark(x: Array, seed: Array, bits: int) -> tuple[Array, ...]:
+    """`quantise`, and then `mark_non_finite`."""
+    return *quantise(x, seed, bits), mark_non_finite(x)
+
+
 def dequantise(codes: Array, scale: Array, dtype: np.dtype) -> Array:
     """The values that `quantise` rounded to."""
     bits = 8 * codes.shape[1] // GROUP

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from loopgrad.ops.pieces.blocking import CARD_STEP_BYTES
 from loopgrad.ops.pieces.checks import check_divides, check_rank, check_shape, like_torch
-from loopgrad.ops.pieces.dtypes import add_bias, promote, widen
+from loopgrad.ops.pieces.dtypes import accumulator, add_bias, promote, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import reshape_images
 from loopgrad.ops.pieces.interpolation import LINEAR, interpolate, with_zeros_around
@@ -55,30 +56,47 @@ def deform_conv2d(
 def _convolve(
     x: Array, offset: Array, weight: Array, bias: Array | None, mask: Array | None, window: Window
 ) -> Array:
-    """The positions go in as many steps as there are taps, and backward samples each step again.
+    """The positions go in steps, and backward samples each step again.
 
-    So a step's columns are no larger than the input. `moved` counts the groups of channels that
-    share their offsets.
+    On a CPU a step's columns are no larger than the input. A GPU takes as few steps as fit.
     """
     x, offset, weight, bias, mask = promote(
         input=x, offset=offset, weight=weight, bias=bias, mask=mask
     )
     if jnp.iscomplexobj(x):
         raise TypeError(f"The arguments promote to {x.dtype}, but they must be real. Cast them.")
+    size = math.prod((*x.shape[:2], *window.positions, window.taps)) * accumulator(x.dtype).itemsize
+    few = -(-size // CARD_STEP_BYTES) if isinstance(size, int) else window.taps
+    cpu, card = (
+        functools.partial(_in_steps, window, steps) for steps in (window.taps, max(1, few))
+    )
+    # Without the checkpoint, backward would be handed what either branch saves.
+    either = jax.checkpoint(
+        functools.partial(lax.platform_dependent, cpu=cpu, default=card), prevent_cse=False
+    )
+    return add_bias(either(x, offset, weight, mask), bias).astype(x.dtype)
+
+
+def _in_steps(
+    window: Window, steps: int, x: Array, offset: Array, weight: Array, mask: Array | None
+) -> Array:
+    """`moved` counts the groups of channels that share their offsets."""
     channels, points, taps = x.shape[1], math.prod(window.positions), window.taps
     groups, moved = channels // weight.shape[1], offset.shape[1] // (2 * taps)
-    length = -(-points // taps)
+    length = -(-points // steps)
     padded = with_zeros_around(widen(x), LINEAR)
     planes = reshape_images(padded, moved, channels // moved, math.prod(padded.shape[2:]))
     rows = reshape_images(transposed(planes), moved, *padded.shape[2:], channels // moved)
     matrices = widen(weight).reshape(groups, len(weight) // groups, weight.shape[1], taps)
     matrices = fence(matrices.transpose(0, 3, 2, 1))
 
-    def in_steps(array: Array, filler: float) -> Array:
+    def by_step(array: Array, filler: float) -> Array:
         """(batch, moved, taps, points) to (steps, batch, moved, length * taps)."""
-        whole = jnp.pad(array, [(0, 0)] * 3 + [(0, length * taps - points)], constant_values=filler)
-        steps = reshape_images(whole.swapaxes(2, 3), moved, taps, length * taps)
-        return fence(jnp.moveaxis(steps, 2, 0))
+        whole = jnp.pad(
+            array, [(0, 0)] * 3 + [(0, length * steps - points)], constant_values=filler
+        )
+        parts = reshape_images(whole.swapaxes(2, 3), moved, steps, length * taps)
+        return fence(jnp.moveaxis(parts, 2, 0))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(some: tuple[list[Array], Array | None]) -> Array:
@@ -94,11 +112,10 @@ def _convolve(
     # Just outside reads the same zeros as far outside, where infinity would have no fraction.
     # The points that fill the last step lie there too.
     coordinates = [
-        in_steps(jnp.clip(shifts[:, :, :, i] + places[None, None, ..., i], -3, size + 2), -3)
+        by_step(jnp.clip(shifts[:, :, :, i] + places[None, None, ..., i], -3, size + 2), -3)
         for i, size in enumerate(x.shape[2:])
     ]
-    scales = None if mask is None else in_steps(reshape_images(widen(mask), moved, taps, points), 0)
+    scales = None if mask is None else by_step(reshape_images(widen(mask), moved, taps, points), 0)
     results = lax.map(step, (coordinates, scales))  # (steps, groups, batch, length, out)
-    by_point = reshape_images(results.transpose(2, 0, 3, 1, 4), taps * length, len(weight))
-    y = reshape_images(transposed(by_point[:, :points]), len(weight), *window.positions)
-    return add_bias(y, bias).astype(x.dtype)
+    by_point = reshape_images(results.transpose(2, 0, 3, 1, 4), steps * length, len(weight))
+    return reshape_images(transposed(by_point[:, :points]), len(weight), *window.positions)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,8 +15,16 @@ from loopgrad.ops.pieces.by_images import by_images
 from loopgrad.ops.pieces.checks import check_choice, check_shape, check_spatial, like_torch
 from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
-from loopgrad.ops.pieces.interpolation import CUBIC, LINEAR, NEAREST, interpolate, with_zeros_around
+from loopgrad.ops.pieces.interpolation import (
+    CUBIC,
+    LINEAR,
+    NEAREST,
+    Interpolation,
+    interpolate,
+    with_zeros_around,
+)
 from loopgrad.ops.pieces.permute import transposed
+from loopgrad.ops.pieces.planar import interpolate_planes
 
 _MODES = {"bilinear": LINEAR, "nearest": NEAREST, "bicubic": CUBIC}
 
@@ -45,7 +53,8 @@ def grid_sample(
 def _sample(x: Array, grid: Array, mode: str, padding: str, aligned: bool) -> Array:
     taps, points = _MODES[mode].width ** (x.ndim - 2), math.prod(grid.shape[1:-1])
     work = math.prod(x.shape[1:]) + points * (x.shape[1] + taps)
-    return by_images(_Sample(mode, padding, aligned), x, grid, work=work)
+    sample = _Sample(mode, padding, aligned)
+    return by_images(sample, replace(sample, is_planar=True), x, grid, work=work)
 
 
 @dataclass(frozen=True)
@@ -53,24 +62,28 @@ class _Sample:
     mode: str
     padding: str
     aligned: bool
+    is_planar: bool = False
 
     def __call__(self, x: Array, grid: Array) -> Array:
         _, channels, *sizes = x.shape
         points = reshape_images(widen(grid), math.prod(grid.shape[1:-1]), len(sizes))
         coordinates = [self._coordinate(points[..., -1 - i], size) for i, size in enumerate(sizes)]
-        padded = self._padded(widen(x))
-        rows = reshape_images(transposed(flat_planes(padded)), *padded.shape[2:], channels)
-        y = interpolate(rows, coordinates, _MODES[self.mode])
-        return reshape_images(transposed(y), channels, *grid.shape[1:-1]).astype(x.dtype)
+        how, border = _MODES[self.mode], self._border()
+        if self.is_planar:
+            y = jax.vmap(lambda *args: interpolate_planes(*args, how, border))(
+                widen(x), coordinates
+            )
+        else:
+            padded = _padded(widen(x), how, border)
+            rows = reshape_images(transposed(flat_planes(padded)), *padded.shape[2:], channels)
+            y = transposed(interpolate(rows, coordinates, how))
+        return reshape_images(y, channels, *grid.shape[1:-1]).astype(x.dtype)
 
-    def _padded(self, x: Array) -> Array:
-        """Only a bicubic point reaches past a border that it has been moved inside of."""
-        how = _MODES[self.mode]
+    def _border(self) -> str | None:
+        """In `np.pad`'s words. Only a bicubic point reaches past a border that it lies inside of."""
         if self.mode != "bicubic" or self.padding == "zeros":
-            return with_zeros_around(x, how)
-        mirror = "reflect" if self.aligned else "symmetric"
-        beyond: Any = "edge" if self.padding == "border" else mirror
-        return with_borders(x, [np.pad(np.arange(n), how.width, beyond) for n in x.shape[2:]])
+            return None
+        return "edge" if self.padding == "border" else "reflect" if self.aligned else "symmetric"
 
     def _coordinate(self, unit: Array, size: int) -> Array:
         aligned = self.aligned
@@ -82,6 +95,12 @@ class _Sample:
             below_end = jnp.where(coordinate < size - 1, coordinate, size - 1)
             coordinate = jnp.where(coordinate > 0, below_end, 0)
         return jnp.rint(coordinate) if self.mode == "nearest" else coordinate
+
+
+def _padded(x: Array, how: Interpolation, border: Any) -> Array:
+    if border is None:
+        return with_zeros_around(x, how)
+    return with_borders(x, [np.pad(np.arange(n), how.width, border) for n in x.shape[2:]])
 
 
 def _reflected(coordinate: Array, low: float, span: int) -> Array:

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import CARD_STEP_BYTES
 from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial
-from loopgrad.ops.pieces.dtypes import add_bias, contract, promote
+from loopgrad.ops.pieces.dtypes import accumulator, add_bias, contract, promote
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import Gather
 from loopgrad.ops.pieces.window import Window
@@ -72,11 +73,12 @@ class _Unshared:
         a, b = others
         window, rows = self.window, self.window.positions[0]
         per_row = math.prod(window.positions[1:])
-        if blocked:
-            terms = a.shape[2] if slot == 0 else len(a) * window.taps
-            columns = per_row * terms * (b if slot < 2 else a).shape[-1]
-            height = min(rows, max(1, _COLUMNS_PER_BAND // max(1, columns)))
-        else:  # As many columns as the image has values.
+        terms = a.shape[2] if slot == 0 else len(a) * window.taps
+        columns = per_row * terms * (b if slot < 2 else a).shape[-1]
+        most = _COLUMNS_PER_BAND if blocked else CARD_STEP_BYTES // accumulator(a.dtype).itemsize
+        if isinstance(columns, int):
+            height = min(rows, max(1, most // max(1, columns)))
+        else:  # The batch is symbolic. A band then has as many columns as the image has values.
             height = -(-rows // window.taps)
         band = (self._image_gradient, self._weight_gradient, self._forward)[slot]
         axis, pitch, size = (

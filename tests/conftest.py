@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import card_forms
 import checks
 from loopgrad.compiler.choice.ways import Way, Ways
 
@@ -19,9 +20,12 @@ settings.load_profile("usual")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests' tensors live: cpu or cuda")
     parser.addoption("--quick", action="store_true", help="no slow tests, and unoptimised XLA")
+    parser.addoption("--card-forms", action="store_true", help="the CPU runs the forms for a GPU")
 
 
 def pytest_configure(config):
+    if config.getoption("--card-forms"):
+        card_forms.switch(True)
     checks.DEVICE = torch.device(config.getoption("--device"))
     # No test may pass on a kernel that an earlier run stored, here or in a process that it starts.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
@@ -46,6 +50,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def as_on_a_card(request):
+    """The CPU runs the forms that a GPU would."""
+    card_forms.switch(True)
+    yield
+    card_forms.switch(request.config.getoption("--card-forms"))
 
 
 @pytest.fixture

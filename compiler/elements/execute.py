@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.elements.lower.emit import Emitted
 from loopgrad.compiler.elements.plan import Alias, Fresh, Part, Plan, Write
 from loopgrad.compiler.elements.tracing.proxy import TracedTensor
 from loopgrad.compiler.errors import CompileError
@@ -17,7 +18,8 @@ from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.overlap import overlap as guards_overlap
 from loopgrad.compiler.guards.state import State
 from loopgrad.interop.bridge.entry import call_with_tensors
-from loopgrad.interop.bridge.op import is_concrete, is_transformed
+from loopgrad.interop.bridge.op import is_concrete, is_transformed, is_untraced
+from loopgrad.interop.runtime.uploads import moved
 from loopgrad.interop.torch_internals import is_view
 
 _LINKED = "loopgrad: the elements that this write gave a gradient"
@@ -31,13 +33,23 @@ def attempt(plan: Plan, state: State) -> tuple[Any, Exception | None]:
     outputs = _run_on_jax(plan, state) if on_jax else _run_on_torch(plan, state)
     for output, shape in plan.emitted.trimmed.items():
         outputs[output] = outputs[output][: math.prod(shape)].reshape(shape)
-    for output, error in plan.checks:
-        flags = outputs[output]
-        readable = not isinstance(flags, jax.core.Tracer) if on_jax else is_concrete(flags)
+    verdicts = _any_of_each([outputs[output] for output, _ in plan.checks])
+    for (_, error), has_failed in zip(plan.checks, verdicts, strict=True):
         # An error that the function would catch changes its result, so it cannot be passed over.
-        if flags.any() if readable else isinstance(error, CompileError):
+        if isinstance(error, CompileError) if has_failed is None else has_failed:
             return None, copy.copy(error)
     return outputs, None
+
+
+def _any_of_each(flags: list[Any]) -> list[bool | None]:
+    """None where there are no values to read. A card is waited for once."""
+    readable = [
+        is_concrete(x) if isinstance(x, Tensor) else not isinstance(x, jax.core.Tracer)
+        for x in flags
+    ]
+    if flags and all(readable) and getattr(flags[0], "is_cuda", False):
+        return torch.stack([x.any() for x in flags]).tolist()
+    return [bool(x.any()) if is_read else None for x, is_read in zip(flags, readable, strict=True)]
 
 
 def finish(plan: Plan, state: State, outputs: Any) -> Any:
@@ -94,15 +106,25 @@ def _run_on_torch(plan: Plan, state: State) -> Any:
     written = {write.position for write in plan.writes}
     # Backward may read an input, and must not find what this call has written there.
     inputs = [
-        (_without_stale_history(plan, p, state).clone() if p in written else state.arrays[p]).to(
-            device
-        )
+        _without_stale_history(plan, p, state).clone() if p in written else state.arrays[p]
         for p in plan.emitted.inputs
     ]
-    inputs += [extra.to(device) for extra in plan.emitted.extras]
-    if plan.emitted.has_64_bits or not inputs:  # The bridge takes its mode and device from tensors.
-        inputs.append(torch.zeros((), dtype=torch.float64, device=device))
+    inputs = [*(moved(x, device) for x in inputs), *_extras(plan.emitted, device)]
     return call_with_tensors(plan.emitted.executable.function, inputs, {})
+
+
+def _extras(emitted: Emitted, device: torch.device) -> list[Tensor]:
+    """The program's own tensors, which go to each device once."""
+    if device in emitted.uploaded:
+        return emitted.uploaded[device]
+    with torch.inference_mode(False):  # A later call may save them for backward.
+        extras = [extra.to(device) for extra in emitted.extras]
+        # The bridge takes its mode and its device from tensors.
+        if emitted.has_64_bits or not (extras or emitted.inputs):
+            extras.append(torch.zeros((), dtype=torch.float64, device=device))
+    if all(map(is_untraced, extras)):
+        emitted.uploaded[device] = extras
+    return extras
 
 
 def is_stale(write: Write, target: Tensor) -> bool:

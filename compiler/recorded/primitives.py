@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class Starts:
 
     def __init__(self, places: Sequence[int]) -> None:
         self.places, self.stride = tuple(places), stride_of(places)
+        self._indices: dict[tuple[int, torch.device], Tensor] = {}
 
     def __hash__(self) -> int:
         return hash(self.places)
@@ -38,18 +40,20 @@ class Starts:
     def __repr__(self) -> str:
         return f"{self.places[0]}..{self.places[-1]}"
 
-    @functools.cached_property
-    def tensor(self) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.tensor(self.places, device="cpu")
+    def index(self, width: int, device: torch.device) -> Tensor:
+        """`width` places from each start. It goes to each device once."""
+        if (width, device) not in self._indices:
+            places = np.add.outer(self.places, range(width)).ravel()
+            with torch.inference_mode(False):
+                self._indices[width, device] = torch.tensor(places, device=device)
+        return self._indices[width, device]
 
 
 def _rows(x: Tensor, dim: int, starts: Starts, width: int | None) -> Tensor:
     """`x[start]`, or `x[start : start + width]`, along `dim`, stacked over the starts."""
     count, stride = len(starts.places), starts.stride
     if stride is None:
-        index = (starts.tensor[:, None] + torch.arange(width or 1, device="cpu")).flatten()
-        x = x.index_select(dim, index.to(x.device))
+        x = x.index_select(dim, starts.index(width or 1, x.device))
         return (x if width is None else x.unflatten(dim, (count, width))).movedim(dim, 0)
     span = (count - 1) * abs(stride) + (width or 1)
     if span < x.shape[dim]:
@@ -299,6 +303,13 @@ class Loop(Op):
     carries: int
     length: int
     has_checks: bool = True
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """Where it runs. Numbers and scalars may lie on the CPU beside a card's tensors."""
+        results = [y for call in self.body.calls for y in call.outs if y is not None]
+        devices = [x.meta.device for x in (*results, *self.body.inputs)]
+        return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
 
 
 def graphs_in(op: Op) -> tuple[Graph, ...]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop.bridge.op import call
+from loopgrad.interop.saved.marks import Marks
 from loopgrad.interop.specs import JAX_DTYPES
 from loopgrad.ops import codecs as kernels
 from loopgrad.ops.codecs import GROUP
@@ -33,6 +34,7 @@ class _Packed(NamedTuple):
     parts: tuple[Tensor, ...]
     size: int
     dtype: torch.dtype
+    marks: Marks | None = None  # on a card, in place of a last part
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,10 @@ class Quantised:
     def encode(self, tensor: Tensor) -> _Packed:
         rows = _rows(tensor)
         seed = zlib.crc32(f"{torch.initial_seed()} {next(_draws)}".encode()) >> 1
-        arguments = rows, torch.tensor(seed, dtype=torch.int32, device=rows.device), self.bits
+        arguments = rows, torch.full((), seed, dtype=torch.int32, device=rows.device), self.bits
+        if rows.is_cuda:
+            *parts, is_finite, bits = call(kernels.quantise_and_mark, arguments, {})
+            return _Packed(tuple(parts), len(tensor), tensor.dtype, Marks(bits, is_finite))
         *parts, is_finite = call(kernels.quantise, arguments, {})
         if not is_finite:
             parts.append(call(kernels.mark_non_finite, (rows,), {}))
@@ -53,6 +58,8 @@ class Quantised:
     def decode(self, packed: _Packed) -> Tensor:
         codes, scale, *marks = packed.parts
         rows = call(kernels.dequantise, (codes, scale, JAX_DTYPES[packed.dtype]), {})
+        if packed.marks is not None and (bits := packed.marks.bits) is not None:
+            marks = [bits]
         if marks:
             rows = call(kernels.restore_non_finite, (rows, *marks), {})
         return rows.view(-1)[: packed.size]
@@ -81,7 +88,7 @@ class Lossless:
         if tensor.dtype == torch.bool:
             part = call(kernels.pack, (_rows(tensor), 1), {})
         else:
-            least, greatest = map(int, torch.aminmax(tensor))
+            least, greatest = torch.stack(torch.aminmax(tensor)).tolist()
             dtypes = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
             fits = (
                 d for d in dtypes if torch.iinfo(d).min <= least <= greatest <= torch.iinfo(d).max

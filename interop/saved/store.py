@@ -1,5 +1,6 @@
 """`saved_activations`: keep what autograd saves for backward in another format."""
 
+import collections
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,6 +13,7 @@ from loopgrad.interop.bridge.op import is_concrete
 from loopgrad.interop.naming import public
 from loopgrad.interop.saved.codecs import BUILT_IN, Codec, is_built_in
 from loopgrad.interop.saved.footprint import bytes_of, is_parameter, span
+from loopgrad.interop.saved.marks import Marks
 from loopgrad.interop.saved.tolerance import codec_for_node, codec_for_tensor, is_statistic
 
 
@@ -93,6 +95,7 @@ class Store:
         self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
         self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
         self._node, self._next_number = _Node(-1, codec), -1
+        self._unsettled: collections.deque[Marks] = collections.deque()
 
     @property
     def original_bytes(self) -> int:
@@ -104,11 +107,13 @@ class Store:
     def stored_bytes(self) -> int:
         """What is kept in their place."""
         self._encode_waiting()
+        self._settle(waits=True)
         return self._stored_bytes
 
     def __enter__(self) -> Self:
         self._original_bytes = self._stored_bytes = 0
         self._storages.clear()
+        self._unsettled.clear()
         self._hooks.__enter__()
         return self
 
@@ -149,6 +154,11 @@ class Store:
             assert isinstance(saved.stored, Tensor)
             codec = None if is_exact else node.codec
             saved.stored, saved.view = self._stored(saved.stored, saved.version, codec)
+        self._settle(waits=False)
+
+    def _settle(self, waits: bool) -> None:
+        while self._unsettled and (waits or self._unsettled[0].is_reported()):
+            self._stored_bytes += self._unsettled.popleft().settle()
 
     def _stored(self, tensor: Tensor, version: int, chosen: Codec | None) -> tuple[_Stored, Any]:
         length, count = span(tensor), tensor.numel()
@@ -167,11 +177,13 @@ class Store:
         key = part, id(codec), values.shape, values.stride()
         stored = storage.copies.get(key)
         if stored is None:
-            packed = values if codec is None else codec.encode(values)
+            packed: Any = values if codec is None else codec.encode(values)
             stored = storage.copies[key] = _Stored(codec, packed, _outline(values))
             if key not in storage.counted:
                 storage.counted.add(key)
                 self._stored_bytes += bytes_of(packed)
+                if is_built_in(codec) and packed.marks is not None:
+                    self._unsettled.append(packed.marks)
         return stored, view
 
 

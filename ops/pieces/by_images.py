@@ -24,12 +24,13 @@ Shape = tuple[int, ...]
 _MOST_AT_ONCE = 1 << 21
 
 
-def by_images(fn: Function, x: Array, parameter: Array, *, work: int) -> Array:
+def by_images(fn: Function, at_once: Function, x: Array, parameter: Array, *, work: int) -> Array:
     """`fn(x, parameter)`, which is linear in `x`, and treats each entry of their batch alone.
 
-    `fn` must compare by value, and `work` is how many elements one image touches.
+    `at_once` is the same function in the form for a whole batch, which is a GPU's. Both must
+    compare by value, and `work` is how many elements one image touches.
     """
-    return multilinear.apply(_Derivative(fn, x.shape[1:], work), x, parameter)
+    return multilinear.apply(_Derivative(fn, at_once, x.shape[1:], work), x, parameter)
 
 
 def bilinear_by_images(fn: Function, a: Array, b: Array, *, work: int) -> Array:
@@ -64,12 +65,14 @@ class _Derivative:
     """The slots are `x`, a tangent of the parameter for each order, and the result."""
 
     fn: Function
+    at_once: Function
     shape: Shape  # of one image
     work: int
     slots: int = 2
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
-        some = self._result if slot == self.slots - 1 else functools.partial(self._gradient, slot)
+        form = self if blocked else replace(self, fn=self.at_once)
+        some = form._result if slot == self.slots - 1 else functools.partial(form._gradient, slot)
         return _in_steps(some, others, self.work) if blocked else some(*others)
 
     def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:

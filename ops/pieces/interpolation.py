@@ -40,6 +40,14 @@ def with_zeros_around(x: Array, how: Interpolation) -> Array:
     return jnp.pad(x, [(0, 0)] * 2 + [(how.width, how.width)] * (x.ndim - 2))
 
 
+def first_pixel(coordinate: Array, size: int, width: int) -> tuple[Array, Array]:
+    """Where a point's pixels start on an axis whose `size` counts its borders, and its fraction."""
+    below = jnp.floor(coordinate)
+    start = below + (width - (width - 1) // 2)
+    start = jnp.where(start > 0, jnp.minimum(start, size - width), 0)  # NaN too is outside.
+    return start.astype(np.int32), coordinate - below
+
+
 def interpolate(
     images: Array, coordinates: Sequence[Array], how: Interpolation, scale: Array | None = None
 ) -> Array:
@@ -53,11 +61,9 @@ def interpolate(
     check_entries(sizes)
     first, shares = jnp.zeros((), np.int32), []
     for size, coordinate in zip(sizes, coordinates, strict=True):
-        below = jnp.floor(coordinate)
-        start = below + (width - (width - 1) // 2)
-        start = jnp.where(start > 0, jnp.minimum(start, size - width), 0)  # NaN too is outside.
-        first = first * size + start.astype(np.int32)
-        shares.append(how.weights(fence(coordinate - below)))
+        start, fraction = first_pixel(coordinate, size, width)
+        first = first * size + start
+        shares.append(how.weights(fence(fraction)))
     if scale is not None:
         shares.append([scale])
     weights = [functools.reduce(jnp.multiply, factors) for factors in itertools.product(*shares)]

@@ -31,6 +31,9 @@ from loopgrad.ops.pieces.window import Ints, Window
 # Up to this many taps are added in one pass; more would be slow to compile.
 _MOST_UNROLLED = 81
 
+# A GPU's compiler is slower still, and has a quick reduction for more taps than this.
+_MOST_UNROLLED_ON_CARD = 49
+
 # Planes that lie a multiple of this many elements apart share a few sets of a CPU's first cache.
 # A pass that reads many such planes at once runs at half its speed.
 _CLASHING_STRIDE = 128
@@ -78,10 +81,15 @@ class _Shifts:
         add_up = (sum_side_by_side if is_small else sum_unrolled) if blocked else sum_reduced
         kernel_gradient = functools.partial(self._kernel_gradient, add_up)
         kernel = (self._image_gradient, kernel_gradient, self._forward)[slot]
+        if not blocked and self.window.taps > _MOST_UNROLLED_ON_CARD:
+            kernel = (self._image_gradient_reduced, kernel_gradient, self._forward_reduced)[slot]
 
         def one(a: Array, b: Array) -> Array:
             if blocked and slot != 0 and min(a.shape[0], self.window.taps) >= _MANY:
                 b = _staggered(b)  # Slot 0 pads both of its operands anyway.
+            if not blocked and slot == 2:
+                # XLA launches a kernel for each tap that is sliced straight from memory.
+                b = jnp.where(jnp.isnan(b), jnp.nan, b)
             return kernel(widen(a), widen(b)).astype(a.dtype)
 
         return jax.vmap(jax.vmap(one))(*others)
@@ -121,6 +129,22 @@ class _Shifts:
         sums = {phase: _sum_taps(term, starts[phases == phase]) for phase in np.unique(phases)}
         unread = jnp.zeros_like(next(iter(sums.values())))
         return jnp.stack([sums.get(i, unread) for i in range(math.prod(self.window.stride))], 1)
+
+    def _forward_reduced(self, x: Array, kernels: Array) -> Array:
+        padded, starts = self._padded_image(x)
+        return (_boxes(padded, starts, self.window.positions) * kernels[None]).sum(1)
+
+    def _image_gradient_reduced(self, kernels: Array, y: Array) -> Array:
+        phases, shifts = self._taps()
+        planes, starts = _pad_for(y[:, None], -shifts, self._sizes)
+        weights, _ = _pad_for(kernels[None], -shifts, self._sizes)
+
+        def total(taps: np.ndarray) -> Array:
+            reads = _boxes(planes, _beside(0 * taps, starts[taps]), self._sizes)
+            return (reads * _boxes(weights, _beside(taps, starts[taps]), self._sizes)).sum(1)
+
+        count = math.prod(self.window.stride)
+        return jnp.stack([total(np.flatnonzero(phases == phase)) for phase in range(count)], 1)
 
     def _kernel_gradient(self, add_up: Callable[..., Array], x: Array, y: Array) -> Array:
         """A sum over the channels, for all taps at once."""
@@ -177,6 +201,13 @@ def _box(x: Array, start: Array, sizes: Ints) -> Array:
         return x[..., *(slice(int(i), int(i) + n) for i, n in zip(start, sizes, strict=True))]
     corner = [np.int32(0)] * kept + list(start)
     return lax.dynamic_slice(x, corner, x.shape[:kept] + sizes, allow_negative_indices=False)
+
+
+def _boxes(x: Array, starts: np.ndarray, sizes: Ints) -> Array:
+    """From (channels, planes, *more), the box at each start: (channels, starts, *sizes)."""
+    axes = tuple(range(2, x.ndim))
+    numbers = lax.GatherDimensionNumbers((0, *axes), (1,), (1, *axes))
+    return lax.gather(x, starts, numbers, (len(x), 1, *sizes), mode="promise_in_bounds")
 
 
 def _sum_taps(term: Callable[..., Array], *tables: np.ndarray) -> Array:

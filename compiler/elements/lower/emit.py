@@ -74,6 +74,7 @@ class Emitted:
     nodes: int
     values: int  # that the nodes compute
     entries: int  # of the tables in the program
+    uploaded: dict[torch.device, list[torch.Tensor]] = field(default_factory=dict)  # `extras`
 
 
 class Output(NamedTuple):

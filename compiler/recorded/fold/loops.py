@@ -123,9 +123,7 @@ class Folder:
         return new
 
     def _add_loop(self, made: Draft, graph: Graph) -> None:
-        for row, numbers in made.tables.items():
-            table = made.rows[row] = Value(made.stacked(row.meta))
-            graph.constants[table] = torch.tensor(numbers, dtype=row.meta.dtype, device="cpu")
+        made.rows.update({row: Value(made.stacked(row.meta)) for row in made.tables})
         given = made.constants | made.firsts | made.rows
         body = Graph([*given], made.body.calls, made.body.outputs)
         loop = p.Loop(
@@ -138,6 +136,10 @@ class Folder:
         loop = self._loops.setdefault(
             (fingerprint(body), loop.length, loop.constants, loop.carries), loop
         )
+        is_on_card = loop.device.type == "cuda"
+        for row, numbers in made.tables.items():  # They lie where it runs, so no call uploads them.
+            table = torch.tensor(numbers, dtype=row.meta.dtype, device="cpu")
+            graph.constants[made.rows[row]] = table.cuda(loop.device) if is_on_card else table
         is_fine = Value(Meta((), torch.bool, torch.device("cpu")))
         outs = *made.lasts, *made.stacks, is_fine
         graph.calls.append(Call(loop, tuple(given.values()), outs, made.site))

@@ -17,6 +17,7 @@ from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate
 from loopgrad.compiler.scans.staged import staged
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
+from loopgrad.interop.runtime.uploads import moved
 from loopgrad.interop.settings import Target, Width, target_for
 from loopgrad.interop.specs import Flat, Spec, Specs
 from loopgrad.interop.torch_internals import has_legacy_batch
@@ -25,12 +26,9 @@ Flags = tuple[bool, ...]
 
 
 def loop_in_xla(loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
-    cpu = torch.device("cpu")
-    devices = [y.meta.device for call in loop.body.calls for y in call.outs if y is not None]
-    device = next((x for x in (*devices, *[x.device for x in tensors]) if x != cpu), cpu)
-    tensors = [x.to(device) for x in tensors]
+    tensors = [moved(x, loop.device) for x in tensors]
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
-    kernels = _kernels(loop, wanted, target_for(device)._replace(is_loop=True))
+    kernels = _kernels(loop, wanted, target_for(loop.device)._replace(is_loop=True))
     *results, is_fine = (
         RecordedLoop.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
     )

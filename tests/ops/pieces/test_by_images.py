@@ -13,7 +13,7 @@ def waves(x, phases):
 
 
 def stepped(x, phases):
-    return by_images(waves, x, phases, work=1 << 18)  # two images to a step
+    return by_images(waves, waves, x, phases, work=1 << 18)  # two images to a step
 
 
 @pytest.mark.slow

@@ -1,0 +1,31 @@
+"""Make the CPU run the forms that are written for a GPU, so that their arithmetic is tested."""
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+
+from loopgrad.compiler.recorded.lower import kernels
+from loopgrad.compiler.scans import staged
+from loopgrad.interop.bridge import entry
+from loopgrad.interop.kernels import call
+from loopgrad.ops.pieces import multilinear
+
+_BY_PLATFORM = lax.platform_dependent
+
+
+def _on_a_card(*args, **branches):
+    is_ours = branches.keys() == {"cpu", "default"}
+    return branches["default"](*args) if is_ours else _BY_PLATFORM(*args, **branches)
+
+
+def switch(is_on):
+    whole = mlir.lower_fun(multilinear._whole, multiple_results=False)
+    scans = mlir.lower_fun(staged._rewritten if is_on else staged._plain)
+    mlir.register_lowering(
+        multilinear._solve_p, whole if is_on else multilinear._lower_for_cpu, platform="cpu"
+    )
+    mlir.register_lowering(staged._staged_p, scans, platform="cpu")
+    lax.platform_dependent = _on_a_card if is_on else _BY_PLATFORM
+    jax.clear_caches()
+    for cached in (call.specialise, entry._cached, kernels._kernels):
+        cached.cache_clear()
