@@ -4,6 +4,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 READY_FOR_ALL := $(VENV)/.ready-for-all
+AUDIT := build/audit
+# The budgets hold for both. JAX 0.11 needs Python 3.12.
+AUDIT_JAX = $(shell $(PYTHON) -c 'import sys; print("0.11.2" if sys.version_info >= (3, 12) else "0.10.2")')
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 # The torch release that CI tests. Without a card we take its much smaller CPU build if pip can
@@ -16,7 +19,7 @@ ifneq ($(HAS_CARD),0)
 EXTRAS := $(EXTRAS),cuda
 endif
 
-.PHONY: demo test test-all lint bench torch
+.PHONY: demo test test-all test-card-forms lint bench gpu-audit card torch
 
 demo: $(READY)
 	$(BIN)/python examples/spherical_mnist.py $(ARGS)
@@ -27,6 +30,16 @@ test: $(READY)
 test-all: $(READY_FOR_ALL)
 	$(PYTEST) $(ARGS)
 
+test-card-forms: $(READY)
+	$(PYTEST) --quick --card-forms tests/ops tests/compiler/recorded tests/compiler/test_*.py $(ARGS)
+
+gpu-audit: $(AUDIT)/.ready
+	$(AUDIT)/bin/python -m gpu.audit $(ARGS)
+
+# This one builds nothing, so that it runs on a borrowed machine with no network.
+card:
+	sh gpu/card.sh $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) $(ARGS)
+
 bench: $(READY)
 	$(BIN)/loopgrad bench $(ARGS)
 
@@ -36,8 +49,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/lint && mkdir -p build/lint
-	cp -R loopgrad examples build/lint && cp -R ops interop compiler build/lint/loopgrad
-	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache loopgrad examples
+	cp -R loopgrad examples gpu build/lint && cp -R ops interop compiler build/lint/loopgrad
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache loopgrad examples gpu
 	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
 $(READY): pyproject.toml
@@ -48,6 +61,13 @@ $(READY): pyproject.toml
 
 $(READY_FOR_ALL): $(READY)
 	$(BIN)/pip install --quiet '$(JAX)' --editable '.[$(EXTRAS),tensorflow]'
+	touch $@
+
+# XLA's compiler for CUDA, without the libraries that running on a card needs.
+$(AUDIT)/.ready: pyproject.toml
+	test -x $(AUDIT)/bin/pip || $(PYTHON) -m venv $(AUDIT)
+	$(MAKE) --silent torch VENV=$(AUDIT) HAS_CARD=0
+	$(AUDIT)/bin/pip install --quiet --editable . nvidia-cuda-nvcc $(addsuffix ==$(AUDIT_JAX),jax jax-cuda13-plugin jax-cuda13-pjrt)
 	touch $@
 
 torch:

@@ -80,7 +80,7 @@ class _Sample:
         return reshape_images(y, channels, *grid.shape[1:-1]).astype(x.dtype)
 
     def _border(self) -> str | None:
-        """In `np.pad`'s words. Only a bicubic point reaches past a border that it lies inside of."""
+        """In `np.pad`'s words. Only a bicubic point that is inside reaches past a border."""
         if self.mode != "bicubic" or self.padding == "zeros":
             return None
         return "edge" if self.padding == "border" else "reflect" if self.aligned else "symmetric"

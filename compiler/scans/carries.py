@@ -49,7 +49,7 @@ def describe(body: Sequence[JaxprEqn], before: Var, after: Atom, first: Array) -
 
 
 def solve(carry: Carry, history: History, reverse: bool) -> tuple[Array, Array]:
-    """The carry after each step, and after the last. Where only one is used, XLA drops the other."""
+    """The carry after each step, and after the last. XLA drops whichever is not used."""
     first, cycle = carry.first, carry.cycle
     if carry.result is carry.before:
         return lax.broadcast(first, (history.length,)), first

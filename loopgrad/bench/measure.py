@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import torch
@@ -66,6 +66,18 @@ class Row:
     warm_first_call_s: float | None = None  # ours, with its kernels on disk
 
 
+class Prepared(NamedTuple):
+    """A workload whose forms are compiled and checked."""
+
+    workload: Workload
+    device: torch.device
+    shapes: list[tuple[int, ...]]
+    steps: dict[str, Stepper]
+    first_calls: dict[str, float]
+    losses: dict[str, tuple[int, float]]
+    results: dict[str, Tensor]  # of our first call
+
+
 def measure_in_new_process(name: str, device: torch.device, compile_s: float, scale: int) -> Row:
     """Measure a workload where no other has warmed a cache or shaped the heap.
 
@@ -96,7 +108,12 @@ def _our_first_call(workload: Workload, device: torch.device) -> float:
 
 
 def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
-    """Measure every form of a workload, with their rounds interleaved.
+    """Check and time every form of a workload."""
+    return time_forms(prepare(workload, device, compile_s))
+
+
+def prepare(workload: Workload, device: torch.device, compile_s: float) -> Prepared:
+    """Make each form's first call, and check that they agree.
 
     Each torch form also runs under `torch.compile`, if that needs less than `compile_s` seconds.
     """
@@ -123,7 +140,13 @@ def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
             continue
         _compare(results, theirs, name, workload.is_lossy)
         steps[name] = step
+    shapes = [tuple(x.shape) for x in first if torch.is_tensor(x)]
+    return Prepared(workload, device, shapes, steps, first_calls, losses, results)
 
+
+def time_forms(prepared: Prepared) -> Row:
+    """Time the forms, with their rounds interleaved."""
+    workload, device, shapes, steps, first_calls, losses, results = prepared
     timings = {
         name: Timing(
             first_calls[name],
@@ -134,7 +157,7 @@ def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
         for name, times in _rounds(steps).items()
     }
     floor = floor_s(results.values(), workload.flops, device) if workload.batched else None
-    return Row(workload.name, [tuple(x.shape) for x in first if torch.is_tensor(x)], timings, floor)
+    return Row(workload.name, shapes, timings, floor)
 
 
 def _first_call(step: Stepper, batch: Batch) -> tuple[float, dict[str, Tensor]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from loopgrad.interop.runtime import recycling
-from loopgrad.interop.runtime.handoff import jax_device
+from loopgrad.interop.runtime.devices import jax_device
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device, uses_jax: bool) -> int | None:

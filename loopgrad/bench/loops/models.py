@@ -110,7 +110,9 @@ def lambda_returns_inputs(n: int) -> Inputs:
 
 def kalman(readings: Tensor, motion: Tensor, sensor: Tensor) -> Tensor:
     """The means of a Kalman filter, for a batch of tracks."""
-    noise, blur = (torch.eye(n, device=motion.device) for n in sensor.shape[::-1])
+    noise, blur = (
+        torch.eye(n, dtype=motion.dtype, device=motion.device) for n in sensor.shape[::-1]
+    )
     mean, means = readings.new_zeros(readings.shape[1], len(motion), 1), []
     spread = noise.expand(len(mean), -1, -1)
     for reading in readings:

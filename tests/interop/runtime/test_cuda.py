@@ -1,117 +1,135 @@
-"""The CUDA path: first what can be checked without a card, then what needs one."""
+"""What can be checked of the CUDA path without a card. The rest is in `tests/gpu`."""
 
-import contextlib
 import weakref
 from unittest.mock import Mock
 
 import jax
-import jax.numpy as jnp
 import pytest
 import torch
 
-import loopgrad as lg
-from checks import assert_same
+from checks import run_python
 from loopgrad.interop import settings
-from loopgrad.interop.runtime import handoff, streams
+from loopgrad.interop.runtime import devices, handoff, streams
 
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CARD = torch.device("cuda", 0)
 
 
-@contextlib.contextmanager
-def matmul_precision(name):
-    torch.set_float32_matmul_precision(name)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
 @pytest.fixture
-def stream(monkeypatch):
+def link(monkeypatch):
     """Torch's CUDA calls, mocked so that the card's hand-off can run on CPU tensors."""
-    stream = Mock()
-    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    link = streams.Link(Mock(), Mock(), Mock(), None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
-    yield stream
-    streams._dropped.clear()
+    monkeypatch.setattr(streams, "current", lambda index: link)
+    return link
 
 
-def test_a_dropped_output_is_held_until_its_stream_catches_up(stream):
-    made, event = [], stream.record_event.return_value
+def test_xla_waits_before_a_call_and_before_it_gets_an_output_back(link):
+    made = []
 
     def compiled(x):
+        link.event.wait.assert_called_once_with(link.xlas)
         y = x + 1
         made.append(weakref.ref(y))
         return [y]
 
-    (y,) = handoff._run_on_cuda(compiled, CARD, [torch.ones(9, requires_grad=True)[1:]])
+    cpu = devices.jax_device(torch.device("cpu"))
+    x = torch.ones(32, requires_grad=True)[16:]
+    (y,) = handoff._run_on_cuda(compiled, cpu, 0, [x])
     view = y[:2]
     del y
     assert view.tolist() == [2, 2]
-    assert not stream.record_event.called
+    assert made[0]() is not None and link.event.wait.call_count == 1
     del view
-    for finished in (False, True):
-        event.query.return_value = finished
-        streams.release_finished()
-        assert (made[0]() is None) == finished
+    assert made[0]() is None and link.event.wait.call_count == 2
+    link.event.record.assert_called_with(link.torchs)
 
 
-def test_graph_capture_is_refused(stream, monkeypatch):
+def test_graph_capture_is_refused(link, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="CUDA graph"):
-        handoff._run_on_cuda(Mock(), CARD, [])
+        handoff._run_on_cuda(Mock(), None, 0, [])
 
 
 def test_a_card_that_jax_cannot_use_gets_the_cure(monkeypatch):
+    devices.start(torch.device("cpu"))
     monkeypatch.setattr(jax, "local_devices", Mock(side_effect=RuntimeError("Unknown backend")))
     with pytest.raises(RuntimeError, match=r"(?s)'cuda:7'.*Unknown backend.*jax\[cuda1"):
-        handoff.jax_device(torch.device("cuda", 7))
+        devices.jax_device(torch.device("cuda", 7))
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [Mock(local_hardware_id=0)])
+    with pytest.raises(RuntimeError, match=r"'cuda:7'.*jax_cuda_visible_devices"):
+        devices.jax_device(torch.device("cuda", 7))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "device", "theirs", "opened"),
+    [
+        ("8", "cuda:5", "all", "5"),
+        ("8", "cpu", "all", "3"),
+        ("4", "cuda:5", "all", "all"),  # A rank may have two cards.
+        ("", "cuda:5", "all", "all"),
+        ("8", "cuda:5", "4,5", "4,5"),
+    ],
+)
+def test_a_rank_opens_its_own_card_alone(monkeypatch, ranks, device, theirs, opened):
+    seen = []
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(devices, "runtime_has_started", lambda: False)
+    monkeypatch.setattr(
+        jax, "local_devices", lambda: seen.append(jax.config.read(devices._VISIBLE))
+    )
+    jax.config.update(devices._VISIBLE, theirs)
+    try:
+        devices.start(torch.device(device))
+    finally:
+        jax.config.update(devices._VISIBLE, "all")
+    assert seen == [opened]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        "lg.pixel_shuffle(x.view(1, 40, 1, 1), 2)",
+        "lg.remap(x.view(1, 1, 40), list(range(40)))",
+        "lg.compile(layers.count, strict=True)(x.view(40, 1))",
+        "lg.compile(layers.count, strict=True)(x.expand(9000, 40).T / 9000)",
+    ],
+)
+def test_a_broken_back_end_leaves_cpu_tensors_working(call, tmp_path):
+    (tmp_path / "layers.py").write_text(
+        "import torch\n"
+        "def count(x):\n"
+        "    h, hs = x[0], []\n"
+        "    for t in range(len(x)):\n"
+        "        h = torch.maximum(h, x[t] * torch.tensor(1.0))\n"
+        "        hs.append(h)\n"
+        "    return torch.stack(hs)\n"
+    )
+    script = f"""
+        import sys, warnings
+        sys.path.append({str(tmp_path)!r})
+        import jax.extend.backend, torch, layers, loopgrad as lg
+
+        def broken():
+            raise RuntimeError("cuDNN is too old")
+
+        jax.extend.backend.register_backend_factory("card", broken, priority=900, fail_quietly=False)
+        x = torch.ones(40)
+        with warnings.catch_warnings(record=True) as caught:
+            print(round({call}.sum().item()), *[warning.message for warning in caught])
+    """
+    printed = run_python("-c", script, JAX_PLATFORMS="")
+    assert printed.startswith("40 JAX will use the CPU only") and "cuDNN is too old" in printed
 
 
 def test_the_tf32_switch_selects_the_target():
     assert settings.target_for(CARD).precision == "highest"
-    with matmul_precision("high"):
+    torch.set_float32_matmul_precision("high")
+    try:
         assert settings.target_for(CARD).precision == "tensorfloat32"
         assert settings.target_for(torch.device("cpu")).precision == "highest"
-
-
-@needs_card
-def test_each_card_runs_its_own_tensors_and_is_left_to_torch():
-    for index in range(torch.cuda.device_count()):
-        x = torch.randn(4097, device=f"cuda:{index}", requires_grad=True)
-        assert_same(lambda x: lg.from_jax(jnp.sin)(x[1:]), lambda x: x[1:].sin(), x)
-        free, total = torch.cuda.mem_get_info(index)
-        assert free > total / 2
-
-
-@needs_card
-def test_a_side_stream_is_ordered_in_both_directions():
-    op, native = lg.from_jax(jnp.negative), jnp.zeros(1 << 24)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        x, samples = torch.empty(1 << 24, device=CARD), []
-        for step in range(30):
-            torch.cuda._sleep(20_000_000)
-            y = op(x.fill_(step))
-            x.zero_()
-            torch.cuda._sleep(20_000_000)
-            samples.append(y[::4096].clone())
-            del y
-            native = native + 1  # would take y's memory, and waits for no torch kernel
-        assert all((sample == -step).all() for step, sample in enumerate(samples))
-
-
-@needs_card
-def test_float32_products_are_exact_unless_tf32_is_allowed():
-    op, eye = lg.from_jax(jnp.matmul), torch.eye(256, device=CARD)
-    x = torch.full_like(eye, 1 + 2**-12)
-    with matmul_precision("high"):
-        op(x, eye)
-    assert torch.equal(op(x, eye), x)
-
-
-@needs_card
-def test_a_pinned_tensor_stays_on_the_cpu():
-    x = torch.randn(64).pin_memory()
-    torch.testing.assert_close(lg.from_jax(jnp.sin)(x), x.sin())
+    finally:
+        torch.set_float32_matmul_precision("highest")

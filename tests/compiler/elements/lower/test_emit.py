@@ -43,6 +43,15 @@ def test_a_gather_is_emitted_only_where_it_is_needed(order, gathers):
     assert ("form=Gather" in jaxpr_of(emitted_of(lambda x: x[order], x), x)) == gathers
 
 
+def inlined_scans(traced):
+    return [
+        y
+        for x in traced.eqns
+        if x.primitive.name == "loopgrad_scans"
+        for y in x.params["jaxpr"].eqns
+    ]
+
+
 def test_a_scan_carries_only_the_steps_that_are_read_again():
     def lagged(x):
         y = x.clone()
@@ -51,11 +60,8 @@ def test_a_scan_carries_only_the_steps_that_are_read_again():
         return y
 
     x = torch.ones(40)
-    (scan,) = (
-        equation
-        for equation in jax.make_jaxpr(emitted_of(lagged, x).executable.function)(x.numpy()).eqns
-        if equation.primitive.name == "scan"
-    )
+    traced = jax.make_jaxpr(emitted_of(lagged, x).executable.function)(x.numpy())
+    (scan,) = (equation for equation in inlined_scans(traced) if equation.primitive.name == "scan")
     assert [value.aval.shape for value in scan.outvars] == [(3, 1), (37, 1)]
 
 
