@@ -35,6 +35,9 @@ tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 # `torch.from_dlpack` spends most of its time finding out that it was given a capsule.
 capsule_to_tensor = torch._C._from_dlpack
 
+# A storage that does not own its memory, so that we can free that after the storage has gone.
+storage_at = torch._C._construct_storage_from_data_pointer
+
 # `torch.cuda.current_stream` builds an object on each call. A CPU build has no such function.
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 

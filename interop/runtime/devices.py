@@ -1,8 +1,8 @@
 """Start JAX's runtime, and find its name for a torch device."""
 
 import functools
+import logging
 import os
-import warnings
 from typing import Any
 
 import jax
@@ -30,7 +30,8 @@ def start(device: torch.device) -> None:
         _failures.append(str(error))
         # The back ends that came before the broken one stay usable.
         if device.type == "cpu" and runtime_has_started():
-            warnings.warn(f"JAX will use the CPU only. {error}", stacklevel=1)
+            # A warning would be lost in a compiled loop's first call, which is checked in silence.
+            logging.getLogger("loopgrad").warning("JAX will use the CPU only. %s", error)
 
 
 def _cards_of_rank(device: torch.device) -> set[int]:

@@ -134,6 +134,4 @@ def _run_on_cuda(
     link.hold_back_xla()
     results = compiled(*[capsule_to_array(capsule, card, None) for capsule in capsules])
     # Exporting an output makes torch's stream wait for it. The host does not wait.
-    return tuple(
-        [link.lend(y, capsule_to_tensor(array_to_capsule(y, link.handle))) for y in results]
-    )
+    return tuple([link.lend(capsule_to_tensor(array_to_capsule(y, link.handle))) for y in results])

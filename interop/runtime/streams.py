@@ -17,7 +17,8 @@ from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
 
 from loopgrad.interop.runtime.devices import jax_device
-from loopgrad.interop.torch_internals import raw_cuda_stream
+from loopgrad.interop.torch_internals import raw_cuda_stream, storage_at
+from loopgrad.ops.pieces.jax_internals import release_returned_arrays
 
 # DLPack's name for the default stream, which torch calls 0.
 _DEFAULT_STREAM = 1
@@ -37,15 +38,18 @@ class Link:
         self.event.record(self.torchs)
         self.event.wait(self.xlas)
 
-    def lend(self, array: Any, tensor: Tensor) -> Tensor:
-        """Keep `array` until `tensor`, which shares its memory, is dropped with all its views."""
-        weakref.finalize(tensor.untyped_storage(), self._give_back, array).atexit = False
-        return tensor
+    def lend(self, owner: Tensor) -> Tensor:
+        """A tensor on the memory of an output, which is freed once that and its views are gone."""
+        storage = storage_at(owner.data_ptr(), owner.device, owner.nbytes)
+        weakref.finalize(storage, self._give_back, [owner]).atexit = False
+        return owner.new_empty(0).set_(storage, 0, owner.shape, owner.stride())
 
-    def _give_back(self, array: Any) -> None:
+    def _give_back(self, owners: list[Tensor]) -> None:
         # A wait would draw XLA's stream into the capture, which began on an idle card anyway.
         if not torch.cuda.is_current_stream_capturing():
             self.hold_back_xla()
+        owners.clear()
+        release_returned_arrays()
 
 
 def current(index: int) -> Link:

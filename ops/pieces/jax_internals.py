@@ -32,6 +32,9 @@ decompress_entry = compilation_cache.decompress_executable
 capsule_to_array = _jax.dlpack_managed_tensor_to_buffer
 array_to_capsule = _jax.buffer_to_dlpack_managed_tensor
 
+# A capsule that is given back leaves its array in a queue, which only a later call would empty.
+release_returned_arrays = _jax.collect_garbage
+
 
 def scan_operands(equation: Any, args: Sequence[Any]) -> list[list[Any]]:
     """A scan's constants, first carries and stacks. JAX 0.11 changed how an equation says so."""

@@ -52,7 +52,7 @@ def test_more_taps_than_are_unrolled(stride, like_a_card):
     x, kernels = doubles((2, 2, 4, 6), (2, 24 // stride**2, 9, 7))
     assert_same(
         lambda *args: lg.local_conv(*args, stride=stride),
-        lambda *args: loops.local_conv(*args, stride=stride),
+        lambda *args: loops.local_conv(*args, (stride, stride)),
         x,
         kernels,
     )

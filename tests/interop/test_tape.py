@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import loopgrad as lg
 from checks import assert_same, randn
+from loopgrad.interop import tape
 
 
 @pytest.fixture
@@ -76,6 +77,26 @@ def test_containers_indices_and_sparse_gradients(wrap):
     result = op({"table": table, "gain": gain}, index)
     assert not result["best"].requires_grad
     assert torch.autograd.grad(result["gain"], (table, gain))[0].count_nonzero() == 0
+
+
+def test_every_cotangent_is_kept_until_a_gradient_has_been_read(monkeypatch):
+    """On a card, that read is the first wait for TensorFlow's kernels."""
+    x, copies, kept = randn(3), [], []
+    outputs = lg.from_tensorflow(lambda x: (2 * x, 3 * x))(x)
+    to_tensorflow, to_torch = tape._to_tensorflow, tape._to_torch
+
+    def copy_in(tensor):
+        copies.append(weakref.ref(copy := to_tensorflow(tensor)))
+        return copy
+
+    def read(*args):
+        kept.extend(copy() is not None for copy in copies)
+        return to_torch(*args)
+
+    monkeypatch.setattr(tape, "_to_tensorflow", copy_in)
+    monkeypatch.setattr(tape, "_to_torch", read)
+    sum(outputs).sum().backward()
+    assert kept == [True, True] and x.grad.tolist() == [5, 5, 5]
 
 
 def test_no_memory_is_shared():

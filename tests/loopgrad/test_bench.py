@@ -202,3 +202,13 @@ def test_doctor_reports_a_failure_and_a_driver_without_a_card(monkeypatch, capsy
     printed = capsys.readouterr().out
     assert "FAILED\n  JAX cannot use that device.\n  Install it." in printed
     assert "torch sees no card" in printed
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_off"),
+    [("false", True), ("False", True), ("0", True), ("FALSE", False), ("no", False), ("", False)],
+)
+def test_doctor_reads_the_preallocation_switch_as_jaxlib_does(monkeypatch, setting, is_off):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", setting)
+    assert any("XLA_CLIENT_MEM_FRACTION" in note for note in doctor._notes()) != is_off

@@ -187,4 +187,5 @@ def test_a_scan_in_a_scan():
     def outer(h, a, x):
         return jnp.sin(scanned(STEPS["gated"][0])(h, a, x)[0])
 
-    assert len(assert_same(with_gradients(scanned(outer)), *noise((3,), *[(5, 4, 3)] * 2))) == 1
+    loops = assert_same(with_gradients(scanned(outer)), *noise((3,), *[(5, 4, 3)] * 2))
+    assert {loop.params["length"] for loop in loops} == {5}

@@ -30,7 +30,7 @@ def assert_same(transform, fn=recur, args=ARGS):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), got, want)
 
 
-@pytest.mark.parametrize("modes", itertools.product([jax.jacfwd, jax.jacrev], repeat=2))
+@pytest.mark.parametrize("modes", [*itertools.product([jax.jacfwd, jax.jacrev], repeat=2)])
 def test_second_derivatives(modes):
     assert_same(lambda f: modes[0](modes[1](functools.partial(loss, f), (0, 1)), (0, 1)))
 

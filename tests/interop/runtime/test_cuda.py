@@ -1,5 +1,7 @@
 """What can be checked of the CUDA path without a card. The rest is in `tests/gpu`."""
 
+import copy
+import re
 import weakref
 from unittest.mock import Mock
 
@@ -7,6 +9,7 @@ import jax
 import pytest
 import torch
 
+import loopgrad as lg
 from checks import run_python
 from loopgrad.interop import settings
 from loopgrad.interop.runtime import devices, handoff, streams
@@ -42,6 +45,22 @@ def test_xla_waits_before_a_call_and_before_it_gets_an_output_back(link):
     del view
     assert made[0]() is None and link.event.wait.call_count == 2
     link.event.record.assert_called_with(link.torchs)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1, 4, 1), (2, 3)])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int64, torch.complex64])
+def test_ops_work_through_the_cards_hand_off(link, monkeypatch, shape, dtype):
+    def run(compiled, cpu, recycled, supplies, tensors):
+        return handoff._run_on_cuda(compiled, cpu, 0, tensors)
+
+    monkeypatch.setattr(handoff, "_run_on_cpu", run)
+    x = torch.randint(5, shape).to(dtype).requires_grad_(dtype == torch.bfloat16)
+    y = lg.from_jax(lambda x: x * x)(x)
+    assert link.event.wait.called
+    torch.testing.assert_close([y, copy.deepcopy(y.detach())], [x * x] * 2)
+    if x.requires_grad:
+        y.mul_(2).sum().backward()
+        torch.testing.assert_close(x.grad, 4 * x)
 
 
 def test_graph_capture_is_refused(link, monkeypatch):
@@ -109,7 +128,7 @@ def test_a_broken_back_end_leaves_cpu_tensors_working(call, tmp_path):
         "    return torch.stack(hs)\n"
     )
     script = f"""
-        import sys, warnings
+        import logging, sys
         sys.path.append({str(tmp_path)!r})
         import jax.extend.backend, torch, layers, loopgrad as lg
 
@@ -118,11 +137,11 @@ def test_a_broken_back_end_leaves_cpu_tensors_working(call, tmp_path):
 
         jax.extend.backend.register_backend_factory("card", broken, priority=900, fail_quietly=False)
         x = torch.ones(40)
-        with warnings.catch_warnings(record=True) as caught:
-            print(round({call}.sum().item()), *[warning.message for warning in caught])
+        logging.getLogger("loopgrad").addHandler(logging.StreamHandler(sys.stdout))
+        print(round({call}.sum().item()))
     """
     printed = run_python("-c", script, JAX_PLATFORMS="")
-    assert printed.startswith("40 JAX will use the CPU only") and "cuDNN is too old" in printed
+    assert re.fullmatch(r"(?s)JAX will use the CPU only.*cuDNN is too old.*\n40\n", printed)
 
 
 def test_the_tf32_switch_selects_the_target():
