@@ -81,15 +81,14 @@ class _Shifts:
         add_up = (sum_side_by_side if is_small else sum_unrolled) if blocked else sum_reduced
         kernel_gradient = functools.partial(self._kernel_gradient, add_up)
         kernel = (self._image_gradient, kernel_gradient, self._forward)[slot]
+        if not blocked and slot == 2:
+            kernel = self._forward_spread
         if not blocked and self.window.taps > _MOST_UNROLLED_ON_CARD:
             kernel = (self._image_gradient_reduced, kernel_gradient, self._forward_reduced)[slot]
 
         def one(a: Array, b: Array) -> Array:
             if blocked and slot != 0 and min(a.shape[0], self.window.taps) >= _MANY:
                 b = _staggered(b)  # Slot 0 pads both of its operands anyway.
-            if not blocked and slot == 2:
-                # XLA launches a kernel for each tap that is sliced straight from memory.
-                b = jnp.where(jnp.isnan(b), jnp.nan, b)
             return kernel(widen(a), widen(b)).astype(a.dtype)
 
         return jax.vmap(jax.vmap(one))(*others)
@@ -129,6 +128,17 @@ class _Shifts:
         sums = {phase: _sum_taps(term, starts[phases == phase]) for phase in np.unique(phases)}
         unread = jnp.zeros_like(next(iter(sums.values())))
         return jnp.stack([sums.get(i, unread) for i in range(math.prod(self.window.stride))], 1)
+
+    def _forward_spread(self, x: Array, kernels: Array) -> Array:
+        """A GPU's compiler would copy each tap's weights out, in a launch each, to share them
+        among the channels. So it is kept from seeing that the channels have the same ones."""
+        padded, starts = self._padded_image(x)
+        shape = len(x), *kernels.shape
+        always = lax.broadcasted_iota(np.int32, shape, 0) | 1 > 0
+        weights = jnp.where(always, kernels[None], 0)
+        sizes = 1, *self.window.positions
+        terms = (_box(padded, start, sizes)[:, 0] * weights[:, t] for t, start in enumerate(starts))
+        return functools.reduce(jnp.add, terms)
 
     def _forward_reduced(self, x: Array, kernels: Array) -> Array:
         padded, starts = self._padded_image(x)
