@@ -29,7 +29,7 @@ from loopgrad.ops.pieces.jax_internals import scan_operands
 _FEWEST_AT_ONCE = 16
 
 # Unrolling trades launches for compile time: up to this many steps, and this many equations.
-_MOST_UNROLLED, _MOST_EQUATIONS = 32, 512
+_MOST_UNROLLED, _MOST_EQUATIONS = 32, 128
 
 # These sum in an order of their own, or are costly, so a loop's results of them are kept.
 _NOT_REPEATED = ("dot_general", "conv_general_dilated", "reduce_sum", "scan", "while", "lu")

@@ -20,6 +20,10 @@ from loopgrad.compiler.exact import convert
 from loopgrad.compiler.scans.staged import staged
 from loopgrad.ops.pieces.gather import take
 
+# A ring of up to this many steps is shifted along, so that a lag is always read from one place.
+# That is a slice, which XLA fuses, where a place that goes round takes a gather.
+_MOST_SHIFTED = 4
+
 
 @dataclass(frozen=True)
 class _Part:
@@ -108,9 +112,14 @@ def _operand(
     return value
 
 
+def _rows(times: np.ndarray, lags: np.ndarray, depth: int) -> np.ndarray:
+    """Where a ring holds, at each time, what was pushed so many steps before."""
+    return lags - 1 if depth <= _MOST_SHIFTED else (times - lags) % depth
+
+
 def _pushed(ring: Array, values: Array, time: Array) -> Array:
-    if len(ring) < 2:
-        return values[None][: len(ring)]
+    if len(ring) <= _MOST_SHIFTED:
+        return jnp.concatenate([values[None], ring[:-1]])[: len(ring)]
     return lax.dynamic_update_index_in_dim(ring, values, time % len(ring), 0)
 
 
@@ -143,7 +152,7 @@ def lower(nodes: list[Node], reader: Reader, spared: set[Op]) -> Scan:
         is_whole = len(inside) == 1 and not padded and is_inside.all()
         for source, is_past, is_cut, mask, lag, cell in inside:
             index = np.full(table.shape, EMPTY, np.int32)
-            rows = (np.nonzero(mask)[0] - lag) % depths[source] if is_past else 0
+            rows = _rows(np.nonzero(mask)[0], lag, depths[source]) if is_past else 0
             index[mask] = rows * sizes[source] + cell
             steady = index.max(0)
             if not padded and ((index == steady) | ~mask).all():
