@@ -118,8 +118,10 @@ def _rows(times: np.ndarray, lags: np.ndarray, depth: int) -> np.ndarray:
 
 
 def _pushed(ring: Array, values: Array, time: Array) -> Array:
+    if len(ring) < 2:
+        return values[None][: len(ring)]
     if len(ring) <= _MOST_SHIFTED:
-        return jnp.concatenate([values[None], ring[:-1]])[: len(ring)]
+        return jnp.concatenate([values[None], ring[:-1]])
     return lax.dynamic_update_index_in_dim(ring, values, time % len(ring), 0)
 
 
