@@ -70,9 +70,8 @@ class _Sample:
         coordinates = [self._coordinate(points[..., -1 - i], size) for i, size in enumerate(sizes)]
         how, border = _MODES[self.mode], self._border()
         if self.is_planar:
-            y = jax.vmap(lambda *args: interpolate_planes(*args, how, border))(
-                widen(x), coordinates
-            )
+            sample = jax.vmap(lambda image, at: interpolate_planes(image, at, how, border))
+            y = sample(widen(x), coordinates)
         else:
             padded = _padded(widen(x), how, border)
             rows = reshape_images(transposed(flat_planes(padded)), *padded.shape[2:], channels)

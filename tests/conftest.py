@@ -1,4 +1,5 @@
 import os
+import sys
 
 import jax
 import pytest
@@ -24,6 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    sys.path.append(str(config.rootpath))  # For `gpu`. Last, so that it hides nothing installed.
     if config.getoption("--card-forms"):
         card_forms.switch(True)
     checks.DEVICE = torch.device(config.getoption("--device"))
@@ -58,6 +60,12 @@ def as_on_a_card(request):
     card_forms.switch(True)
     yield
     card_forms.switch(request.config.getoption("--card-forms"))
+
+
+@pytest.fixture
+def cpu_forms(pytestconfig):
+    if pytestconfig.getoption("--card-forms") or checks.DEVICE.type != "cpu":
+        pytest.skip("it looks inside the form for a CPU")
 
 
 @pytest.fixture

@@ -12,8 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from loopgrad.compiler.scans.equations import Atom, keeps_order
-from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.compiler.scans.equations import Atom, aval, keeps_order
+from loopgrad.ops.pieces.dtypes import accumulator, widen
+
+_ALWAYS_AFFINE = ("add", "add_any", "sub", "neg", "select_n", "convert_element_type")
 
 # The exponent of a step that does not read `h`. A gate of zero would still let a NaN through.
 _CUT = np.int32(-(2**31))
@@ -32,20 +34,21 @@ class Affine(NamedTuple):
 
 def is_affine(equations: Sequence[JaxprEqn], carry: Var) -> bool:
     """Whether these equations, which all depend on the carry, make an `Affine` of it."""
-    inside = {carry}
+    # A 16-bit carry may pass through float32, in which all of it is solved anyway.
+    inside, dtypes = {carry}, (aval(carry).dtype, accumulator(aval(carry).dtype))
     for equation in equations:
-        name, result = equation.primitive.name, equation.outvars[0].aval
+        name, result = equation.primitive.name, aval(equation.outvars[0])
         operands = [isinstance(x, Var) and x in inside for x in equation.invars]
         if name == "mul":
             fits = sum(operands) == 1
         elif name == "div":
             fits = not operands[1]
         else:
-            fits = name in ("add", "add_any", "sub", "neg", "select_n") or keeps_order(equation)
-        if not fits or (result.size, result.dtype) != (carry.aval.size, carry.aval.dtype):
+            fits = name in _ALWAYS_AFFINE or keeps_order(equation)
+        if not fits or result.size != aval(carry).size or result.dtype not in dtypes:
             return False
         inside.update(equation.outvars)
-    return jnp.issubdtype(carry.aval.dtype, jnp.inexact)
+    return jnp.issubdtype(aval(carry).dtype, jnp.inexact)
 
 
 def coefficients(
@@ -55,14 +58,14 @@ def coefficients(
     stacked: Callable[[Atom], Array],
 ) -> Affine:
     """The last equation's result as a function of the carry. `stacked` gives any other operand."""
-    shape = length, carry.aval.size
-    one = widen(jnp.ones(shape, carry.aval.dtype))
+    shape = length, aval(carry).size
+    one = widen(jnp.ones(shape, aval(carry).dtype))
     always = jnp.ones(shape, bool)
     forms = {carry: Affine(one, None, always)}
 
     def given(x: Atom, like: Var) -> Array:
-        rows = stacked(x) if x.aval.ndim else stacked(x).reshape(length, *(1,) * like.aval.ndim)
-        return jnp.broadcast_to(rows, (length, *like.aval.shape)).reshape(shape)
+        rows = stacked(x) if aval(x).ndim else stacked(x).reshape(length, *(1,) * aval(like).ndim)
+        return jnp.broadcast_to(rows, (length, *aval(like).shape)).reshape(shape)
 
     def operand(x: Atom, like: Var) -> Affine:
         if isinstance(x, Var) and x in forms:
@@ -78,7 +81,7 @@ def coefficients(
             is_first = isinstance(equation.invars[0], Var) and equation.invars[0] in forms
             x, factor = equation.invars if is_first else equation.invars[::-1]
             by, apply = widen(given(factor, y)), lax.mul if name == "mul" else lax.div
-            forms[y] = _scaled(operand(x, y), lambda part, by=by, apply=apply: apply(part, by))
+            forms[y] = _scaled(operand(x, y), apply, by)
         else:
             *others, last = (operand(x, y) for x in equation.invars)
             last = _scaled(last, lax.neg) if name in ("sub", "neg") else last
@@ -86,9 +89,9 @@ def coefficients(
     return forms[equations[-1].outvars[0]]
 
 
-def _scaled(x: Affine, scale: Callable[[Array], Array]) -> Affine:
+def _scaled(x: Affine, scale: Callable[..., Array], *by: Array) -> Affine:
     # Where `h` is not read, the term is there, so an infinite factor does reach it.
-    return Affine(scale(x.gate), None if x.term is None else scale(x.term), x.reads)
+    return Affine(scale(x.gate, *by), None if x.term is None else scale(x.term, *by), x.reads)
 
 
 def _sum(a: Affine, b: Affine) -> Affine:

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from loopgrad.compiler.opaque import opaque_p
 from loopgrad.compiler.scans import affine
-from loopgrad.compiler.scans.equations import Atom, between, downstream, variables
+from loopgrad.compiler.scans.equations import Atom, aval, between, downstream, variables
 from loopgrad.compiler.scans.history import SUMS, History
 from loopgrad.ops.pieces.dtypes import widen
 
@@ -38,14 +38,14 @@ class Carry:
 
 def describe(body: Sequence[JaxprEqn], before: Var, after: Atom, first: Array) -> Carry:
     cycle, result = _without_copies(between(body, [before], [after]), before, after)
-    rounds = jnp.issubdtype(before.aval.dtype, jnp.inexact)
+    rounds = jnp.issubdtype(aval(before).dtype, jnp.inexact)
     if not cycle:
         needs_loop = False
     elif _running_term(cycle, before) is not None:
         needs_loop = rounds and cycle[0].primitive.name in SUMS and _decides(body, before)
     else:
         needs_loop = not affine.is_affine(cycle, before) or _decides(body, before)
-    return Carry(before, after, jnp.asarray(first, before.aval.dtype), cycle, result, needs_loop)
+    return Carry(before, after, jnp.asarray(first, aval(before).dtype), cycle, result, needs_loop)
 
 
 def solve(carry: Carry, history: History, reverse: bool) -> tuple[Array, Array]:
@@ -88,7 +88,7 @@ def _running_term(cycle: list[JaxprEqn], before: Var) -> Atom | None:
     """What each step joins to the carry, if that is all it does, and by an associative op."""
     others = [x for x in cycle[0].invars if x is not before]
     is_joined = len(cycle) == len(others) == 1 and cycle[0].primitive.name in _ASSOCIATIVE
-    return others[0] if is_joined and others[0].aval.shape == before.aval.shape else None
+    return others[0] if is_joined and aval(others[0]).shape == aval(before).shape else None
 
 
 def _decides(body: Sequence[JaxprEqn], carry: Var) -> bool:
@@ -97,7 +97,7 @@ def _decides(body: Sequence[JaxprEqn], carry: Var) -> bool:
 
     def is_jump(equation: JaxprEqn) -> bool:
         if equation.primitive.name == "convert_element_type":
-            return not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact)
+            return not jnp.issubdtype(aval(equation.outvars[0]).dtype, jnp.inexact)
         return equation.primitive.name in _JUMPS
 
     return any(is_jump(e) and not reached.isdisjoint(variables(e.invars)) for e in body)

@@ -1,10 +1,11 @@
 """A jaxpr as a flat list of equations, and the ways to walk and to run them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 Atom = Var | Literal
@@ -24,6 +25,11 @@ _SAME_AT_SAME_SIZE = (
     *("broadcast_in_dim", "squeeze", "slice", "reduce_sum"),
     *("convert_element_type", "copy", "stop_gradient"),
 )
+
+
+def aval(x: Atom) -> ShapedArray:
+    """The shape and dtype of a value."""
+    return cast(ShapedArray, x.aval)
 
 
 def bind(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
@@ -105,7 +111,7 @@ def keeps_order(equation: JaxprEqn) -> bool:
     name, params = equation.primitive.name, equation.params
     if len(equation.invars) != 1 or len(equation.outvars) != 1:
         return False
-    x, y = equation.invars[0].aval, equation.outvars[0].aval
+    x, y = aval(equation.invars[0]), aval(equation.outvars[0])
     if (x.size, x.dtype) != (y.size, y.dtype):
         return False
     if name == "rev":

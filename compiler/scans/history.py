@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from loopgrad.compiler.scans.equations import Atom, Bind, upstream
+from loopgrad.compiler.scans.equations import Atom, Bind, aval, upstream
 from loopgrad.ops.pieces.dtypes import accumulator, widen
 
 SUMS = ("add", "add_any")
@@ -45,7 +45,7 @@ class History:
         self.fill([x])
         if self._varies(x):
             return self._held(x)
-        return lax.broadcast(jnp.asarray(self._held(x), x.aval.dtype), (self.length,))
+        return lax.broadcast(jnp.asarray(self._held(x), aval(x).dtype), (self.length,))
 
     def total(self, x: Atom) -> Array:
         """The sum of a value's rows, in the dtype for sums.
@@ -56,7 +56,7 @@ class History:
         if not makers:
             return widen(self.stacked(x)).sum(0)
         name, operands, params = makers[-1].primitive.name, makers[-1].invars, makers[-1].params
-        if name in SUMS and all(part.aval.shape == x.aval.shape for part in operands):
+        if name in SUMS and all(aval(part).shape == aval(x).shape for part in operands):
             return self.total(operands[0]) + self.total(operands[1])
         if name in ("transpose", "reshape", "squeeze"):
             return self.bind(makers[-1], [self.total(operands[0])])[0]
@@ -66,10 +66,11 @@ class History:
             [tuple(i + 1 for i in side) for side in axes] for axes in params["dimension_numbers"]
         )
         return lax.dot_general(
-            *map(self.stacked, operands),
+            self.stacked(operands[0]),
+            self.stacked(operands[1]),
             (((0, *summed[0]), (0, *summed[1])), (batch[0], batch[1])),
             params["precision"],
-            accumulator(x.aval.dtype),
+            accumulator(aval(x).dtype),
         )
 
     def _varies(self, x: Atom) -> bool:

@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from loopgrad.compiler.scans import carries, equations
 from loopgrad.compiler.scans.carries import Carry
-from loopgrad.compiler.scans.equations import between, downstream, keeps_order, variables
+from loopgrad.compiler.scans.equations import aval, between, downstream, keeps_order, variables
 from loopgrad.compiler.scans.history import History
 from loopgrad.ops.pieces.blocking import CARD_STEP_BYTES
 from loopgrad.ops.pieces.jax_internals import scan_operands
@@ -29,7 +29,8 @@ from loopgrad.ops.pieces.jax_internals import scan_operands
 _FEWEST_AT_ONCE = 16
 
 # Unrolling trades launches for compile time: up to this many steps, and this many equations.
-_MOST_UNROLLED, _MOST_EQUATIONS = 32, 128
+# Equations that all have one size fuse into a few kernels, so more of those are cheap.
+_MOST_UNROLLED, _MOST_EQUATIONS, _MOST_FUSED = 32, 128, 512
 
 # These sum in an order of their own, or are costly, so a loop's results of them are kept.
 _NOT_REPEATED = ("dot_general", "conv_general_dilated", "reduce_sum", "scan", "while", "lu")
@@ -48,7 +49,7 @@ def bind(equation: JaxprEqn, args: Arrays) -> Arrays:
         return equations.bind(equation, args)
     constants, firsts, stacks = scan_operands(equation, args)
 
-    def stretch(count: int, state: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+    def stretch(count: int, state: Arrays, rows: Arrays) -> tuple[list[Array], list[Array]]:
         return _Scan(body, count, reverse, constants, state, rows).results()
 
     lasts, results = _in_stretches(stretch, firsts, stacks, length, most, reverse)
@@ -59,7 +60,7 @@ def _largest_bytes(body: ClosedJaxpr) -> int:
     """Of any value of one step, or that a scan in it may stack. A symbolic size is too large."""
     sizes = [1]
     for equation in body.eqns:
-        sizes += [math.prod(y.aval.shape) * y.aval.dtype.itemsize for y in equation.outvars]
+        sizes += [math.prod(aval(y).shape) * aval(y).dtype.itemsize for y in equation.outvars]
         if equation.primitive.name == "scan":
             inner = equations.inlined(equation.params["jaxpr"])
             sizes.append(equation.params["length"] * _largest_bytes(inner))
@@ -67,7 +68,7 @@ def _largest_bytes(body: ClosedJaxpr) -> int:
 
 
 def _in_stretches(
-    stretch: Callable[[int, Arrays, Arrays], tuple[Arrays, Arrays]],
+    stretch: Callable[[int, Arrays, Arrays], tuple[list[Array], list[Array]]],
     state: Arrays,
     stacks: Arrays,
     length: int,
@@ -173,5 +174,6 @@ def _unrolling(step: Sequence[JaxprEqn]) -> int:
     """A power of two, which leaves most lengths no remainder to compile."""
     if any(equation.primitive.name in ("scan", "while") for equation in step):
         return 1
-    fitting = max(1, _MOST_EQUATIONS // max(1, len(step)))
+    sizes = {aval(x).size for e in step for x in (*e.invars, *e.outvars) if aval(x).ndim}
+    fitting = max(1, (_MOST_FUSED if len(sizes) < 2 else _MOST_EQUATIONS) // max(1, len(step)))
     return min(_MOST_UNROLLED, 1 << (fitting.bit_length() - 1))

@@ -61,7 +61,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxp
 
     outputs = staged(forward, *primals)
     operands = outputs[count:], [*compress(tangents, given)]
-    linear = jax.make_jaxpr(lambda saved, ts: trees[0].unflatten(saved)(*ts))(*operands)
+    linear = jax.make_jaxpr(lambda saved, ts: jax.tree.unflatten(trees[0], saved)(*ts))(*operands)
     # A tangent that is always zero stays symbolic, since zero times infinity is NaN.
     reached = equations.downstream(linear.eqns, linear.jaxpr.invars[len(operands[0]) :])
     is_live = [isinstance(y, Var) and y in reached for y in linear.jaxpr.outvars]

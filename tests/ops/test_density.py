@@ -42,6 +42,7 @@ def test_float16_takes_more_samples_than_it_can_count():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", [0, 1, 2, 3])
+@pytest.mark.usefixtures("cpu_forms")
 def test_memory_is_linear(order):
     def loss(x):
         return jnp.square(lg.kde(x, x, 0.3)).sum()

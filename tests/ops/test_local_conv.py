@@ -102,6 +102,7 @@ def small_steps(monkeypatch):
         ),
     ],
 )
+@pytest.mark.usefixtures("cpu_forms")
 def test_a_batch_in_steps_has_every_derivative(small_steps, op, loop, shapes):
     args = doubles(*shapes)
     assert "while" in jax.jit(op).lower(*(x.detach().numpy() for x in args)).as_text()

@@ -133,9 +133,18 @@ def test_other_dtypes(dtype):
         assert not assert_same(scanned(STEPS["gated"][0]), *args, rtol=tol, atol=tol)
 
 
-def test_a_half_precision_recurrence_is_carried_in_float32():
+def through(dtype):
+    return lambda h, a, x: (a.astype(dtype) * h.astype(dtype)).astype(h.dtype) + x
+
+
+def test_a_carry_that_is_rounded_to_fewer_bits_stays_in_a_loop():
+    assert assert_same(scanned(through(jnp.bfloat16)), *noise((4,), (70, 4), (70, 4)))
+
+
+@pytest.mark.parametrize("step", [STEPS["gated"][0], through(np.float32)])
+def test_a_half_precision_recurrence_is_carried_in_float32(step):
     args = [jnp.asarray(x, jnp.bfloat16) for x in noise((4,), (70, 4), (70, 4))]
-    run = scanned(STEPS["gated"][0])
+    run = scanned(step)
     _, got = jax.extend.core.jaxpr_as_fun(rewritten(run, *args))(*args)
     want = run(*(x.astype(np.float32) for x in args))[1]
     np.testing.assert_allclose(got.astype(np.float32), want, rtol=2**-8, atol=1e-6)

@@ -135,7 +135,7 @@ def test_a_broken_back_end_leaves_cpu_tensors_working(call, tmp_path):
         def broken():
             raise RuntimeError("cuDNN is too old")
 
-        jax.extend.backend.register_backend_factory("card", broken, priority=900, fail_quietly=False)
+        jax.extend.backend.register_backend_factory("card", broken, priority=90, fail_quietly=False)
         x = torch.ones(40)
         logging.getLogger("loopgrad").addHandler(logging.StreamHandler(sys.stdout))
         print(round({call}.sum().item()))
