@@ -35,6 +35,11 @@ _MOST_UNROLLED, _MOST_EQUATIONS, _MOST_FUSED = 32, 128, 512
 # These sum in an order of their own, or are costly, so a loop's results of them are kept.
 _NOT_REPEATED = ("dot_general", "conv_general_dilated", "reduce_sum", "scan", "while", "lu")
 
+# The primitives that write a part of an array, and which operand that is. The array is a buffer if
+# it has more elements than the first number, and than the second times the part's.
+_PART_WRITTEN = {"dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
+_LARGEST_COPIED, _MOST_UNWRITTEN = 1024, 16
+
 Arrays = Sequence[Array]
 
 
@@ -45,15 +50,25 @@ def bind(equation: JaxprEqn, args: Arrays) -> Arrays:
     length, reverse = equation.params["length"], equation.params["reverse"]
     body = equations.inlined(equation.params["jaxpr"])
     most = CARD_STEP_BYTES // _largest_bytes(body)
-    if not length or most < _FEWEST_AT_ONCE:
-        return equations.bind(equation, args)
     constants, firsts, stacks = scan_operands(equation, args)
+    if not length or most < _FEWEST_AT_ONCE or _carries_a_buffer(body, len(constants), len(firsts)):
+        return equations.bind(equation, args)
 
     def stretch(count: int, state: Arrays, rows: Arrays) -> tuple[list[Array], list[Array]]:
         return _Scan(body, count, reverse, constants, state, rows).results()
 
     lasts, results = _in_stretches(stretch, firsts, stacks, length, most, reverse)
     return [*lasts, *results]
+
+
+def _carries_a_buffer(body: ClosedJaxpr, constants: int, count: int) -> bool:
+    """Whether a step writes a small part of a large carry, whose history would be quadratic."""
+    befores, afters = body.jaxpr.invars[constants:][:count], body.jaxpr.outvars[:count]
+    return any(
+        aval(e.outvars[0]).size > max(_LARGEST_COPIED, _MOST_UNWRITTEN * aval(e.invars[part]).size)
+        for e in between(body.eqns, befores, afters)
+        if (part := _PART_WRITTEN.get(e.primitive.name))
+    )
 
 
 def _largest_bytes(body: ClosedJaxpr) -> int:

@@ -192,6 +192,19 @@ def test_large_steps_are_left_alone(monkeypatch):
     assert loop.params["length"] == 9
 
 
+def test_a_buffer_is_not_kept_for_every_step():
+    def delay(line, xs):
+        def step(line, given):
+            y = jnp.sin(line[given[0] * 7]) + given[1]
+            return lax.dynamic_update_index_in_dim(line, y, given[0] * 14, 0), y
+
+        return lax.scan(step, line, (jnp.arange(len(xs)), xs))
+
+    loops = assert_same(with_gradients(delay), *noise((2000,), (50,)))
+    assert len(loops) == 2
+    assert max(y.aval.size for loop in loops for y in loop.outvars) == 2000
+
+
 def test_a_scan_in_a_scan():
     def outer(h, a, x):
         return jnp.sin(scanned(STEPS["gated"][0])(h, a, x)[0])
