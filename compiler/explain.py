@@ -117,6 +117,8 @@ def _report(plan: Plan, state: State) -> str:
         f"New values in `{state.paths[p]}` are traced again, because indices or branches read them."
         for p in plan.steering
     ]
+    if plan.steering and plan.not_vectorised:
+        lines.append(f"It is not vectorised, because {plan.not_vectorised}")
     return "\n".join(lines)
 
 

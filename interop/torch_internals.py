@@ -148,6 +148,17 @@ def one_sample(tensor: Tensor) -> Tensor:
     return inner.select(torch._C._functorch.maybe_get_bdim(tensor), 0)
 
 
+def every_sample(tensor: Tensor) -> Tensor:
+    """The values under `torch.func`'s wrappers, with the batch of each `vmap` in front."""
+    if not is_func_wrapper(tensor):
+        return tensor
+    wrapped = torch._C._functorch.get_unwrapped(tensor)
+    inner = every_sample(wrapped)
+    if not torch._C._functorch.is_batchedtensor(tensor):
+        return inner
+    return inner.movedim(inner.ndim - wrapped.ndim + torch._C._functorch.maybe_get_bdim(tensor), 0)
+
+
 def is_stand_in_class(kind: type) -> bool:
     """Whether this is a class of tensor with which torch traces, such as the fake one."""
     return kind.__module__.startswith("torch._subclasses")

@@ -9,6 +9,7 @@ from hypothesis import settings
 import card_forms
 import checks
 from loopgrad.compiler.choice.ways import Way, Ways
+from loopgrad.compiler.vectorised.ir.statements import Unfit
 
 NEEDS_TENSORFLOW = "test_tape.py"
 
@@ -77,6 +78,16 @@ def unchecked(monkeypatch):
 @pytest.fixture
 def traced_only(monkeypatch):
     monkeypatch.setattr(Ways, "_is_recordable", lambda self: False)
+
+
+@pytest.fixture
+def unvectorised(monkeypatch):
+    """The element tracer gets even the loops that the vectoriser would take."""
+
+    def unfit(*_):
+        raise Unfit("the test is of the tracer")
+
+    monkeypatch.setattr("loopgrad.compiler.choice.tracers.read", unfit)
 
 
 @pytest.fixture

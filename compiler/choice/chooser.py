@@ -18,9 +18,11 @@ from loopgrad.compiler.errors import CompileError, CompileWarning, start_of, war
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.modes import Mode, current_mode
 from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.vectorised.checks import Unmet
 from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.bridge.op import is_transformed
 
-_MOST_SIGNATURES = 256
+_MOST_SIGNATURES, _MOST_MISSES = 256, 3
 # After a choice of the plain way, it runs for this many times what that cost, before the next.
 _PATIENCE = 50
 
@@ -33,6 +35,7 @@ class _Tab:
     owed: float = 0  # to be run plain before the next one
     spent: float = 0  # on plain runs since the last compile
     was_plain: bool = False
+    misses: int = 0  # calls in a row that a vectorised plan has not covered
     way: Way = Way.UNKNOWN
     checkpointed: tuple[Mode, Mode] | None = None  # the mode that was asked for, and the way taken
 
@@ -53,6 +56,8 @@ class Chooser:
             return self.planner.fn(*args, **kwargs)  # It could not record the bridge.
         tab = self._tabs(signature(self.planner.fn, args, kwargs))
         if internals.saved_hooks_module() != "torch.utils.checkpoint":
+            if tab.misses >= _MOST_MISSES:
+                return self._unvectorised.call(args, kwargs)
             return self._in_mode(mode, tab, (args, kwargs), None)
         # A checkpoint runs the function again in backward, and must find the same tensors saved.
         if tab.checkpointed and (tab.checkpointed[0] == asked or internals.in_backward()):
@@ -88,7 +93,10 @@ class Chooser:
             assert verdict.plan is not None and verdict.state is not None
             outputs, error = execute.attempt(verdict.plan, verdict.state)
             if error is None:
+                tab.misses = 0
                 return execute.finish(verdict.plan, verdict.state, outputs)
+            if isinstance(error, Unmet):
+                return self._beyond_plan(error, mode, tab, call, checkpointed)
             # Nothing is written yet, so Python can raise it at its own line, after its own writes.
             if not verdict.may_fall_back:
                 raise error
@@ -96,6 +104,22 @@ class Chooser:
         elif checkpointed is not None and (mode == "auto" or tab.mode is None):
             tab.checkpointed = checkpointed, "plain"
         return self._fall_back(verdict, tab, mode, call, terms, time.perf_counter() - start)
+
+    def _beyond_plan(
+        self, unmet: Unmet, mode: Mode, tab: _Tab, call: Arguments, checkpointed: Mode | None
+    ) -> Any:
+        """A call that its vectorised plan does not cover."""
+        if unmet.rooms:
+            self.planner.outgrow(call, unmet.rooms)
+            return self._in_mode(mode, tab, call, checkpointed)
+        result = self._unvectorised.call(*call)
+        tab.misses += not (is_transformed() or has_jax_arrays(call))
+        return result
+
+    @functools.cached_property
+    def _unvectorised(self) -> "Chooser":
+        planner = Planner(self.planner.fn, self.planner.through_numpy, vectorises=False)
+        return Chooser(planner, self._strict)
 
     def _fall_back(
         self, verdict: Verdict, tab: _Tab, mode: Mode, call: Arguments, terms: Terms, cost: float

@@ -6,15 +6,16 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 
-from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.budget import Budget, OverBudget
 from loopgrad.compiler.choice.signature import torch_settings
 from loopgrad.compiler.choice.standing import Standing
+from loopgrad.compiler.choice.tracers import Attempt
 from loopgrad.compiler.elements.control.attempts import Trace, trace
 from loopgrad.compiler.elements.lower.emit import Family
 from loopgrad.compiler.elements.plan import Plan, make_plan
@@ -25,6 +26,8 @@ from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import NewName, State
 from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.trees import Arguments, leaves
+from loopgrad.compiler.vectorised.checks import grow
+from loopgrad.compiler.vectorised.values.builder import Lessons
 from loopgrad.interop.naming import name_of
 from loopgrad.interop.torch_internals import outside_transforms
 
@@ -52,6 +55,7 @@ class Variant:
     latest: Plan | None = None  # Its tables are padded, and passed to a program in `padded`.
     padded: Family = field(default_factory=lambda: Family(Sizes(padded=True)))
     choices: Choices = field(default_factory=Choices)
+    lessons: Lessons = field(default_factory=Lessons)
     standing: Standing = field(default_factory=Standing)
 
 
@@ -64,8 +68,10 @@ class Match(NamedTuple):
 
 
 class Planner:
-    def __init__(self, fn: Callable[..., Any], through_numpy: bool) -> None:
-        self.fn, self.through_numpy = fn, through_numpy
+    def __init__(
+        self, fn: Callable[..., Any], through_numpy: bool, vectorises: bool = True
+    ) -> None:
+        self.fn, self.through_numpy, self._vectorises = fn, through_numpy, vectorises
         self.name = getattr(fn, "__qualname__", None) or name_of(fn)
         self._parameters = _positional_parameters(fn)
         self._names: set[str] = set()
@@ -106,18 +112,54 @@ class Planner:
         self._keep(variant)
 
     def make(self, call: Arguments, match: Match, budget: Budget, is_told: bool) -> Plan:
-        """Trace a call. With `is_told`, a warning says if tracing it again and again is slow."""
+        """Plan a call. With `is_told`, a warning says if tracing it again and again is slow."""
+        state, variant, _ = match
+        if not self._vectorises or variant.fixed or variant.latest:
+            return self._traced(call, match, budget, is_told, None)
+        attempt = Attempt(self.fn, call, state, variant.lessons, self.through_numpy, budget)
+        if attempt.goes_first and (plan := attempt.plan()) is not None:
+            return self._vectorised(plan, match)
+        try:
+            return self._traced(call, match, budget, is_told, attempt)
+        except (CompileError, OverBudget) as error:
+            if isinstance(error, Irreversible) or not attempt.may_rescue(error):
+                raise
+            if (plan := attempt.plan()) is None:
+                raise
+            return self._vectorised(plan, match)
+
+    def outgrow(self, call: Arguments, rooms: dict[Hashable, int]) -> None:
+        """Drop a vectorised plan whose loops are too short for this call."""
+        with LOCK:
+            variant = self.look_up(call).variant
+            variant.fixed = None
+            grow(variant.lessons, rooms)
+
+    def _vectorised(self, plan: Plan, match: Match) -> Plan:
+        self._report_cuts(plan)
+        self._count_compile(match.variant, match.state)
+        match.variant.fixed = plan
+        self._keep(match.variant)
+        return plan
+
+    def _traced(
+        self, call: Arguments, match: Match, budget: Budget, is_told: bool, attempt: Attempt | None
+    ) -> Plan:
         (state, variant, _), named = match, self.named(call)
         choices, compiled = variant.choices.copy(), variant.padded.executable.cache_info().misses
         is_retrace = bool(variant.fixed or variant.latest)
         with outside_transforms():
             traced = trace(self.fn, call, state, choices, self.through_numpy, budget)
         self._check_undone(state, capture(self.fn, named, self._names))
+        is_steered = traced.tracer.inputs.steering and traced.error is None
+        if attempt and is_steered and (plan := attempt.plan()) is not None:
+            return self._vectorised(plan, match)
         with outside_transforms():
             is_by_arguments = _is_steered_by_arguments(traced, named)
             is_padded = is_retrace or (is_by_arguments and _is_small(traced))
             family = variant.padded if is_padded else Family(Sizes(padded=False))
             plan = make_plan(traced, family, is_by_arguments)
+        plan = replace(plan, not_vectorised=attempt.objection) if attempt else plan
         self._report_cuts(plan)
         if is_retrace and is_told:
             self._report_slow_trace(traced, plan)
@@ -184,6 +226,8 @@ class Planner:
         last_key, key = self._variants[0].key, variant.key
         if last := variant.latest or variant.fixed:
             changed = f"the values in `{_outdated(last, state)}`"
+        elif last_key == key:
+            changed = "the length of a loop"
         elif last_key[2:] == key[2:]:
             changed = "torch's grad mode, autocast or default dtype"
         else:

@@ -1,6 +1,5 @@
 """Run a plan on one call's arrays, and hand its results and writes back to the caller."""
 
-import copy
 import math
 from typing import Any
 
@@ -18,7 +17,7 @@ from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.overlap import overlap as guards_overlap
 from loopgrad.compiler.guards.state import State
 from loopgrad.interop.bridge.entry import call_with_tensors
-from loopgrad.interop.bridge.op import is_concrete, is_transformed, is_untraced
+from loopgrad.interop.bridge.op import is_transformed, is_untraced
 from loopgrad.interop.runtime.uploads import moved
 from loopgrad.interop.torch_internals import is_view
 
@@ -33,23 +32,8 @@ def attempt(plan: Plan, state: State) -> tuple[Any, Exception | None]:
     outputs = _run_on_jax(plan, state) if on_jax else _run_on_torch(plan, state)
     for output, shape in plan.emitted.trimmed.items():
         outputs[output] = outputs[output][: math.prod(shape)].reshape(shape)
-    verdicts = _any_of_each([outputs[output] for output, _ in plan.checks])
-    for (_, error), has_failed in zip(plan.checks, verdicts, strict=True):
-        # An error that the function would catch changes its result, so it cannot be passed over.
-        if isinstance(error, CompileError) if has_failed is None else has_failed:
-            return None, copy.copy(error)
-    return outputs, None
-
-
-def _any_of_each(flags: list[Any]) -> list[bool | None]:
-    """None where there are no values to read. A card is waited for once."""
-    readable = [
-        is_concrete(x) if isinstance(x, Tensor) else not isinstance(x, jax.core.Tracer)
-        for x in flags
-    ]
-    if flags and all(readable) and getattr(flags[0], "is_cuda", False):
-        return torch.stack([x.any() for x in flags]).tolist()
-    return [bool(x.any()) if is_read else None for x, is_read in zip(flags, readable, strict=True)]
+    error = plan.failure(outputs, state)
+    return (outputs, None) if error is None else (None, error)
 
 
 def finish(plan: Plan, state: State, outputs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Everything that a call needs once its function has been traced. It holds no tensor."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +22,10 @@ from loopgrad.compiler.elements.tracing.heap import BYPASS
 from loopgrad.compiler.elements.tracing.memory import Access, Grad, View
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer
-from loopgrad.compiler.errors import Site, refusal
+from loopgrad.compiler.errors import CompileError, Site, refusal
+from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.template import Template
+from loopgrad.interop.bridge.op import is_concrete
 from loopgrad.interop.specs import dense_strides
 
 _STEP_COST = 4  # A traced step takes about as long as this many eager ones.
@@ -93,6 +96,7 @@ class Plan:
     reads_unset: bool  # A result depends on what `empty` holds, which here is zero.
     coarsest: torch.dtype  # of the floats that it computes
     effort: Effort
+    not_vectorised: str = ""  # why
 
     @property
     def program(self) -> Callable[..., list[jax.Array]]:
@@ -101,6 +105,26 @@ class Plan:
 
     def is_own_check(self, error: Exception) -> bool:
         return any(repr(error) == repr(raised) for _, raised in self.checks)
+
+    def failure(self, outputs: list[Any], state: State) -> Exception | None:
+        """What a call must raise, by its program's outputs."""
+        verdicts = _any_of_each([outputs[output] for output, _ in self.checks])
+        for (_, error), has_failed in zip(self.checks, verdicts, strict=True):
+            # An error that the function would catch changes its result, so it is not passed over.
+            if isinstance(error, CompileError) if has_failed is None else has_failed:
+                return copy.copy(error)
+        return None
+
+
+def _any_of_each(flags: list[Any]) -> list[bool | None]:
+    """None where there are no values to read. A card is waited for once."""
+    readable = [
+        is_concrete(x) if isinstance(x, torch.Tensor) else not isinstance(x, jax.core.Tracer)
+        for x in flags
+    ]
+    if flags and all(readable) and getattr(flags[0], "is_cuda", False):
+        return torch.stack([x.any() for x in flags]).tolist()
+    return [bool(x.any()) if is_read else None for x, is_read in zip(flags, readable, strict=True)]
 
 
 def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> Plan:

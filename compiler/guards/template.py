@@ -14,6 +14,8 @@ from torch import Tensor
 from loopgrad.compiler.errors import Site, refusal
 from loopgrad.compiler.guards.state import State
 
+Kinds = type | tuple[type, ...]
+
 
 class Template(NamedTuple):
     data: bytes
@@ -34,7 +36,7 @@ class _Loader(pickle.Unpickler):
 
 
 class _Saver(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, state: State, kind: type) -> None:
+    def __init__(self, file: io.BytesIO, state: State, kind: Kinds) -> None:
         super().__init__(file)
         self.seen, self.kind = state.seen, kind
         self.holes: dict[int, tuple[int, Any]] = {}
@@ -54,7 +56,7 @@ class _Saver(pickle.Pickler):
         return None
 
 
-def make_template(value: Any, state: State, start: Site, kind: type) -> tuple[Template, list[Any]]:
+def make_template(value: Any, state: State, start: Site, kind: Kinds) -> tuple[Template, list[Any]]:
     """The template of a value, and its new instances of `kind`, each of which leaves a hole."""
     file = io.BytesIO()
     saver = _Saver(file, state, kind)

@@ -81,6 +81,7 @@ def test_jax_arrays_under_jit_vmap_and_grad():
     np.testing.assert_allclose(gradient(x.numpy(force=True)), want.cpu(), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.usefixtures("unvectorised")
 def test_indices_that_a_transform_hides_are_refused():
     x, order = jnp.arange(4.0), jnp.array([3, 1, 1])
     assert lookup(x, order).tolist() == [3, 1, 1]

@@ -51,6 +51,7 @@ def eager_backward_raises(program, *args):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unvectorised")
 @settings(max_examples=4 * settings().max_examples)
 @given(programs(), st.sampled_from([2, 16]), st.integers(0, 9))
 def test_values_and_gradients_are_the_eager_loops(source, fewest_lanes, seed):

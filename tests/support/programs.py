@@ -157,8 +157,12 @@ def _indented(text):
 
 
 @st.composite
-def programs(draw, may_fall_back=False):
+def programs(draw, may_fall_back=False, has_objects=True):
     """The source of `program(x, w, order)`. It needs `torch`, `functools`, `math` and `TABLE`."""
     writer = _Writer(draw, *(draw(st.booleans()) for _ in range(3)), may_fall_back)
+    writer.has_objects &= has_objects
     loops = [writer.loop([], 0) for _ in range(writer.pick(1, 2))]
-    return _FRAME.format(_indented("\n".join(loops)))
+    frame = (
+        _FRAME if has_objects else _FRAME.replace("Tickets()", "()").replace("tickets.count", "0")
+    )
+    return frame.format(_indented("\n".join(loops)))

@@ -43,7 +43,7 @@ class Executable(NamedTuple):
     jitted: Callable[..., list[Array]]
 
 
-def _executable(routine: Routine) -> Executable:
+def executable_of(routine: Callable[..., list[Array]]) -> Executable:
     def compiled_loop(*arrays: Array) -> list[Array]:
         return routine(*arrays)
 
@@ -56,7 +56,7 @@ class Family:
 
     sizes: Sizes
     executable: Any = field(
-        default_factory=lambda: functools.lru_cache(_MOST_ROUTINES)(_executable)
+        default_factory=lambda: functools.lru_cache(_MOST_ROUTINES)(executable_of)
     )
     # Each output's shape, or None if it varies.
     shapes: dict[int, tuple[int, ...] | None] = field(default_factory=dict)

@@ -11,6 +11,7 @@ import functools
 import linecache
 import weakref
 from collections.abc import Hashable, Iterator
+from copy import deepcopy
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,6 +21,8 @@ from loopgrad.compiler.elements.source.outline import HOOKS, TRACER
 _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "LOAD_SMALL_INT")
 _EXITS = ("POP_TOP", "JUMP_BACKWARD")  # All that shows of a `break` and a `continue`.
+
+Definition = tuple[ast.FunctionDef | ast.Lambda, str | None]  # and the name of its class
 
 _rewritten: weakref.WeakSet[CodeType] = weakref.WeakSet()  # with the functions defined inside
 
@@ -43,15 +46,28 @@ def with_hooks(fn: FunctionType, hooks: ModuleType, tracer: object) -> FunctionT
     return copy
 
 
+def syntax_of(fn: FunctionType) -> ast.FunctionDef | ast.Lambda | None:
+    """A function's definition, which nobody may change, or None if it has no source."""
+    linecache.lazycache(fn.__code__.co_filename, fn.__globals__)
+    found = _definition(fn.__code__, fn.__code__.co_filename)
+    return found and found[0]
+
+
 @functools.lru_cache(512)
 def _hooked_code(code: CodeType, file: str) -> CodeType | None:
-    if (hooked := _from_lines(code, file)) is not None:
-        return hooked
+    found = _definition(code, file)
+    return found and _noted(_compile(instrument(deepcopy(found[0])), found[1], code))
+
+
+@functools.lru_cache(512)
+def _definition(code: CodeType, file: str) -> Definition | None:
+    if (found := _from_lines(code, file)) is not None:
+        return found
     linecache.checkcache(file)  # The lines in memory may be from before a reload.
     return _from_lines(code, file)
 
 
-def _from_lines(code: CodeType, file: str) -> CodeType | None:
+def _from_lines(code: CodeType, file: str) -> Definition | None:
     try:
         module = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
@@ -62,7 +78,7 @@ def _from_lines(code: CodeType, file: str) -> CodeType | None:
             # The file may have changed since it was imported, and a line may hold two lambdas.
             compiled, wanted = _fingerprint(_compile(node, owner, code)), _fingerprint(code)
             if compiled == wanted or "@pytest_ar" in repr(wanted):  # Pytest rewrites each `assert`.
-                return _noted(_compile(instrument(node), owner, code))
+                return node, owner
     return None
 
 
@@ -106,9 +122,7 @@ def _constant(value: object) -> Hashable:
     return frozenset(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
-def _definitions(
-    node: ast.AST, owner: str | None
-) -> Iterator[tuple[ast.FunctionDef | ast.Lambda, str | None]]:
+def _definitions(node: ast.AST, owner: str | None) -> Iterator[Definition]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef | ast.Lambda):
             yield child, owner

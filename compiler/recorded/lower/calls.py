@@ -18,6 +18,7 @@ from loopgrad.interop.specs import JAX_DTYPES
 
 # What these say is in the result's shape and dtype, or is nothing to XLA.
 _SETTLED = frozenset(("dtype", "layout", "device", "pin_memory", "non_blocking", "memory_format"))
+_ALSO_POINTWISE = frozenset(("clone", "_to_copy", "detach", "where", "masked_fill"))
 _HALVES = jnp.float16, jnp.bfloat16
 _SCALARS = bool, int, float, complex
 
@@ -27,13 +28,19 @@ def rule_for(op: Op) -> Rule | None:
     return RULES.get(op.full_name if isinstance(op, Aten) else "") or RULES.get(op.name)
 
 
+def is_pointwise(op: Op) -> bool:
+    """Whether its rule works on each element alone, at any shape."""
+    rule = rule_for(op)
+    return rule is not None and (rule.promotes or op.name in _ALSO_POINTWISE)
+
+
 def apply(call: Call, args: tuple[Any, ...], checks: list[Array]) -> list[Array | None]:
     """Torch computes sixteen-bit floats in float32, and rounds each op's result."""
     op = call.op.inner if isinstance(call.op, p.OnCopies) else call.op
     if (rule := rule_for(op)) is None:
         raise NoRule
     if rule.promotes and isinstance(op, Aten):
-        dtype = _widened(JAX_DTYPES[_common_dtype(call)])
+        dtype = _widened(in_jax(_common_dtype(call)))
         args = tuple(_cast(x, dtype) if _is_operand(op, i, x) else x for i, x in enumerate(args))
     elif isinstance(op, Aten):
         args = jax.tree.map(lambda x: x.astype(_widened(x.dtype)) if _is_array(x) else x, args)
@@ -42,7 +49,7 @@ def apply(call: Call, args: tuple[Any, ...], checks: list[Array]) -> list[Array 
     if "checks" in rule.extras:
         keywords["checks"] = checks
     if "out" in rule.extras:
-        shape, dtype = call.outs[0].shape, JAX_DTYPES[call.outs[0].meta.dtype]
+        shape, dtype = call.outs[0].shape, in_jax(call.outs[0].meta.dtype)
         keywords["out"] = jax.ShapeDtypeStruct(
             shape, _widened(dtype) if isinstance(op, Aten) else dtype
         )
@@ -52,6 +59,11 @@ def apply(call: Call, args: tuple[Any, ...], checks: list[Array]) -> list[Array 
     return [
         None if y is None or out is None else _fitted(jnp.asarray(y), out.meta) for y, out in pairs
     ]
+
+
+def in_jax(dtype: torch.dtype) -> np.dtype:
+    """It has 32 bits at most, unless JAX has been given 64."""
+    return jax.dtypes.canonicalize_dtype(JAX_DTYPES[dtype])
 
 
 def _is_array(x: Any) -> bool:
@@ -100,4 +112,4 @@ def _fitted(y: Array, meta: Meta) -> Array:
         raise NoRule("these shapes")
     if jnp.iscomplexobj(y) and not meta.dtype.is_complex:
         y = y != 0 if meta.dtype == torch.bool else y.real
-    return y if y.dtype == JAX_DTYPES[meta.dtype] else exact.convert(y, JAX_DTYPES[meta.dtype])
+    return y if y.dtype == in_jax(meta.dtype) else exact.convert(y, in_jax(meta.dtype))

@@ -148,6 +148,7 @@ def test_by_the_real_clock_each_way_gives_the_same():
             assert_like_loop(decay, randn(size), op=op)
 
 
+@pytest.mark.usefixtures("unvectorised")
 def test_values_that_steer_must_stay_if_tracing_costs_more_than_it_saves(clock, traces):
     clock.plain, clock.compiled = 1e-4, 1e-6
     op, x = lg.compile(lookup), randn(50)
@@ -195,6 +196,7 @@ def test_deterministic_algorithms_choose_by_rule(clock):
 
 
 @pytest.mark.parametrize(("limit", "unit"), [("SECONDS", "seconds"), ("MEMORY", "GB")])
+@pytest.mark.usefixtures("unvectorised")
 def test_a_trace_is_stopped_at_its_budget(limit, unit, monkeypatch, traces):
     monkeypatch.setattr(verdict, limit, 1e-9 if limit == "SECONDS" else 100)
     op = lg.compile(decay)
@@ -279,6 +281,7 @@ def test_jax_arrays_fall_back_only_in_jaxs_own_terms():
         lg.compile(chatty)(x)
 
 
+@pytest.mark.usefixtures("unvectorised")
 def test_a_refusal_under_a_transform_does_not_hold_outside_it():
     op, x, order = lg.compile(lookup), jnp.arange(4.0), jnp.array([3, 1, 1])
     with pytest.raises(lg.CompileError, match="`order`"):

@@ -119,6 +119,7 @@ def test_repeated_compiling_warns_once_and_names_the_cause():
     assert len(caught) == 1
 
 
+@pytest.mark.usefixtures("unvectorised")
 def test_a_slow_trace_on_each_call_warns_once():
     @strict
     def count(x, labels):

@@ -1,0 +1,83 @@
+"""Pick between the vectoriser and the element tracer, which make the same kind of plan.
+
+The vectoriser goes first, since it reads each loop's body just once. But on a small loop with
+fixed indices the tracer finds more, such as wavefronts and kernels, and costs little.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from loopgrad.compiler.budget import Budget, OverBudget
+from loopgrad.compiler.elements.plan import Plan
+from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.vectorised.checks import fitted
+from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.plan import make_plan
+from loopgrad.compiler.vectorised.reading import Reading, read
+from loopgrad.compiler.vectorised.values.builder import Lessons
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.torch_internals import outside_transforms
+
+# From the first number of values on, the tracer gains nothing where slices and reshapes are all
+# that a loop needs. Over the second it takes several seconds.
+_LARGE_IF_STRIDED, _LARGE = 1 << 18, 1 << 22
+# The recorder is better at steps of this many values: side by side, and one after another.
+_COARSE, _COARSE_IN_TURN = 1024, 16
+_MANY = 256  # steps, which may be of any size if none waits for another
+_WIDE = 64  # A scan that has this many reads and writes in each step loses little to a wavefront.
+
+
+class Attempt:
+    """The vectoriser's, at one call. `objection` says why it has no plan."""
+
+    def __init__(
+        self, fn: Callable[..., Any], call: Arguments, state: State, lessons: Lessons,
+        through_numpy: bool, budget: Budget,
+    ) -> None:  # fmt: skip
+        self._read = lambda: read(fn, call, state, lessons, through_numpy, budget)
+        self._budget, self.objection = budget, ""
+        self._reading: Reading | None = self._tried(self._read)
+
+    def _tried(self, step: Callable[[], Any]) -> Any:
+        try:
+            with outside_transforms():
+                return step()
+        except Unfit as unfit:
+            self.objection = str(unfit)
+        except Exception as error:  # A fault of ours must not cost what the tracer can do.
+            self.objection = f"vectorising it raises {error!r}"
+        self._reading = None
+        return None
+
+    def may_rescue(self, error: BaseException) -> bool:
+        """Whether the tracer has failed for its size, or for values that a transform hides."""
+        if (reading := self._reading) is None:
+            return False
+        is_hidden = reading.builder.state.has_jax_arrays or is_transformed()
+        return is_hidden or isinstance(error, OverBudget) or reading.values > _LARGE
+
+    @property
+    def goes_first(self) -> bool:
+        reading = self._reading
+        if reading is None or self._tried(functools.partial(getattr, reading, "body")) is None:
+            return False
+        steps, in_turn = max(1, reading.eager_steps), reading.steps_in_turn
+        is_wide, grain = steps >= _WIDE * in_turn, reading.values / steps
+        if reading.is_indexed_by_data:
+            return is_wide or grain < _COARSE_IN_TURN or not self._budget.may_give_way
+        is_many = steps >= _MANY and not in_turn
+        is_fine = grain < _COARSE or is_many or not self._budget.may_give_way
+        return (
+            reading.values > (_LARGE_IF_STRIDED if reading.is_strided else _LARGE)
+            and is_wide
+            and is_fine
+        )
+
+    def plan(self) -> Plan | None:
+        if (reading := self._reading) is None:
+            return None
+        if reading.builder.guessed:
+            return self._tried(lambda: make_plan(fitted(self._read)))
+        return self._tried(lambda: make_plan(reading))

@@ -1,0 +1,1 @@
+"""The functions and operators of torch, NumPy and Python that the vectoriser knows."""

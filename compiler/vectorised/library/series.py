@@ -1,0 +1,133 @@
+"""What a `for` runs over: how many items it has, and how to get the one at a position."""
+
+import math
+import operator as op
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from loopgrad.compiler.vectorised.ir.formulas import Axis
+from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.library import containers
+from loopgrad.compiler.vectorised.values import indexing, tensors
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.arithmetic import compute, extreme
+from loopgrad.compiler.vectorised.values.builder import MOST_UNROLLED, Builder
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+LAYER_LISTS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)
+
+
+@dataclass(eq=False)
+class Series:
+    """Its length and a position may be symbols."""
+
+    length: Any
+    at: Callable[[Any], Any]
+    bound: float = math.inf  # on its length
+    ends: tuple[Any, Any] | None = None  # of a `range` whose step is 1
+    made_in: tuple[Axis, ...] | None = None  # the loops, if it is an iterator
+    is_used: bool = False
+
+
+def series_of(b: Builder, x: Any) -> Series:
+    x = tensors.lift(b, x)
+    if isinstance(x, Series):
+        if x.made_in is not None and (x.is_used or x.made_in != b.loops):
+            raise Unfit("an iterator is used again")
+        x.is_used = True
+        return x
+    if isinstance(x, Traced) and x.shape and not x.is_loose:
+        return Series(x.lengths[0], lambda i: indexing.get(b, x, i), x.shape[0])
+    if type(x) is range:
+        return of_range(b, x.start, x.stop, x.step)
+    if type(x) in (dict, *LAYER_LISTS):
+        x = tuple(x)
+    if isinstance(x, s.Symbol) and x.kind is object:
+        x = compute(b, lambda y: [*y] if type(y) is dict else y, x)
+        return Series(compute(b, len, x), lambda i: containers.item(b, x, i))
+    if type(x) not in (list, tuple, torch.Size, np.ndarray, str) and not containers.is_record(x):
+        raise Unfit(f"it loops over a {s.kind_of(x).__name__}")
+    length = len(containers.used(b, x))
+
+    def at(i: Any) -> Any:
+        if len(x) != length:
+            raise Unfit("a list changes while a loop runs over it")
+        return tensors.lift(b, containers.item(b, containers.used(b, x), i))
+
+    return Series(length, at, length)
+
+
+def items_of(b: Builder, x: Any) -> list[Any]:
+    series = series_of(b, x)
+    if isinstance(series.length, s.Symbol):
+        b.needs_unrolled(s.axes_of([series.length]), "the length of a list changes")
+    if series.length > MOST_UNROLLED:
+        raise Unfit("a list is too long")
+    return [*map(series.at, range(series.length))]
+
+
+def of_range(b: Builder, *args: Any) -> Series:
+    bounds = [indexing.integer(b, x) for x in args]
+    if not 0 < len(bounds) < 4 or any(x is None for x in bounds):
+        raise Unfit("`range` gets no integers")
+    start, stop, step = (*(0,) * (len(bounds) == 1), *bounds, 1)[:3]
+    if isinstance(step, s.Symbol):
+        b.needs_unrolled(s.axes_of([step]), "the step of a `range` changes")
+    way = compute(b, op.sub, *((stop, start) if step > 0 else (start, stop)))
+    if abs(step) != 1:
+        way = compute(b, op.floordiv, compute(b, op.add, way, abs(step) - 1), abs(step))
+    return Series(
+        extreme(b, max, way, 0),
+        lambda i: compute(b, op.add, start, compute(b, op.mul, i, step)),
+        ends=(start, stop) if step == 1 else None,
+    )
+
+
+def enumerated(b: Builder, x: Any, start: Any = 0) -> Series:
+    inner = series_of(b, x)
+
+    def at(i: Any) -> Any:
+        return compute(b, op.add, i, start), inner.at(i)
+
+    return Series(inner.length, at, inner.bound, made_in=b.loops)
+
+
+def zipped(b: Builder, *iterables: Any, strict: bool = False) -> Series:
+    first, *others = parts = [series_of(b, x) for x in iterables]
+    length = first.length
+    for other in others:
+        s.require(b, not strict or compute(b, op.eq, length, other.length))
+        length = extreme(b, min, length, other.length)
+    bound = min(part.bound for part in parts)
+    return Series(length, lambda i: tuple(part.at(i) for part in parts), bound, made_in=b.loops)
+
+
+def backwards(b: Builder, x: Any) -> Series:
+    if isinstance(x, Series) and x.made_in is not None:
+        raise Unfit("an iterator is reversed")
+    if isinstance(x, Traced) and x.kind is torch.Tensor:  # Torch makes a copy.
+        raise Unfit("a tensor is reversed")
+    inner = series_of(b, x)
+    last = compute(b, op.sub, inner.length, 1)
+    return Series(
+        inner.length, lambda i: inner.at(compute(b, op.sub, last, i)), inner.bound, made_in=b.loops
+    )
+
+
+def product(b: Builder, *iterables: Any, repeat: int = 1) -> Series:
+    parts: Sequence[Series] = [series_of(b, x) for x in iterables] * repeat
+    if lengths := [part.length for part in parts if isinstance(part.length, s.Symbol)]:
+        b.needs_unrolled(s.axes_of(lengths), "the length of a product changes")
+
+    def at(i: Any) -> Any:
+        items = []
+        for part in reversed(parts):
+            items.append(part.at(compute(b, op.mod, i, part.length)))
+            i = compute(b, op.floordiv, i, part.length)
+        return tuple(reversed(items))
+
+    return Series(math.prod(part.length for part in parts), at, made_in=b.loops)

@@ -1,0 +1,1 @@
+"""Ordered statements come in, and a JAX function goes out."""

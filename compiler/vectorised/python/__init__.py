@@ -1,0 +1,1 @@
+"""Read a function's syntax, and do what it says to the stand-ins. No user code runs."""

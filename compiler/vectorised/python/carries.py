@@ -1,0 +1,169 @@
+"""The variables that one iteration hands to the next.
+
+Each is first taken to stay the same, then to count, and last to need a cell of memory. The body is
+read again until what it does bears that out.
+"""
+
+import operator as op
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from loopgrad.compiler.vectorised.ir import statements as ir
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, Table, in_order, sizes
+from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.values import arithmetic, merging, tensors
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.arithmetic import compute
+from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.merging import Outline, Unknown
+from loopgrad.compiler.vectorised.values.tensors import Storage, Traced
+
+# A loop this short is unrolled in place of a cell: for any variable, and for a fixed integer.
+_SHORT, _SHORT_IF_FIXED = 3, 64
+
+
+@dataclass
+class Same:
+    first: Any
+
+    def prepare(self, b: Builder) -> None:
+        """Before the loop."""
+
+    def start(self, b: Builder, axis: Axis) -> Any:
+        return self.first
+
+    def last(self, b: Builder, axis: Axis, end: Any) -> Any:
+        return self.first
+
+
+@dataclass
+class Counter(Same):
+    step: Any
+
+    def _sums(self, b: Builder, axis: Axis, is_last: bool) -> Any:
+        if not isinstance(self.step, s.Symbol):
+            done = axis.size if is_last else s.Symbol(int, Formula.of(axis))
+            return compute(b, op.add, self.first, compute(b, op.mul, done, self.step))
+        axes = in_order(self.step.form.axes, [axis])
+        steps = np.broadcast_to(s.table_of(self.step).over(axes), sizes(axes))
+        sums = Table(axes[:-1], steps.sum(-1)) if is_last else Table(axes, steps.cumsum(-1) - steps)
+        return compute(b, op.add, self.first, s.from_table(sums, int))
+
+    def start(self, b: Builder, axis: Axis) -> Any:
+        return self._sums(b, axis, False)
+
+    def last(self, b: Builder, axis: Axis, end: Any) -> Any:
+        return self._sums(b, axis, True)
+
+
+@dataclass
+class Cell(Same):
+    outline: Outline
+    place: Any = field(default=None, init=False)
+
+    def prepare(self, b: Builder) -> None:
+        values = merging.value_as(
+            b, 0 if isinstance(self.first, Unknown) else self.first, self.outline
+        )
+        b.add(ir.Make(buffer := ir.Buffer(values.shape, values.meta.dtype, b.loops, True), values))
+        self.place = ir.Place.whole(buffer)
+
+    def _read(self, b: Builder, version: int, *sources: Any) -> Any:
+        out = ir.value(self.place.buffer.dtype, self.place.shape)
+        b.add(ir.Read(out, self.place, version))
+        return merging.standing_for(b, out, self.outline, *sources)
+
+    def start(self, b: Builder, axis: Axis) -> Any:
+        return self.first if isinstance(self.first, Unknown) else self._read(b, 0, self.first)
+
+    def last(self, b: Builder, axis: Axis, end: Any) -> Any:
+        return self._read(b, 1, self.first, end)
+
+
+Carry = Same
+Values = dict[str, Any]
+
+
+def revised(
+    b: Builder, axis: Axis, carried: dict[str, Carry], starts: Values, ends: Values,
+    running: Sequence[Any],
+) -> dict[str, Carry] | None:  # fmt: skip
+    """Better guesses, or None if these have held. `running` is the loop's own mask."""
+    new = {
+        name: _revised(b, axis, x, starts[name], ends[name], running) for name, x in carried.items()
+    }
+    return None if all(new[name] is x for name, x in carried.items()) else new
+
+
+def _revised(
+    b: Builder, axis: Axis, carry: Carry, start: Any, end: Any, running: Sequence[Any]
+) -> Carry:
+    first = carry.first
+    if type(carry) is Same and (tensors.is_same(start, end) or _is_same_number(start, end)):
+        return carry
+    merging.known(end)
+    if type(carry) is not Cell and (step := _step(b, axis, start, end, running)) is not None:
+        if not isinstance(carry, Counter):
+            return Counter(first, step)
+        if compute(b, op.eq, step, carry.step) is True:
+            return carry
+        b.prefer_unrolled([axis], _SHORT_IF_FIXED)
+    b.prefer_unrolled([axis], _SHORT)
+    outline = merging.outline_of(end)
+    if not isinstance(first, Unknown):
+        outline = merging.joined(outline, merging.outline_of(start))
+    if outline is None:
+        b.needs_unrolled([axis], "a variable is carried that is neither a number nor a tensor")
+    return carry if isinstance(carry, Cell) and outline == carry.outline else Cell(first, outline)
+
+
+def _step(b: Builder, axis: Axis, start: Any, end: Any, running: Sequence[Any]) -> Any:
+    """What an integer gains in each iteration, if the loops alone decide that."""
+    if not all(s.kind_of(x) is int for x in (start, end)):
+        return None
+    step = compute(b, op.sub, end, start)
+    if not s.fits_table([step, *running]) or (
+        s.axes_of([step, *running]) and axis.size > s.MOST_TABLED
+    ):
+        return None
+    return arithmetic.choose(b, arithmetic.all_of(b, running), step, 0)
+
+
+def _is_same_number(x: Any, y: Any) -> bool:
+    return type(x) is type(y) and type(x) in (int, float) and repr(x) == repr(y)
+
+
+def finish(
+    b: Builder, axis: Axis, carried: dict[str, Carry], starts: Values, ends: Values,
+    running: Sequence[Any],
+) -> None:  # fmt: skip
+    """Write the cells, at the end of an iteration."""
+    cells = {name: x for name, x in carried.items() if isinstance(x, Cell)}
+    families = {name: _family(x.first) | _family(ends[name]) for name, x in cells.items()}
+    for name, cell in cells.items():
+        others = [family for other, family in families.items() if other != name]
+        _check_unshared(axis, starts[name], families[name], others)
+        values = merging.value_as(b, ends[name], cell.outline)
+        b.add(ir.Write(cell.place, values, s.mask_value(b, running), version=0))
+
+
+def _family(x: Any) -> frozenset[Storage]:
+    return x.storage.family if isinstance(x, Traced) else frozenset()
+
+
+def _check_unshared(
+    axis: Axis, start: Any, family: frozenset[Storage], others: list[frozenset[Storage]]
+) -> None:
+    """The next iteration gets a copy of a tensor, where Python has the tensor itself."""
+    outer = [x for x in family if axis not in x.buffer.loops]
+    if any(axis in x.written_in for x in outer):
+        raise Unfit(tensors.SHARED)
+    if isinstance(start, Traced) and any(x.version for x in (start.storage, *start.storage.copies)):
+        is_seen = any(x.is_input or axis in x.read_in for x in outer)
+        if is_seen or any(x.is_listed for x in family) or any(family & other for other in others):
+            raise Unfit(tensors.SHARED)
+        for x in outer:
+            x.is_stale = True

@@ -1,0 +1,194 @@
+"""Evaluate an expression. Calls are in `calls`, and statements in `interpreter`."""
+
+import abc
+import ast
+import functools
+import operator as op
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.library import containers, operators, series
+from loopgrad.compiler.vectorised.python import attributes, frames
+from loopgrad.compiler.vectorised.python.frames import Closure, Frame
+from loopgrad.compiler.vectorised.values import arithmetic, indexing, merging, tensors
+from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: op.add, ast.Sub: op.sub, ast.Mult: op.mul, ast.Div: op.truediv, ast.Mod: op.mod,
+    ast.FloorDiv: op.floordiv, ast.Pow: op.pow, ast.MatMult: op.matmul, ast.LShift: op.lshift,
+    ast.RShift: op.rshift, ast.BitAnd: op.and_, ast.BitOr: op.or_, ast.BitXor: op.xor,
+    ast.USub: op.neg, ast.UAdd: op.pos, ast.Invert: op.invert, ast.Eq: op.eq, ast.NotEq: op.ne,
+    ast.Lt: op.lt, ast.LtE: op.le, ast.Gt: op.gt, ast.GtE: op.ge,
+}  # fmt: skip
+_MOST_STEPS = 300_000
+
+# The conditions that all hold if a test is true, and those that all hold if it is false.
+Outcomes = tuple[list[Any], list[Any]]
+
+
+class Expressions(abc.ABC):
+    """It has a method for each kind of node that it takes."""
+
+    def __init__(self, b: Builder, frame: Frame) -> None:
+        self.b, self.frame = b, frame
+        self._steps = 0
+
+    @abc.abstractmethod
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def visit(self, node: ast.AST) -> Any:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise Unfit("a loop has to be unrolled, and is too long for that")
+        method = getattr(self, f"on_{type(node).__name__}", None)
+        if method is None:
+            raise Unfit(f"it has a `{type(node).__name__}` node")
+        return method(node)
+
+    def value(self, node: ast.AST) -> Any:
+        return containers.used(self.b, self.unseen(node))
+
+    def unseen(self, node: ast.AST) -> Any:
+        """As `value`, for a use that does not look into a list."""
+        return tensors.lift(self.b, self.visit(node))
+
+    def values(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                items += series.items_of(self.b, self.value(node.value))
+            else:
+                items.append(self.value(node))
+        return items
+
+    def test(self, node: ast.expr) -> Outcomes:
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return self.test(node.operand)[::-1]
+        if isinstance(node, ast.BoolOp):
+            parts = [functools.partial(self.test, part) for part in node.values]
+            return self._chain(parts, isinstance(node.op, ast.And))
+        if isinstance(node, ast.Compare) and len(node.ops) > 1:
+            sides = [self.value(node.left)]
+
+            def link(i: int) -> Outcomes:
+                sides.append(self.value(node.comparators[i]))
+                return self._outcomes(self._compare(node.ops[i], *sides[-2:]))
+
+            return self._chain([functools.partial(link, i) for i in range(len(node.ops))], True)
+        return self._outcomes(self.value(node))
+
+    def _outcomes(self, x: Any) -> Outcomes:
+        is_true = operators.truth(self.b, x)
+        return [is_true], [arithmetic.negated(self.b, is_true)]
+
+    def _chain(self, parts: Sequence[Callable[[], Outcomes]], is_and: bool) -> Outcomes:
+        """Each part runs only for the iterations that the earlier ones have not decided."""
+        b, entry, going = self.b, self.b.mask, []
+        for part in parts:
+            going += (more := part()[not is_and])
+            if not frames.narrow(b, more):
+                going.append(False)
+                break
+        b.mask = entry
+        decided = [arithmetic.negated(b, arithmetic.all_of(b, going))]
+        return (going, decided) if is_and else (decided, going)
+
+    def _either(self, outcomes: Outcomes, *sides: Callable[[], Any]) -> Any:
+        b, entry, results = self.b, self.b.mask, []
+        for conditions, side in zip(outcomes, sides, strict=True):
+            if frames.narrow(b, conditions):
+                results.append(side())
+            b.mask = entry
+        if len(results) < 2:
+            return results[0]
+        return merging.known(merging.merged(b, arithmetic.all_of(b, outcomes[0]), *results))
+
+    def on_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def on_Name(self, node: ast.Name) -> Any:
+        return attributes.variable(self.frame, node.id)
+
+    def on_Attribute(self, node: ast.Attribute) -> Any:
+        x = tensors.definite(self.b, self.unseen(node.value))
+        return attributes.attribute(self.b, x, node.attr, self.call)
+
+    def on_Tuple(self, node: ast.Tuple) -> Any:
+        return tuple(self.values(node.elts))
+
+    def on_List(self, node: ast.List) -> Any:
+        return containers.made(self.b, self.values(node.elts), node)
+
+    def on_Dict(self, node: ast.Dict) -> Any:
+        pairs = [
+            (k and self.value(k), self.value(v))
+            for k, v in zip(node.keys, node.values, strict=True)
+        ]
+        if None in node.keys or not all(containers.is_plain(key) for key, _ in pairs):
+            raise Unfit("a dict has keys that change")
+        return containers.made(self.b, dict(pairs), node)
+
+    def on_Slice(self, node: ast.Slice) -> Any:
+        return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
+
+    def on_Subscript(self, node: ast.Subscript) -> Any:
+        x, index = self.value(node.value), self.value(node.slice)
+        found = self.item(x, index)
+        return containers.made(self.b, found, node) if type(index) is slice else found
+
+    def item(self, x: Any, index: Any) -> Any:
+        if isinstance(x, Traced):
+            return indexing.get(self.b, tensors.definite(self.b, x), index)
+        x = tuple(x) if type(x) in series.LAYER_LISTS and type(index) is not slice else x
+        return tensors.lift(self.b, containers.item(self.b, x, index))
+
+    def on_BinOp(self, node: ast.BinOp) -> Any:
+        sides = self.value(node.left), self.value(node.right)
+        return containers.made(
+            self.b, operators.apply(self.b, OPERATORS[type(node.op)], *sides), node
+        )
+
+    def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return arithmetic.all_of(self.b, self.test(node)[0])
+        return operators.apply(self.b, OPERATORS[type(node.op)], self.value(node.operand))
+
+    def on_Compare(self, node: ast.Compare) -> Any:
+        if len(node.ops) > 1:
+            return self.on_BoolOp(self._as_conjunction(node))
+        return self._compare(node.ops[0], self.value(node.left), self.value(node.comparators[0]))
+
+    @staticmethod
+    def _as_conjunction(node: ast.Compare) -> ast.BoolOp:
+        if any(isinstance(x, ast.Call) for side in node.comparators for x in ast.walk(side)):
+            raise Unfit("a chain of comparisons has a call in it")
+        links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+        return ast.BoolOp(ast.And(), [ast.Compare(x, [how], [y]) for x, how, y in links])
+
+    def _compare(self, how: ast.cmpop, x: Any, y: Any) -> Any:
+        if type(how) in OPERATORS:
+            return operators.apply(self.b, OPERATORS[type(how)], x, y)
+        is_identity = isinstance(how, ast.Is | ast.IsNot)
+        found = operators.is_same(self.b, x, y) if is_identity else operators.contains(self.b, y, x)
+        return found if isinstance(how, ast.Is | ast.In) else arithmetic.negated(self.b, found)
+
+    def on_BoolOp(self, node: ast.BoolOp) -> Any:
+        head, *tail = node.values
+        first = self.value(head)
+        if not tail:
+            return first
+        sides = (lambda: self.on_BoolOp(ast.BoolOp(node.op, tail))), lambda: first
+        return self._either(
+            self._outcomes(first), *sides[:: 1 if isinstance(node.op, ast.And) else -1]
+        )
+
+    def on_IfExp(self, node: ast.IfExp) -> Any:
+        sides = (lambda: self.value(node.body)), lambda: self.value(node.orelse)
+        return self._either(self.test(node.test), *sides)
+
+    def on_Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Any:
+        if any(node.args.kw_defaults) or getattr(node, "decorator_list", None):
+            raise Unfit("an inner function has a decorator, or defaults for keywords")
+        return Closure(node, self.frame, tuple(self.values(node.args.defaults)))

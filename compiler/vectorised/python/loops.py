@@ -1,0 +1,189 @@
+"""Run a loop's body once, with an axis for its variable, or else once for each iteration."""
+
+import ast
+import functools
+import operator as op
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
+from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.library.series import Series
+from loopgrad.compiler.vectorised.python import carries, frames
+from loopgrad.compiler.vectorised.python.frames import UNSET, Frame
+from loopgrad.compiler.vectorised.values import arithmetic, merging
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.arithmetic import compute
+from loopgrad.compiler.vectorised.values.builder import MOST_UNROLLED, Builder, Restart
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+_GOING = "has not met a `break`"  # a variable that no program can name
+_MOST_TRIES, _FEWEST_WHILES = 6, 16
+
+
+@dataclass
+class Loop:
+    b: Builder
+    frame: Frame
+    node: ast.For | ast.While
+    body: Callable[[Any], None]  # takes an item
+
+    def __post_init__(self) -> None:
+        self._room = self.b.path, self.node
+
+    def run(self, series: Series, is_open_ended: bool = False) -> None:
+        """An open-ended loop has to meet its `break`."""
+        b, length, (size, series, is_real) = self.b, series.length, self._laid_out(series)
+        is_axis = size > 1 and (self.node not in b.lessons.unrolled or size > MOST_UNROLLED)
+        b.loop_sites[self.node] = b.site, size, is_axis
+        going = (
+            self._as_axis(size, series, is_real, length)
+            if is_axis
+            else self._unrolled(size, series, is_real)
+        )
+        if is_open_ended and b.mask is not None:
+            more = s.value_of(b, 4 * size)
+            s.require(b, arithmetic.negated(b, going), more, room=self._room)
+
+    def run_while(self) -> None:
+        """The body breaks where the test fails. It is unrolled while Python can decide that."""
+        b, frame, steps = self.b, self.frame, Series(MOST_UNROLLED, lambda i: i)
+        if self.node in b.lessons.open_ended:
+            steps.length = arithmetic.guessed_room(b, self._room, least=_FEWEST_WHILES)
+            return self.run(steps, is_open_ended=True)
+        entry, since = b.mask, len(frame.exits)
+        for position in range(steps.length):
+            self._iteration(steps, position, [])
+            if b.mask is None:
+                return frames.join(
+                    b, frame, entry, frames.take_exits(frame, since, ast.Break), since
+                )
+            if len(b.mask) > len(entry):
+                b.lessons.open_ended.add(self.node)
+                raise Restart
+        raise Unfit("a `while` loop is too long")
+
+    def _laid_out(self, series: Series) -> tuple[int, Series, Callable[[Any], list[Any]]]:
+        """How many positions it needs, their items, and the conditions for one to be real."""
+        b, length = self.b, series.length
+        if not isinstance(length, s.Symbol):
+            return length, series, lambda i: []
+        if series.ends is not None and s.fits_table(series.ends[:1]) and not _is_window(b, series):
+            # Counting from the least start keeps the variable a stride.
+            (start, stop), least = series.ends, int(s.table_of(series.ends[0]).values.min())
+            length = arithmetic.extreme(b, max, compute(b, op.sub, stop, least), 0)
+            series = Series(length, lambda i: compute(b, op.add, i, least))
+            ends = (op.ge, start), (op.lt, stop)
+            size = arithmetic.room_for(b, length, self._room)
+            return size, series, lambda i: [compute(b, fn, series.at(i), end) for fn, end in ends]
+        size = arithmetic.room_for(b, length, self._room, series.bound)
+        return size, series, lambda i: [compute(b, op.lt, i, length)]
+
+    def _iteration(self, series: Series, position: Any, conditions: list[Any]) -> None:
+        """Afterwards, only the iterations that have met a `break` or a `return` are masked."""
+        b, frame = self.b, self.frame
+        entry, since, before, site = b.mask, len(frame.exits), frame.variables, b.site
+        if frames.narrow(b, conditions):
+            is_skipped, frame.variables = len(b.mask) > len(entry), {**before}
+            self.body(series.at(position))
+            b.site = site
+            paths = [*frames.take_exits(frame, since, ast.Continue), *frames.current(b, frame)]
+            b.mask = entry
+            if is_skipped and frames.narrow(
+                b, [arithmetic.negated(b, arithmetic.all_of(b, conditions))]
+            ):
+                paths.append(frames.Path(b.mask, before))
+            frames.join(b, frame, entry, paths, since)
+        else:
+            b.mask = entry
+
+    def _unrolled(self, size: int, series: Series, is_real: Callable[[Any], list[Any]]) -> Any:
+        b, frame = self.b, self.frame
+        entry, since, copies, start = b.mask, len(frame.exits), b.copies, len(b.statements)
+        b.copies *= max(1, size)
+        for position in range(size):
+            if b.mask is None:
+                break
+            if position == 4 and not any(isinstance(x, ast.Break) for x in ast.walk(self.node)):
+                b.check_size(start + (len(b.statements) - start) * size // 8)
+            b.path = *self._room[0], position
+            self._iteration(series, position, is_real(position))
+        b.path = self._room[0]
+        going = b.mask is not None and arithmetic.all_of(b, b.mask[len(entry) :])
+        b.copies, paths = (
+            copies,
+            [*frames.take_exits(frame, since, ast.Break), *frames.current(b, frame)],
+        )
+        frames.join(b, frame, entry, paths, since)
+        return going
+
+    def _as_axis(
+        self, size: int, series: Series, is_real: Callable[[Any], list[Any]], length: Any
+    ) -> Any:
+        b, frame, axis = self.b, self.frame, Axis(size, self.node)
+        b.room_of[axis] = self._room
+        outside, assigned = frame.variables, frames.assigned_in(self.node)
+        # A variable counts as carried only once its old value has been asked for.
+        lapsed = {name: merging.Unknown(functools.partial(self._carry, name)) for name in assigned}
+        firsts = {name: outside.get(name, UNSET) for name in sorted(b.lessons.carried[self.node])}
+        for x in firsts.values() if isinstance(length, s.Symbol) else ():
+            merging.known(x)  # The loop may not run at all.
+        carried: dict[str, carries.Carry] = {
+            name: carries.Same(x) for name, x in {**firsts, _GOING: True}.items()
+        }
+        for _ in range(_MOST_TRIES):
+            for carry in carried.values():
+                carry.prepare(b)
+            with b.inside(axis) as take_back:
+                starts = {name: carry.start(b, axis) for name, carry in carried.items()}
+                frame.variables = {**outside, **lapsed, **starts}
+                ends, running = self._once(axis, series, is_real)
+                revised = carries.revised(b, axis, carried, starts, ends, running)
+                if revised is None:
+                    carries.finish(b, axis, carried, starts, ends, running)
+                    break
+                take_back()
+            carried = revised
+        else:
+            b.needs_unrolled([axis], "a variable keeps changing its kind")
+        lasts = {name: carry.last(b, axis, ends[name]) for name, carry in carried.items()}
+        going = lasts.pop(_GOING)
+        for name, last in lasts.items():  # as after `total = 0`, and any iteration that adds to it
+            if (
+                isinstance(last, Traced)
+                and last.is_loose
+                and not getattr(ends[name], "is_loose", True)
+            ):
+                has_run = compute(b, op.gt, length, 0)
+                lasts[name] = last.but(is_loose=has_run is not True, is_tensor_if=has_run)
+        frame.variables = {**outside, **lapsed, **lasts}
+        return going
+
+    def _once(
+        self, axis: Axis, series: Series, is_real: Callable[[Any], list[Any]]
+    ) -> tuple[frames.Variables, tuple[Any, ...]]:
+        """The variables after the body, and the conditions under which it has run."""
+        b, frame, position = self.b, self.frame, s.Symbol(int, Formula.of(axis))
+        outer, since = b.mask, len(frame.exits)
+        if not frames.narrow(b, [*is_real(position), frame.variables[_GOING]]):
+            b.needs_unrolled([axis], "a loop never runs")
+        entry = b.mask
+        self._iteration(series, position, [])
+        stopped = frames.take_exits(frame, since, ast.Break)
+        paths = [path._replace(variables={**path.variables, _GOING: False}) for path in stopped]
+        frames.join(b, frame, entry, [*paths, *frames.current(b, frame)], since)
+        if len(frame.exits) > since or b.mask is None:
+            b.needs_unrolled([axis], "a loop returns or raises")
+        return frame.variables, entry[len(outer) :]
+
+    def _carry(self, name: str) -> NoReturn:
+        self.b.lessons.carried[self.node].add(name)
+        raise Restart
+
+
+def _is_window(b: Builder, series: Series) -> bool:
+    """Whether each run of a loop covers a small part of all that its variable takes."""
+    assert series.ends is not None
+    low, high = s.span_of(b, series.ends[0])
+    return s.is_static(series.length) and high - low > s.span_of(b, series.length)[1]

@@ -1,0 +1,258 @@
+"""Run one of torch's functions on zeros, and write down the ATen calls that it comes to.
+
+So torch itself decides shapes, dtypes and what is a view, and the recorder's rules lower the calls.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.recorded.aten import Aten, aten, flat_results, written
+from loopgrad.compiler.recorded.ir import Call, Value, operands
+from loopgrad.compiler.recorded.lower.calls import is_pointwise, rule_for
+from loopgrad.compiler.recorded.pure.views import views_of
+from loopgrad.compiler.recorded.record.modes import DispatchMode
+from loopgrad.compiler.trees import leaves, replace
+from loopgrad.compiler.vectorised.ir import statements as ir
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
+from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.values import arithmetic, ragged, tensors, views
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+UNIFORM = frozenset((
+    *(form.format(fill) for fill in ("zeros", "ones", "empty", "full")
+      for form in ("{}", "{}_like", "new_{}")),
+    "scalar_tensor",
+))  # fmt: skip
+_DIVISIONS = frozenset(("div", "floor_divide", "remainder", "fmod"))
+_MOST_CONSTANTS = 1 << 22
+
+
+def run(
+    b: Builder, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device
+) -> Any:
+    """A symbol among the arguments goes as a tensor that promotes as a number would."""
+    session = _Session(b, device, leaves((args, kwargs), Traced))
+    args, kwargs = replace((args, kwargs), session.stand_in)
+    with torch.inference_mode(False), torch.no_grad(), DispatchMode(session.handle):
+        result = fn(*args, **kwargs)
+    if isinstance(result, tuple | list):
+        return type(result)([*map(session.traced, result)])
+    return session.traced(result)
+
+
+class _Session:
+    def __init__(self, b: Builder, device: torch.device, given: list[Traced]) -> None:
+        self._b, self._device, self._given = b, device, given
+        self._known: dict[int, tuple[Tensor, Any]] = {}
+        self._constants: set[tensors.Storage] = set()
+
+    def stand_in(self, x: Any) -> Any:
+        if isinstance(x, s.Symbol):
+            like = self._given[-1]
+            beside = tensors.stand_in((1,), (1,), like.dtype)
+            dtype = torch.result_type(beside, arithmetic.bare(arithmetic.sample(x)))
+            return self._note(tensors.stand_in((), (), dtype), x)
+        if isinstance(x, Traced):
+            return self._note(tensors.stand_in(x.shape, x.strides, x.dtype), x)
+        return x
+
+    def traced(self, x: Any) -> Any:
+        if id(x) not in self._known:
+            raise Unfit("a torch function gives or uses what the vectoriser has not seen")
+        return self._known[id(x)][1]
+
+    def _note(self, tensor: Tensor, x: Any) -> Tensor:
+        self._known[id(tensor)] = tensor, x
+        return tensor
+
+    def handle(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        op, given = aten(overload, len(args), tuple(kwargs)), (*args, *kwargs.values())
+        if op.is_random or (op.has_dynamic_shape and op.name != "index"):
+            raise Unfit(f"it calls `{op.name}`")
+        if op.name in UNIFORM or op.name == "lift_fresh" or not leaves(given, Tensor):
+            result = op.run(*given)
+            return self._note(result, self._constant(op, result))
+        traced = tuple(map(self._operand, given))
+        if op.is_view:
+            result = op.run(*given)
+            made = self._views(op, traced, flat_results(result))
+        else:
+            result = op.run(*(_harmless(op, i, x) for i, x in enumerate(given)))
+            made = self._compute(op, traced, flat_results(result))
+        for tensor, x in zip(flat_results(result), made, strict=True):
+            self._note(tensor, x)
+        return result
+
+    def _operand(self, x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return tuple(map(self._operand, x))
+        return self.traced(x) if isinstance(x, Tensor) else x
+
+    def _constant(self, op: Aten, result: Tensor) -> Traced:
+        b, shape = self._b, tuple(result.shape)
+        if not isinstance(result, Tensor) or not result.numel():
+            raise Unfit("a tensor is empty")
+        if op.name in UNIFORM:
+            source = (
+                torch.zeros((), device="cpu") if "empty" in op.name else result[(0,) * len(shape)]
+            )
+        elif result.numel() > _MOST_CONSTANTS:
+            raise Unfit("a constant is too large")
+        else:
+            source = result
+        values = source.double() if source.is_floating_point() else source
+        x = b.cast(b.known(values.numpy(), result.dtype), result.dtype, shape)
+        is_like = op.name.endswith("_like") and self._given[0].is_ragged
+        axes = tensors.common_axes(b, shape, self._given[:1]) if is_like else None
+        made = tensors.new(b, x, axes, strides=result.stride(), device=self._device)
+        self._constants.add(made.storage)
+        return made
+
+    def _views(self, op: Aten, args: tuple[Any, ...], results: list[Tensor]) -> list[Traced]:
+        b, x = self._b, args[0]
+        # A function may reshape its own result in place, as `matmul` does.
+        is_users = op.writes and any(x is y for y in self._given)
+        if is_users or leaves(args[1:], Traced) or any(y.dtype != x.dtype for y in results):
+            raise Unfit(f"it calls `{op.name}`")
+        if not all(y.numel() for y in results) or (x.is_ragged and op.name.startswith("squeeze")):
+            raise Unfit("a view is empty, or may be")
+        outs = tuple(ir.value(y.dtype, y.shape) for y in results)
+        steps = views_of(op, (ir.value(x.dtype, x.shape), *args[1:]), outs)
+        # A factory may detach its result, which has no gradient to lose.
+        is_cut = op.name == "detach" and x.storage not in self._constants
+        is_cut = x.is_cut or is_cut or not b.has_gradients
+        return [
+            self._view(x, step, out).but(strides=y.stride(), is_cut=is_cut)
+            for step, out, y in zip(steps, outs, results, strict=True)
+        ]
+
+    def _view(self, x: Traced, step: Any, out: Value) -> Traced:
+        if step is None or step[0] is p.DETACH:
+            return x
+        (op, args), place = step, None
+        if op is p.SELECT and x.place.axes[args[0]].length is None:
+            place = views.select(x.place, args[0], Formula(args[1]))
+        elif op is p.NARROW:
+            place = views.narrow(x.place, args[0], Formula(args[1]), Axis(args[2]), args[3])
+        elif op is p.PERMUTE:
+            place = views.permute(x.place, *args)
+        elif op is p.RESHAPE:
+            place = views.reshape(x.place, *args)
+        elif op.name == "expand":
+            return x.but(place=views.expand(x.place, out.shape), overlaps=True)
+        elif op.name == "unfold" and x.shape:
+            place = views.unfold(x.place, args[0] % len(x.shape), *args[1:])
+            return x.but(place=place, overlaps=x.overlaps or args[2] < args[1])
+        if place is not None:
+            return x.but(place=place)
+        if x.is_ragged or op is p.STRIDED or rule_for(op) is None:
+            raise Unfit(f"it calls `{op.name}`")
+        call = Call(op, (tensors.contents(self._b, x), *args), (out,))
+        copy = tensors.new(self._b, self._b.apply(call).call.outs[0], device=x.device)
+        copy.storage.copy_of([x.storage])
+        return copy
+
+    def _compute(self, op: Aten, args: tuple[Any, ...], results: list[Tensor]) -> list[Any]:
+        b, targets = self._b, written(op, args)
+        if targets not in ((), (0,)) or not all(isinstance(y, Tensor) for y in results):
+            raise Unfit(f"it calls `{op.name}`")
+        if targets and op.name in ("copy", "fill", "zero"):
+            assign(b, args[0], args[1] if len(args) > 1 else 0)
+            return [args[0]]
+        if (rule := rule_for(op)) is None:
+            raise Unfit(f"it calls `{op.name}`")
+        parts, axes = leaves(args, Traced), cast(list[Axis] | None, None)
+        outs = tuple(ir.value(y.dtype, y.shape) if y.numel() else None for y in results)
+        if not is_pointwise(op) and any(x.is_ragged for x in parts):
+            values, axes = ragged.reduce(b, op, args, outs)
+        else:
+            call = Call(op, replace(args, self._value), outs)
+            is_exact = op.name in _DIVISIONS and results[0].is_floating_point()
+            statement = b.apply(call, may_fail="checks" in rule.extras and not is_exact)
+            if statement.fault is not None:
+                s.require(b, s.Symbol(bool, b.op("logical_not", statement.fault)))
+            values = statement.call.outs
+            axes = tensors.common_axes(b, results[0].shape, parts) if is_pointwise(op) else None
+            _note_integer(b, op, statement.call)
+        is_loose = _stays_loose(op, parts, results)
+        if targets:
+            tensors.write(b, args[0], values[0])
+            return [args[0].but(is_loose=False) if args[0].is_loose and not is_loose else args[0]]
+        doubt = next((x.is_tensor_if for x in parts if x.shape == results[0].shape), None)
+        about = {"device": self._device, "is_loose": is_loose, "is_tensor_if": doubt}
+        return [
+            x and tensors.new(b, x, axes, strides=y.stride(), **about)
+            for x, y in zip(values, results, strict=True)
+        ]
+
+    def _value(self, x: Any) -> Any:
+        if isinstance(x, Traced):
+            return tensors.read(self._b, x)
+        if not isinstance(x, s.Symbol):
+            return x
+        number = s.value_of(self._b, x)
+        call = ir.pointwise("_to_copy", [number], number.meta.dtype)
+        call.outs[0].meta = number.meta._replace(is_number=True)
+        (out,) = self._b.apply(call).call.outs
+        if number in self._b.formulas:
+            self._b.formulas[out] = self._b.formulas[number]
+        return out
+
+
+def assign(b: Builder, target: Traced, x: Any) -> None:
+    """`target[...] = x`, for a tensor or a number."""
+    if not isinstance(x, Traced):
+        return tensors.write(b, target, s.value_of(b, x, target.dtype))
+    extra = max(0, len(x.shape) - len(target.shape))
+    if extra and math.prod(x.shape[:extra]) == 1:
+        x = x.but(place=views.reshape(x.place, x.shape[extra:]))
+    pairs = zip(x.shape[::-1], target.shape[::-1], strict=False)
+    if len(x.shape) > len(target.shape) or any(n not in (1, m) for n, m in pairs):
+        raise Unfit("the two sides of an assignment differ in shape")
+    is_moved = x.storage is target.storage and x.shape and x.place.key != target.place.key
+    if is_moved and not views.are_apart(x.place, target.place):  # Torch may mix old and new.
+        raise Unfit("an assignment reads cells that it may write")
+    tensors.common_axes(b, target.shape, [target, x])
+    return tensors.write(b, target, b.cast(tensors.read(b, x), target.dtype))
+
+
+def _harmless(op: Aten, position: int, x: Any) -> Any:
+    """Zero is a good index, but no divisor."""
+    if isinstance(x, list):
+        return [_harmless(op, position, item) for item in x]
+    if not isinstance(x, Tensor) or x.is_floating_point() or position in op.writes:
+        return x
+    if op.name == "index" and position and x.dtype in (torch.bool, torch.uint8):
+        raise Unfit("a mask selects elements")
+    return torch.full_like(x, op.name in _DIVISIONS)
+
+
+def _stays_loose(op: Aten, parts: list[Traced], results: list[Tensor]) -> bool:
+    if not any(x.is_loose for x in parts):
+        return False
+    if not is_pointwise(op):
+        raise Unfit(f"`{op.name}` gets what is a number in some iterations")
+    return not any(x.shape == results[0].shape and not x.is_loose for x in parts)
+
+
+def _note_integer(b: Builder, op: Aten, call: Call) -> None:
+    """Keep sums of integers as formulas, so that `x[top : top + 3]` is seen to have three cells."""
+    if call.outs[0] is None:
+        return
+    arithmetic.note_span(b, op.name, call.args[: 1 if op.name == "_to_copy" else 3], call.outs[0])
+    values = [call.outs[0], *operands(call.args)]
+    if op.writes or any(x.shape or x.meta.dtype not in (torch.int32, torch.int64) for x in values):
+        return
+    if len(call.args) == 2 and all(type(x) in (Value, int) for x in call.args):
+        x, y = (s.formula_of(s.from_value(b, v, int) if type(v) is Value else v) for v in call.args)
+        if op.name in ("add", "sub", "rsub"):
+            b.formulas[values[0]] = {"add": x + y, "sub": x - y, "rsub": y - x}[op.name]
+        elif op.name == "mul" and y.is_constant:
+            b.formulas[values[0]] = x * y.constant

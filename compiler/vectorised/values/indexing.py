@@ -1,0 +1,212 @@
+"""`x[index]`, where the index may change with the loops or the data. Nothing is clamped."""
+
+import operator as op
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.trees import leaves
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count
+from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.values import dispatch, tensors, views
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.arithmetic import (
+    all_of,
+    choose,
+    compute,
+    extreme,
+    room_for,
+)
+from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+# A few long slices are quicker one by one than padded.
+_MOST_SLICES, _LONG = 128, 16
+
+
+def integer(b: Builder, x: Any) -> Any:
+    """What `operator.index` would give, or None."""
+    if isinstance(x, Traced):
+        is_whole = not (x.dtype.is_floating_point or x.dtype in (torch.bool, torch.uint8))
+        return tensors.number(b, x, int) if is_whole and not x.shape else None
+    return s.whole(s.formula_of(x)) if s.is_integer(x) else None
+
+
+def viewed(b: Builder, x: Traced, index: Any) -> tuple[Traced, tuple[Any, ...]]:
+    """The view that the numbers and slices in an index give, and an index for the rest of it."""
+    if x.is_loose:
+        raise Unfit("what is a number in some iterations is indexed")
+    items = [*index] if type(index) is tuple else [index]
+    if x.kind is list and (len(items) > 1 or leaves(index, type(None))):
+        raise Unfit("a list is indexed as an array")
+    used = sum(_dims_taken(item) for item in items)
+    if used > len(x.shape) or sum(item is ... for item in items) > 1:
+        raise Unfit("an index has too many parts")
+    rest: list[Any] = []
+    dim = original = 0
+    for item in items:
+        if item is None:
+            shape, strides = [*x.shape], [*x.strides]
+            shape.insert(dim, 1)
+            strides.insert(dim, 1)
+            x = x.but(place=views.reshape(x.place, shape), strides=tuple(strides))
+        elif isinstance(item, slice):
+            x = _sliced(b, x, dim, item, (b.path, b.site, original, x.shape[dim]))
+        elif (position := integer(b, item)) is not None:
+            place = views.select(x.place, dim, _within(b, position, x.lengths[dim], original))
+            x = x.but(place=place, strides=x.strides[:dim] + x.strides[dim + 1 :])
+            original += 1
+            continue
+        elif item is not ... and (leaves(item, s.Symbol) or not _dims_taken(item)):
+            b.needs_unrolled(s.axes_of(leaves(item, s.Symbol)), "an index is of an unknown kind")
+        passed = len(x.shape) - dim - _dims_after(items, item) if item is ... else _dims_taken(item)
+        is_basic = item is None or item is ... or isinstance(item, slice)
+        rest += [slice(None)] * (passed + (item is None)) if is_basic else [item]
+        dim, original = dim + passed + (item is None), original + passed
+    is_view = all(isinstance(item, slice) for item in rest)
+    return x.but(is_cut=x.is_cut or not b.has_gradients), () if is_view else tuple(rest)
+
+
+def _dims_taken(item: Any) -> int:
+    if isinstance(item, Traced) and item.dtype in (torch.bool, torch.uint8):
+        return len(item.shape)
+    return 0 if item is None or item is ... or s.kind_of(item) in (bool, np.bool_) else 1
+
+
+def _dims_after(items: list[Any], item: Any) -> int:
+    start = next(i for i, other in enumerate(items) if other is item)
+    return sum(map(_dims_taken, items[start + 1 :]))
+
+
+def get(b: Builder, x: Traced, index: Any) -> Any:
+    view, rest = viewed(b, x, index)
+    if rest:
+        _check_advanced(view, rest, index)
+        if any(x.is_ragged for x in leaves(rest, Traced)):
+            return _rows_at(b, view, rest)
+        rest = tuple(part.but(kind=Tensor) if isinstance(part, Traced) else part for part in rest)
+        return dispatch.run(b, op.getitem, (view, rest), {}, x.device).but(kind=x.kind)
+    if x.kind is list and isinstance(index, slice):  # A list's slice is a copy.
+        return tensors.with_lengths(b, view, view.place.axes).but(overlaps=True)
+    if x.kind is Tensor or view.shape:
+        return view
+    kind = (
+        None if x.kind is list else torch.empty(0, dtype=x.dtype, device="cpu").numpy().dtype.type
+    )
+    return tensors.number(b, view, kind)
+
+
+def _rows_at(b: Builder, x: Traced, rest: tuple[Any, ...]) -> Traced:
+    """`x[:, index]`, where the index has a length that changes."""
+    (dim, index), *others = [pair for pair in enumerate(rest) if not isinstance(pair[1], slice)]
+    if others or index.dtype not in (torch.int32, torch.int64):
+        raise Unfit("an index is of an unknown kind")
+    rows = dispatch.run(
+        b, op.getitem, (x, (*rest[:dim], tensors.padded(b, index, 0))), {}, x.device
+    )
+    axes = *x.place.axes[:dim], *index.place.axes, *x.place.axes[dim + 1 :]
+    return tensors.with_lengths(b, rows.but(kind=x.kind), axes)
+
+
+def _check_advanced(view: Traced, rest: tuple[Any, ...], index: Any) -> None:
+    # NumPy counts a number as an array when it places the result's axes.
+    is_mixed = view.kind is np.ndarray and type(index) is tuple and len(index) != len(rest)
+    lists = [part for part in rest if isinstance(part, list | tuple)]
+    if view.is_ragged or view.kind is list or is_mixed or leaves(lists, Traced):
+        raise Unfit("an index is of an unknown kind")
+
+
+def put(b: Builder, x: Traced, index: Any, new: Any) -> None:
+    view, rest = viewed(b, x, index)
+    if not rest:
+        return dispatch.assign(b, view, new)
+    masks = [part for part in rest if not isinstance(part, slice)]
+    mask = masks[0]
+    is_mask = len(masks) == 1 and isinstance(mask, Traced) and mask.dtype is torch.bool
+    if not is_mask or view.is_ragged or (isinstance(new, Traced) and new.shape):
+        raise Unfit("it writes at a tensor of indices")
+    before = next(i for i, part in enumerate(rest) if part is mask)
+    if view.shape[before : before + len(mask.shape)] != mask.shape:
+        raise Unfit("a mask has another shape than its tensor")
+    shape = *mask.shape, *[1] * (len(view.shape) - before - len(mask.shape))
+    chosen = dispatch.run(b, Tensor.reshape, (mask, shape), {}, mask.device)
+    values = tensors.read(b, new) if isinstance(new, Traced) else s.value_of(b, new)
+    filled = b.op("where", tensors.read(b, chosen), values, tensors.read(b, view))
+    return tensors.write(b, view, filled)
+
+
+def _holds(b: Builder, fn: Any, x: Any, bound: int) -> bool:
+    """Whether `x >= bound` or `x < bound` is known to hold wherever this line runs."""
+    if not s.is_static(x):
+        return False
+    if all(fn(end, bound) for end in s.formula_of(x).span()):
+        return True
+    if not s.fits_table([x]):
+        return False
+    table = s.table_of(x)
+    return bool((fn(table.values, bound) | ~s.may_be_running(b, table.axes)).all())
+
+
+def _within(b: Builder, index: Any, size: Any, dim: int) -> Formula:
+    """The index from zero."""
+    if isinstance(size, s.Symbol):
+        wrapped = choose(b, compute(b, op.lt, index, 0), compute(b, op.add, index, size), index)
+        s.require(b, all_of(b, [compute(b, op.ge, wrapped, 0), compute(b, op.lt, wrapped, size)]))
+        return s.formula_of(wrapped)
+    for axis, stride in s.formula_of(index).strides.items():
+        if isinstance(axis, Axis) and (key := b.room_of.get(axis)) in b.rooms:
+            bound = -(-size // abs(stride))  # Beyond this, the loop would raise.
+            b.lessons.bounds[key] = min(bound, b.lessons.bounds.get(key, bound))
+    is_positive = _holds(b, op.ge, index, 0)
+    if not (_holds(b, op.lt, index, size) and (is_positive or _holds(b, op.ge, index, -size))):
+        fits = all_of(b, [compute(b, op.ge, index, -size), compute(b, op.lt, index, size)])
+        s.require(b, fits, s.value_of(b, index), dimension=(dim, size))
+    if not is_positive:
+        index = choose(b, compute(b, op.lt, index, 0), compute(b, op.add, index, size), index)
+    return s.formula_of(index)
+
+
+def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Traced:
+    if item.start is item.stop is item.step is None:
+        return x
+    size, defaults = x.shape[dim], (0, x.shape[dim], 1)
+    given = zip((item.start, item.stop, item.step), defaults, strict=True)
+    start, stop, step = parts = [d if part is None else integer(b, part) for part, d in given]
+    if any(part is None for part in parts) or isinstance(step, s.Symbol) or step < 1:
+        b.needs_unrolled(s.axes_of([step]), "a slice is of an unknown kind")
+    length = compute(b, op.sub, stop, start)
+    if not s.is_static(start) and type(length) is int and length > 0:
+        # Where the border cuts it short, the call is left to the tracer.
+        start = choose(b, compute(b, op.lt, stop, 0), compute(b, op.add, start, size), start)
+        ends = compute(b, op.ge, start, 0), compute(b, op.le, start, size - length)
+        s.require(b, all_of(b, ends))
+    else:
+        start, stop = _clipped(b, start, size), _clipped(b, stop, size)
+        length = extreme(b, max, compute(b, op.sub, stop, start), 0)
+    if step > 1:
+        length = compute(b, op.floordiv, compute(b, op.add, length, step - 1), step)
+    axis = _axis_for(b, length, key, -(-size // step))
+    strides = *x.strides[:dim], x.strides[dim] * step, *x.strides[dim + 1 :]
+    return x.but(place=views.narrow(x.place, dim, s.formula_of(start), axis, step), strides=strides)
+
+
+def _clipped(b: Builder, end: Any, size: int) -> Any:
+    """One end of a slice, as Python takes it."""
+    if not _holds(b, op.ge, end, 0):
+        wrapped = extreme(b, max, compute(b, op.add, end, size), 0)
+        end = choose(b, compute(b, op.lt, end, 0), wrapped, end)
+    return end if _holds(b, op.lt, end, size + 1) else extreme(b, min, end, size)
+
+
+def _axis_for(b: Builder, length: Any, key: Hashable, bound: int) -> Axis:
+    room = room_for(b, length, key, bound)
+    if room == 0 or room > max(2, bound):
+        raise Unfit("a slice is empty, or too long")
+    if _holds(b, op.ge, length, room):
+        return Axis(room)
+    if s.is_static(length) and room > _LONG and count(s.axes_of([length])) <= _MOST_SLICES:
+        b.prefer_unrolled(s.axes_of([length]))
+    return Axis(max(2, room), length=length)  # An axis of one would broadcast.

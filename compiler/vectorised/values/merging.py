@@ -1,0 +1,116 @@
+"""One value for a variable that two ways through the code have set differently."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values import tensors
+from loopgrad.compiler.vectorised.values.arithmetic import choose, converted
+from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """In place of a variable's value. To read it raises."""
+
+    complain: Callable[[], NoReturn]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What two values must share for one to stand for both."""
+
+    kind: type  # of the number, or of the array
+    shape: tuple[int, ...] | None = None  # None for a number
+    dtype: Any = None
+    device: Any = None
+    is_loose: bool = False
+    may_be_number: bool = False
+
+
+def outline_of(x: Any) -> Outline | None:
+    if isinstance(x, Traced):
+        is_fit = not x.is_ragged and x.kind is not list
+        doubts = x.is_loose, x.is_loose or x.storage.may_be_number
+        return Outline(x.kind, x.shape, x.dtype, x.device, *doubts) if is_fit else None
+    return Outline(s.kind_of(x)) if s.is_number(x) else None
+
+
+def joined(a: Outline | None, b: Outline | None) -> Outline | None:
+    """A number beside a tensor becomes a tensor."""
+    if a is None or b is None or a == b:
+        return a and b
+    if a.shape is None and b.shape is None:
+        return Outline(type(a.kind(1) + b.kind(1)))
+    a, b = (b, a) if a.shape is None else (a, b)
+    if b.shape is not None:
+        is_alike = (a.kind, a.shape, a.dtype, a.device) == (b.kind, b.shape, b.dtype, b.device)
+        return (a if a.is_loose or not b.may_be_number else b) if is_alike else None
+    beside = tensors.stand_in((1,), (1,), a.dtype)
+    if a.kind is not Tensor or b.kind not in (bool, int, float):
+        return None
+    is_kept = torch.result_type(beside, b.kind(1)) == a.dtype and a.dtype.itemsize > 1
+    is_kept |= a.dtype is torch.bool and b.kind is bool
+    return Outline(a.kind, a.shape, a.dtype, a.device, bool(a.shape), True) if is_kept else None
+
+
+def value_as(b: Builder, x: Any, outline: Outline) -> Value:
+    if isinstance(x, Traced):
+        return tensors.held(b, x)
+    dtype = outline.dtype or s.dtype_of(outline.kind)
+    return b.cast(s.value_of(b, x, dtype), dtype, outline.shape or ())
+
+
+def standing_for(b: Builder, values: Value, outline: Outline, *sources: Any) -> Any:
+    """A number, or a tensor that is a copy of one of the sources."""
+    if outline.shape is None:
+        return s.from_value(b, values, outline.kind)
+    about = {"kind": outline.kind, "device": outline.device, "is_loose": outline.is_loose}
+    copy = tensors.new(b, values, **about)
+    copy.storage.copy_of(x.storage for x in sources if isinstance(x, Traced))
+    copy.storage.may_be_number = outline.may_be_number
+    return copy
+
+
+def merged(b: Builder, condition: Any, x: Any, y: Any) -> Any:
+    """`x if condition else y`, or an `Unknown`."""
+    if not isinstance(condition, s.Symbol):
+        return x if condition else y
+    if x is y or (type(x) is type(y) and type(x) in (int, float, str) and repr(x) == repr(y)):
+        return x
+    if tensors.is_same(x, y):
+        return x.but(is_loose=x.is_loose or y.is_loose, is_tensor_if=None)
+    if unknown := [part for part in (x, y) if isinstance(part, Unknown)]:
+        return unknown[0]
+    if type(x) is type(y) is tuple and len(x) == len(y):
+        parts = [merged(b, condition, *pair) for pair in zip(x, y, strict=True)]
+        return next((part for part in parts if isinstance(part, Unknown)), tuple(parts))
+    outline = joined(outline_of(x), outline_of(y))
+    if outline is None or any(isinstance(v, Traced) and v.storage.is_stale for v in (x, y)):
+        cause = "a branch gives a variable values of different kinds"
+        return Unknown(lambda: b.needs_unrolled(s.axes_of([condition]), cause))
+    if outline.shape is None:
+        return choose(b, condition, x, y)
+    sides = value_as(b, x, outline), value_as(b, y, outline)
+    return standing_for(b, b.op("where", s.value_of(b, condition), *sides), outline, x, y)
+
+
+def known(x: Any) -> Any:
+    if isinstance(x, Unknown):
+        x.complain()
+    return x
+
+
+def truth(b: Builder, x: Any) -> Any:
+    """`bool(x)`, for a stand-in."""
+    if not isinstance(x, Traced):
+        return converted(b, x, bool)
+    if x.kind is list:
+        return True
+    return converted(b, tensors.number(b, x), bool)

@@ -1,0 +1,286 @@
+"""What stands in for a tensor, and the rules for reading and writing one.
+
+A branch or a loop may have to hand on a copy where Python would hand on the tensor itself. Such a
+copy knows its sources, and once a write could tell them apart, the other side may not be read.
+"""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.vectorised.ir import statements as ir
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
+from loopgrad.compiler.vectorised.ir.statements import CPU, Buffer, Place, Unfit
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.arithmetic import compute
+from loopgrad.compiler.vectorised.values.builder import Builder, Restart
+from loopgrad.interop.specs import JAX_DTYPES, dense_strides
+
+SHARED = "a tensor that may have two names is changed in place"
+_WIDEST_WINDOW, _MOST_TAPS = 7, 81
+
+
+@dataclass(eq=False)
+class Storage:
+    buffer: Buffer
+    first: Value | None
+    is_input: bool = False  # It is someone else's, and is taken never to change.
+    position: int | None = None  # among the call's arrays
+    version: int = 0
+    sources: frozenset["Storage"] = frozenset()
+    copies: list["Storage"] = field(default_factory=list)
+    is_stale: bool = False
+    may_be_number: bool = False  # It stands for a number in some iterations.
+    is_listed: bool = False  # A loop has appended it to a list.
+    read_in: set[Axis] = field(default_factory=set)
+    written_in: set[Axis] = field(default_factory=set)
+
+    @property
+    def family(self) -> frozenset["Storage"]:
+        return self.sources | {self}
+
+    def copy_of(self, others: Iterable["Storage"]) -> None:
+        self.sources = self.sources.union(*(other.family for other in others))
+        for source in self.sources:
+            source.copies.append(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A tensor, a NumPy array, or a nested list of numbers: `kind` says which."""
+
+    storage: Storage
+    place: Place
+    strides: tuple[int, ...]  # that torch would give it
+    device: torch.device = CPU
+    kind: type = Tensor
+    is_cut: bool = False  # It is a detached view.
+    is_loose: bool = False  # In some iterations it is a number, which would broadcast to this.
+    overlaps: bool = False
+    is_tensor_if: Any = None  # A loose one is a tensor where this condition holds.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sizes(self.place.axes)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.storage.buffer.dtype
+
+    @property
+    def lengths(self) -> list[Any]:
+        return [axis.size if axis.length is None else axis.length for axis in self.place.axes]
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(axis.length is not None for axis in self.place.axes)
+
+    def but(self, **changes: Any) -> "Traced":
+        return dataclasses.replace(self, **changes)
+
+    def __bool__(self) -> bool:
+        raise Unfit("Python needs the value of a tensor")
+
+
+def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros, from which torch works out shapes, dtypes and errors. NumPy's cost no memory."""
+    cells = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    memory = torch.from_numpy(np.zeros(cells * dtype.itemsize, np.uint8))
+    return memory.view(dtype).as_strided(shape, strides)
+
+
+def new(b: Builder, x: Value, axes: Sequence[Axis] | None = None, **about: Any) -> Traced:
+    if not x.size or x.meta.dtype.is_complex or x.meta.dtype not in JAX_DTYPES:
+        raise Unfit(f"a tensor is empty or of {x.meta.dtype}")
+    b.add(ir.Make(buffer := Buffer(x.shape, x.meta.dtype, b.loops), x))
+    about.setdefault("strides", dense_strides(x.shape))
+    return Traced(Storage(buffer, x), Place.whole(buffer, axes), **about)
+
+
+def constant(b: Builder, values: np.ndarray, kind: type) -> Traced:
+    """Someone else's numbers, so they may not be written to."""
+    x = new(b, b.known(values, s.dtype_of(values.dtype.type)), kind=kind)
+    x.storage.is_input = True
+    return x
+
+
+def lift(b: Builder, x: Any) -> Any:
+    """The stand-in for one of the caller's arrays. Anything else is itself."""
+    position = b.state.positions.get(id(x))
+    if position is None:
+        if isinstance(x, Tensor):
+            raise Unfit("a tensor is reached in a way that the guards cannot follow")
+        return x
+    if position not in b.inputs:
+        about = b.state.described[position]
+        is_plain = about.is_jax or type(x) in (Tensor, torch.nn.Parameter)
+        if not is_plain or 0 in about.shape or about.dtype.is_complex:
+            raise Unfit(f"`{b.state.paths[position]}` is empty, complex or of a subclass")
+        given, buffer = ir.value(about.dtype, about.shape), Buffer(about.shape, about.dtype, ())
+        b.prologue += ir.Given(given, position), ir.Make(buffer, given)
+        strides = about.strides or dense_strides(about.shape)
+        storage = Storage(buffer, given, position not in b.lessons.written, position)
+        b.inputs[position] = Traced(storage, Place.whole(buffer), strides, about.device)
+    return b.inputs[position]
+
+
+def contents(b: Builder, x: Traced) -> Value:
+    """Its values, with their gradient even if it is detached."""
+    storage, place = x.storage, x.place
+    if storage.is_stale:
+        raise Unfit(SHARED)
+    storage.read_in.update(b.loops)
+    # In an inner loop, a write that is yet to be read may come first.
+    is_settled = storage.is_input or (storage.buffer.loops == b.loops and not storage.version)
+    if is_settled and storage.first is not None and place.is_whole:
+        return storage.first
+
+    def make() -> Value:
+        _unroll_taps(b, place)
+        b.add(ir.Read(out := ir.value(x.dtype, x.shape), place, storage.version))
+        if storage.first in b.spans and is_settled:
+            b.spans[out] = b.spans[storage.first]
+        return out
+
+    return b.once((place.key, storage.version), make, is_local=not storage.is_input)
+
+
+def read(b: Builder, x: Traced) -> Value:
+    """Its values, as an op gets them."""
+    return held(b, x if b.has_gradients else x.but(is_cut=True))
+
+
+def held(b: Builder, x: Traced) -> Value:
+    """Its values, as a variable or a list holds them, which `no_grad` does not change."""
+    values = contents(b, x)
+    if not (x.dtype.is_floating_point and x.is_cut):
+        return values
+    if b.through_numpy:  # It would have to know whether this leads to NumPy.
+        b.gradientless.append(values)
+    cut = b.op("detach", values)
+    if x.kind is np.ndarray and x.storage in b.left:
+        b.cuts[cut] = b.left[x.storage], values
+    return cut
+
+
+def write(b: Builder, x: Traced, values: Value) -> None:
+    """The values have the view's dtype, and broadcast to its shape."""
+    storage, mask = x.storage, s.mask_value(b, b.mask)
+    if x.overlaps or (x.is_loose and not x.place.is_whole):
+        raise Unfit("an expanded view is written to")
+    note_write(b, storage)
+    if x.is_cut or not b.has_gradients:
+        b.gradientless += storage.buffer, values
+    if (real := real_positions(b, x.place.axes)) is not None:
+        mask = real if mask is None else b.op("logical_and", mask, real)
+    _unroll_taps(b, x.place)
+    b.add(ir.Write(x.place, values, mask, version=storage.version))
+    storage.version += 1
+
+
+def note_write(b: Builder, storage: Storage) -> None:
+    if storage.is_input and storage.position is not None:
+        about = b.state.described[storage.position]
+        if not (about.is_jax or about.is_leaf or about.overlaps):
+            b.lessons.written.add(storage.position)
+            raise Restart
+    if any(member.is_input for member in storage.family):
+        raise Unfit("it writes to a leaf, to a NumPy array or a JAX array, or through a branch")
+    if storage.is_stale:
+        raise Unfit(SHARED)
+    storage.written_in.update(b.loops)
+    for other in {x for member in storage.family for x in (member, *member.copies)} - {storage}:
+        other.is_stale = True
+        if not other.read_in.isdisjoint({*b.loops} - {*other.buffer.loops}):
+            raise Unfit(SHARED)  # The next iteration reads it again.
+
+
+def real_positions(b: Builder, axes: Sequence[Axis], dims: Any = None) -> Value | None:
+    """Which of a view's cells lie within its lengths, along `dims` or else all."""
+    total = None
+    for dim, axis in enumerate(axes):
+        if axis.length is not None and (dims is None or dim in dims):
+            steps = np.arange(axis.size).reshape(-1, *[1] * (len(axes) - dim - 1))
+            length = s.value_of(b, axis.length, torch.int64)
+            real = b.op("lt", b.known(steps, torch.int64), length, dtype=torch.bool)
+            total = real if total is None else b.op("logical_and", total, real)
+    return total
+
+
+def definite(b: Builder, x: Any) -> Any:
+    """A tensor for a use that a number would fail, with a check that it is one."""
+    if not isinstance(x, Traced) or not x.is_loose or x.is_tensor_if is None:
+        return x
+    s.require(b, x.is_tensor_if)
+    return x.but(is_loose=False)
+
+
+def is_same(x: Any, y: Any) -> bool:
+    """Whether two stand-ins are for one tensor, though one may be more surely so."""
+    are_traced = isinstance(x, Traced) and isinstance(y, Traced)
+    return x is y or (
+        are_traced and x.place is y.place and (x.kind, x.is_cut) == (y.kind, y.is_cut)
+    )
+
+
+def padded(b: Builder, x: Traced, fill: float, dims: Any = None) -> Traced:
+    """A copy of a fixed shape, with `fill` beyond the lengths of `dims`, or else of all."""
+    values, real = read(b, x), real_positions(b, x.place.axes, dims)
+    return new(b, values if real is None else b.op("where", real, values, fill), device=x.device)
+
+
+def with_lengths(b: Builder, x: Traced, like: Sequence[Axis]) -> Traced:
+    axes = [Axis(axis.size, length=axis.length) for axis in like]
+    return new(b, read(b, x), axes, device=x.device, kind=x.kind)
+
+
+def common_axes(b: Builder, shape: Sequence[int], parts: Sequence[Traced]) -> list[Axis]:
+    """The axes of a pointwise result. Lengths that meet must be equal."""
+    axes = []
+    for dim in range(-len(shape), 0):
+        having = (x for x in parts if len(x.shape) >= -dim and x.shape[dim] > 1)
+        first, *others = [x.lengths[dim] for x in having] or [shape[dim]]
+        for other in others:
+            s.require(b, other is first or compute(b, operator.eq, first, other))
+        axes.append(Axis(shape[dim], length=first if isinstance(first, s.Symbol) else None))
+    return axes
+
+
+def number(b: Builder, x: Traced, kind: type | None = None) -> Any:
+    """The one element of a tensor, as Python's number unless a kind is given."""
+    if math.prod(x.shape) != 1:
+        raise Unfit("a tensor of several elements is used as a number")
+    is_float = x.dtype.is_floating_point
+    kind = kind or (float if is_float else bool if x.dtype is torch.bool else int)
+    index = x.place.index
+    for axis in x.place.axes:
+        index = tuple(formula.replacing(axis, Formula()) for formula in index)
+    x = x.but(place=dataclasses.replace(x.place, index=index, axes=()), strides=())
+    return s.from_value(b, leave(b, x) if x.kind is Tensor else read(b, x), kind)
+
+
+def leave(b: Builder, x: Traced) -> Value:
+    """Its values as NumPy or Python gets them."""
+    values = contents(b, x)
+    if not x.dtype.is_floating_point or (b.through_numpy and b.has_gradients):
+        return values
+    b.cuts[cut := b.op("detach", values)] = b.site, values
+    return cut
+
+
+def _unroll_taps(b: Builder, place: Place) -> None:
+    """XLA fuses a sum of shifted slices, but writes out a window that has an axis for its taps."""
+    for formula in place.index:
+        loops = {a: abs(n) for a, n in formula.strides.items() if isinstance(a, Axis) and a.loop}
+        for axis, stride in loops.items() if not formula.values else ():
+            others = (n for other, n in loops.items() if other.size > axis.size)
+            if any(stride <= n < stride * axis.size for n in others):
+                b.prefer_unrolled([axis], min(_WIDEST_WINDOW, _MOST_TAPS // b.copies))
