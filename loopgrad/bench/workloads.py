@@ -9,6 +9,7 @@ from torch import Tensor
 from loopgrad import functional as ops
 from loopgrad.bench import peers, resnet
 from loopgrad.bench.activations import Training
+from loopgrad.bench.experts import EXPERTS
 from loopgrad.bench.loops import CASES, MODELS, Case, layers
 from loopgrad.bench.op_workloads import OPS, SPHERE_IMAGES
 from loopgrad.bench.workload import Form, Forms, Workload, normal
@@ -18,6 +19,13 @@ from loopgrad.interop.saved.codecs import BUILT_IN
 from loopgrad.ops.taps import TapTable
 
 _LOOP_SCALE = 4
+_OTHER_SCALES = {
+    "stereo_cost_volume": 8,
+    "flow_correlation": 8,
+    "roi_max_pool": 8,
+    "iir_filter": 32,
+    "envelope": 16,
+}
 
 
 def _overhead(device: torch.device) -> Forms:
@@ -60,6 +68,18 @@ def _loop(name: str, case: Case) -> Workload:
     )
 
 
+def _loop_at_size(name: str) -> Workload:
+    """Where torch has no better way to say it, the loop itself is the expert's form."""
+    loop, inputs = CASES[name]
+    peer, form = ("expert", EXPERTS[name].loop) if name in EXPERTS else ("eager loop", loop)
+    return Workload(
+        f"loop_{name}",
+        EXPERTS[name].inputs if name in EXPERTS else partial(inputs, _OTHER_SCALES[name]),
+        lambda device: (compile(loop, strict=True), {peer: form}),
+        is_loop=True,
+    )
+
+
 def _saved(codec: str) -> Workload:
     def inputs() -> list[Tensor]:
         pixels = torch.randint(256, (32, 3, 224, 224), dtype=torch.uint8)
@@ -90,7 +110,7 @@ WORKLOADS = {
         ),
         Workload("layer_tiling", normal((16, 320, 15, 20)), _layer_tiling, compile_peers=False),
         *map(_saved, BUILT_IN),
-        *(_loop(f"loop_{name}", case) for name, case in CASES.items()),
+        *map(_loop_at_size, CASES),
         *(_loop(f"model_{name}", case) for name, case in MODELS.items()),
     ]
 }

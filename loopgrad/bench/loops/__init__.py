@@ -22,10 +22,10 @@ _SUFFIX = "_inputs"
 
 class Case(NamedTuple):
     loop: Callable[..., Any]
-    inputs: Callable[[int], tuple[Any, ...]]
+    inputs: Callable[..., tuple[Any, ...]]
 
 
-def _cases(*modules: ModuleType) -> dict[str, Case]:
+def cases_in(*modules: ModuleType) -> dict[str, Case]:
     return {
         name.removesuffix(_SUFFIX): Case(getattr(module, name.removesuffix(_SUFFIX)), inputs)
         for module in modules
@@ -34,5 +34,5 @@ def _cases(*modules: ModuleType) -> dict[str, Case]:
     }
 
 
-CASES = _cases(layout, filters, correspondence, regions, geometry, sequences)
-MODELS = _cases(models)
+CASES = cases_in(layout, filters, correspondence, regions, geometry, sequences)
+MODELS = cases_in(models)
