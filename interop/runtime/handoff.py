@@ -32,7 +32,6 @@ _LOOP_OPTIONS: dict[str, Any] = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     )
 }
-_CUDA_OPTIONS: dict[str, Any] = {}
 # A card's scatters add in any order, and its matmuls are chosen by timing them.
 _REPEATABLE_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
 
@@ -77,7 +76,7 @@ def options_for(target: Target, is_repeatable: bool = False) -> dict[str, Any]:
     """What XLA's compiler is told."""
     if target.device.type == "cpu":
         return _loop_options() if target.is_loop else _CPU_OPTIONS
-    return _CUDA_OPTIONS | (_REPEATABLE_OPTIONS if is_repeatable else {})
+    return _REPEATABLE_OPTIONS if is_repeatable else {}
 
 
 def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable: bool) -> Runner:
