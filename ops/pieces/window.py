@@ -70,3 +70,22 @@ class Window:
         """The coordinates that the first position reads: (taps, axes)."""
         taps = np.indices(self.kernel).reshape(len(self.kernel), -1).T
         return taps * self.dilation - self.padding
+
+
+@dataclass(frozen=True)
+class Band(Window):
+    """Along one axis, each of `count` positions reads at the listed distances from itself."""
+
+    count: int
+    distances: Ints
+
+    @classmethod
+    def along(cls, size: int, count: int, distances: Ints) -> "Band":
+        return cls((size,), (len(distances),), (1,), (1,), (0,), count, distances)
+
+    @property
+    def positions(self) -> Ints:
+        return (self.count,)
+
+    def offsets(self) -> np.ndarray:
+        return np.array(self.distances)[:, None]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import loopgrad as lg
 from checks import assert_like_loop, randn
+from loopgrad.compiler.elements.lower import dots
 from loopgrad.compiler.elements.lower.tables import EMPTY, plan_read
 from loopgrad.ops.pieces import multilinear, pairs
 from loopgrad.ops.pieces.gather import Gather
@@ -86,6 +87,20 @@ def test_paired_dots_are_a_gather_and_a_sum(piece, monkeypatch):
     ]
     for got, want in zip(*map(jax.tree.leaves, results), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_rows_of_a_cost_volume_pair_up_along_diagonals():
+    def costs(a, b):
+        out = a.new_zeros(49, 20, 24)
+        for k, (dy, dx) in enumerate(np.ndindex(7, 7)):
+            here, there = a[:, : 20 - dy, 2 * dx :], b[:, dy:, : 24 - 2 * dx]
+            out[k, : 20 - dy, 2 * dx :] = (here * there).sum(0)
+        return out
+
+    with mock.patch.object(dots, "match_windows", wraps=dots.match_windows) as kernel:
+        assert_like_loop(costs, randn(8, 20, 24), randn(8, 20, 24))
+    assert kernel.called
 
 
 def test_the_scores_of_a_graphs_edges_become_dot_products():
