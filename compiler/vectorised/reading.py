@@ -16,7 +16,7 @@ from loopgrad.compiler.vectorised.ir.formulas import count
 from loopgrad.compiler.vectorised.ir.statements import Name, Program, Scan, Statement, Unfit
 from loopgrad.compiler.vectorised.ir.strides import strides_of
 from loopgrad.compiler.vectorised.library import containers
-from loopgrad.compiler.vectorised.passes import contests, flow, order, sums, taps
+from loopgrad.compiler.vectorised.passes import contests, flow, order, stacks, sums, taps
 from loopgrad.compiler.vectorised.python.interpreter import interpret
 from loopgrad.compiler.vectorised.values import symbols, tensors
 from loopgrad.compiler.vectorised.values.builder import Builder, Lessons, Restart
@@ -116,7 +116,7 @@ def _finished(b: Builder, result: Any, start: Site) -> Reading:
         raise Unfit("it writes through a detached view, or detaches on its way to NumPy")
     reached = flow.upstream(statements, outputs, lambda x: any(map(flow.is_float, x.gives)))
     cuts = [site for cut, (site, x) in b.cuts.items() if site and x in live and cut in reached]
-    program = flow.pruned(Program(statements, outputs, b.checks))
+    program = stacks.with_stacked_reads(Program(statements, outputs, b.checks))
     program = taps.with_taps(contests.with_contests(sums.with_sums(program)))
     if not outputs or len(program.statements) > _MOST_STATEMENTS:
         raise Unfit("it returns no tensor, or its unrolled loops are too long")

@@ -130,6 +130,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     zip: series.zipped,
     reversed: series.backwards,
     itertools.product: series.product,
+    np.ndindex: series.cells,
 }
 
 

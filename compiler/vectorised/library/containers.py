@@ -13,7 +13,7 @@ from torch import Tensor
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
-from loopgrad.compiler.vectorised.values import dispatch, indexing, merging, tensors
+from loopgrad.compiler.vectorised.values import assignments, dispatch, indexing, merging, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.compiler.vectorised.values.tensors import Traced
@@ -165,7 +165,7 @@ def set_item(b: Builder, x: Any, index: Any, new: Any) -> None:
         new = tensors.constant(b, new, np.ndarray) if is_data else new
         if isinstance(new, Traced) and new.kind is not x.kind:
             new = tensors.number(b, new)
-        return indexing.put(b, x, index, new)
+        return assignments.put(b, x, index, new)
     index, owned = _position(b, index), b.owned.get(id(x))
     is_once = owned is not None and owned.loops == b.loops and is_same_mask(owned.mask, b.mask)
     is_numbers = type(x) is list and s.is_number(new) and all(map(s.is_number, x))

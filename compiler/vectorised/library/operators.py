@@ -91,6 +91,9 @@ def contains(b: Builder, items: Any, x: Any) -> Any:
     if type(items) is dict:
         parts = x if type(x) is tuple else (x,)
         return on_data(b, lambda *key: (key if type(x) is tuple else key[0]) in items, *parts)
+    if type(items) is range and items.step == 1 and s.is_integer(x):
+        ends = apply(b, op.ge, x, items.start), apply(b, op.lt, x, items.stop)
+        return arithmetic.all_of(b, [truth(b, end) for end in ends])
     if type(items) in (list, tuple) and leaves((items, x), (Traced, s.Symbol)):
         return arithmetic.any_of(b, [truth(b, apply(b, op.eq, x, y)) for y in items])
     return on_data(b, op.contains, items, x)

@@ -131,3 +131,11 @@ def product(b: Builder, *iterables: Any, repeat: int = 1) -> Series:
         return tuple(reversed(items))
 
     return Series(math.prod(part.length for part in parts), at, made_in=b.loops)
+
+
+def cells(b: Builder, *sizes: Any) -> Series:
+    """`np.ndindex`."""
+    shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple) else sizes
+    if not all(type(n) is int and n >= 0 for n in shape):
+        raise Unfit("`ndindex` gets a size that changes")
+    return product(b, *map(range, shape))

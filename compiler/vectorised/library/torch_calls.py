@@ -1,5 +1,6 @@
 """Torch's functions, and a tensor's methods and attributes."""
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from loopgrad.compiler.recorded.lower.rules import RULES
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
-from loopgrad.compiler.vectorised.library import padded
+from loopgrad.compiler.vectorised.library import padded, placed, pools
 from loopgrad.compiler.vectorised.values import arithmetic, dispatch, ragged, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
@@ -40,8 +41,9 @@ _KNOWN = frozenset((
     "avg_pool1d", "max_pool2d", "pad", "clip", "relu6", "selu", "logsigmoid", "log_sigmoid",
     "isfinite", "true_divide", "multiply", "subtract", "divide", "absolute", "negative", "invert",
     "arctan2", "softsign", "cross_entropy", "nll_loss", "l1_loss", "linalg_vector_norm", "meshgrid",
-    "dropout", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor",
+    "dropout", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "var", "std",
 ))  # fmt: skip
+_PLACED = placed.HANDLERS | pools.HANDLERS
 _ABOUT_TYPE = frozenset(("is_floating_point", "is_complex", "dim", "ndimension", "element_size"))
 
 
@@ -138,15 +140,22 @@ def function(
     given, bare = leaves((args, kwargs), Traced), name.strip("_")
     if name == "numel" or name in _ABOUT_TYPE:
         return method(b, args[0], name, args[1:], kwargs)
+    is_plain = name in _PLACED and all(x.kind is Tensor and not x.is_loose for x in given)
+    if is_plain and (result := _handled(_PLACED[name], [b], args, kwargs)) is not None:
+        return result
     if bare not in _KNOWN or kwargs.get("requires_grad") or leaves((args, kwargs), np.ndarray):
         raise Unfit(f"it calls `{name}`")
     if any(x.kind is not Tensor for x in given):
         raise Unfit(f"`{name}` gets an array or a list")
     if any(x.is_ragged for x in given) and bare not in _TAKE_PADDED:
-        if bare in padded.HANDLERS and {*kwargs} <= {"dim"}:
-            return padded.HANDLERS[bare](b, fn, *args, **kwargs)
+        handler = padded.HANDLERS.get(name.removeprefix("__").removesuffix("__"))
+        if handler and (result := _handled(handler, [b, fn], args, kwargs)) is not None:
+            return result
         lengths = [n for x in given for n in x.lengths]
         b.needs_unrolled(s.axes_of(lengths), f"`{name}` gets a slice whose length changes")
+    if len(given) > 1 and any(x.is_ragged for x in given) and bare != "to":
+        views = dict(zip(given, ragged.matched(b, given), strict=True))
+        args, kwargs = replace((args, kwargs), lambda x: views[x] if isinstance(x, Traced) else x)
     symbols = leaves((args, kwargs), s.Symbol)
     is_direct = sum(isinstance(x, s.Symbol) for x in args) == len(symbols)
     if symbols and not (bare in _TAKE_NUMBERS and is_direct and all(map(s.is_number, symbols))):
@@ -161,6 +170,15 @@ def function(
         inverse = dispatch.run(b, Tensor.reciprocal, args[1:], {}, device)
         return dispatch.run(b, operator.mul, (inverse, args[0]), {}, device)
     return dispatch.run(b, fn, replace(tuple(args), arithmetic.bare), kwargs, device)
+
+
+def _handled(handler: Any, first: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """None if the handler does not take these arguments."""
+    try:
+        inspect.signature(handler).bind(*first, *args, **kwargs)
+    except TypeError:
+        return None
+    return handler(*first, *args, **kwargs) if args and isinstance(args[0], Traced) else None
 
 
 def _shared(b: Builder, x: Any, dtype: Any = None, device: Any = None) -> Traced:

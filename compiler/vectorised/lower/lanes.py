@@ -3,7 +3,6 @@
 The labels come in any order, so data stays in the layout in which it was found.
 """
 
-import functools
 import math
 import string
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,11 +11,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from loopgrad.compiler.vectorised.ir.formulas import Axis
+from loopgrad.compiler.vectorised.lower import chains
 from loopgrad.ops.pieces.dtypes import widen
 
 Label = Axis | int  # A number counts the value's own dimensions, from -1 for the last.
 
-_LONGEST_CHAIN = 32
+_LEAST_GROWTH, _SHORT, _LONG = 4, 8, 32
 _LEAST_REUSE = 4  # A product that is this much larger than its factors is summed as a matmul.
 
 
@@ -41,7 +41,7 @@ class Lanes(NamedTuple):
         return array.reshape([self.sizes.get(label, 1) for label in labels])
 
     def spread(self, sizes: Mapping[Label, int]) -> "Lanes":
-        return Lanes(jnp.broadcast_to(self.aligned([*sizes]), [*sizes.values()]), (*sizes,))
+        return Lanes(chains.broadcast(self.aligned([*sizes]), (*sizes.values(),)), (*sizes,))
 
     def squeezed(self) -> "Lanes":
         """Without the dimensions of one, which would only broadcast."""
@@ -64,6 +64,13 @@ def layout(parts: Iterable[Lanes], more: Mapping[Label, int] | None = None) -> d
             if label not in sizes:
                 order.insert(_place_for(label, order, following), label)
             sizes[label], following = max(size, sizes.get(label, 1)), label
+    largest = math.prod(groups[0].values()) if groups else 1
+    # A far larger array may lie in any order, and the CPU's vectors want a long axis last.
+    if (
+        math.prod(sizes.values()) >= _LEAST_GROWTH * largest
+        and max(sizes.values(), default=0) >= _LONG
+    ):
+        order.sort(key=lambda label: sizes[label] >= _SHORT)
     return {label: sizes[label] for label in order}
 
 
@@ -89,15 +96,9 @@ def masked(x: Lanes, mask: Lanes | None) -> Lanes:
 
 def total(x: Lanes, labels: Collection[Label]) -> Lanes:
     """The sum over those of the labels that it has. Sixteen-bit floats come out wider."""
-    summed = [label for label in x.labels if label in labels]
+    summed = [axis for axis, label in enumerate(x.labels) if label in labels]
     kept = tuple(label for label in x.labels if label not in labels)
-    x, terms = Lanes(widen(jnp.asarray(x.array)), x.labels), math.prod(x.sizes[y] for y in summed)
-    if terms > _LONGEST_CHAIN:
-        return Lanes(x.array.sum([*map(x.labels.index, summed)], x.array.dtype), kept)
-    parts = [x.array]  # A chain fuses with what feeds it, and XLA's CPU reduction does not.
-    for gone, label in enumerate(summed):
-        parts = [y for part in parts for y in jnp.unstack(part, axis=x.labels.index(label) - gone)]
-    return Lanes(functools.reduce(jnp.add, parts), kept)
+    return Lanes(chains.total(widen(jnp.asarray(x.array)), (*summed,)), kept)
 
 
 def is_contraction(factors: Sequence[Lanes], labels: Collection[Label]) -> bool:

@@ -1,6 +1,8 @@
 """Run a function's statements."""
 
 import ast
+import functools
+import operator
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, cast
@@ -19,7 +21,7 @@ from loopgrad.compiler.vectorised.python.calls import RETURNED, Calls
 from loopgrad.compiler.vectorised.python.expressions import OPERATORS
 from loopgrad.compiler.vectorised.python.frames import Frame, Path
 from loopgrad.compiler.vectorised.python.loops import Loop
-from loopgrad.compiler.vectorised.values import arithmetic, tensors
+from loopgrad.compiler.vectorised.values import arithmetic, assignments, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
@@ -82,11 +84,22 @@ class Statements(Calls):
         if not isinstance(target, ast.Subscript):
             raise Unfit("it sets an attribute")
         holder, index = self.value(target.value), self.value(target.slice)
+        if fn in (operator.add, operator.sub) and assignments.is_scattered(holder, index):
+            return self._add_at(holder, index, fn, node.value)
         old = self.item(holder, index)
         new = operators.update(b, fn, old, self.value(node.value))
         is_view = isinstance(old, Traced) and getattr(holder, "storage", None) is old.storage
         is_kept = new is old and not isinstance(holder, Traced | tuple)
         return None if is_view or is_kept else containers.set_item(b, holder, index, new)
+
+    def _add_at(self, x: Traced, index: Any, fn: Any, source: ast.expr) -> None:
+        """`x[index] += y`, without the read that would make each iteration wait for the last."""
+        parts = x, *leaves(index, Traced)
+        before = [part.storage.version for part in parts]
+        y = tensors.lift(self.b, self.value(source))
+        if before != [part.storage.version for part in parts]:
+            raise Unfit("the right side of an assignment writes to its left side")
+        assignments.put(self.b, x, index, y, functools.partial(operators.update, self.b, fn))
 
     def on_If(self, node: ast.If) -> None:
         b, frame, outcomes = self.b, self.frame, self.test(node.test)

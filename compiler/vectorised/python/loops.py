@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.library.series import Series
@@ -69,9 +71,8 @@ class Loop:
         b, length = self.b, series.length
         if not isinstance(length, s.Symbol):
             return length, series, lambda i: []
-        if series.ends is not None and s.fits_table(series.ends[:1]) and not _is_window(b, series):
-            # Counting from the least start keeps the variable a stride.
-            (start, stop), least = series.ends, int(s.table_of(series.ends[0]).values.min())
+        if series.ends is not None and (least := _steady_start(b, series)) is not None:
+            start, stop = series.ends
             length = arithmetic.extreme(b, max, compute(b, op.sub, stop, least), 0)
             series = Series(length, lambda i: compute(b, op.add, i, least))
             ends = (op.ge, start), (op.lt, stop)
@@ -182,8 +183,22 @@ class Loop:
         raise Restart
 
 
-def _is_window(b: Builder, series: Series) -> bool:
-    """Whether each run of a loop covers a small part of all that its variable takes."""
+def _steady_start(b: Builder, series: Series) -> Any:
+    """A number to count from that keeps a loop's variable a stride, if that wastes little.
+
+    It is the least start, or for `range(max(0, i - 2), min(n, i + 3))` it is `i - 2`.
+    """
     assert series.ends is not None
-    low, high = s.span_of(b, series.ends[0])
-    return s.is_static(series.length) and high - low > s.span_of(b, series.length)[1]
+    if not s.fits_table(series.ends[:1]):
+        return None
+    (start, stop), longest = map(s.formula_of, series.ends), s.span_of(b, series.length)[1]
+    low, high = start.span()
+    if not s.is_static(series.length) or high - low <= longest:
+        return int(start.table().values.min())
+    if not s.fits_table(series.ends) or {len(x.axes) for x in start.tables} != {1}:
+        return None
+    line = Formula(0, start.strides)
+    for table in start.tables:
+        line += Formula.of(table.axes[0]) * int(np.median(np.diff(table.values)))
+    line += int((start - line).table().values.min())
+    return s.whole(line) if (stop - line).table().values.max() <= longest else None

@@ -213,6 +213,7 @@ def assign(b: Builder, target: Traced, x: Any) -> None:
     extra = max(0, len(x.shape) - len(target.shape))
     if extra and math.prod(x.shape[:extra]) == 1:
         x = x.but(place=views.reshape(x.place, x.shape[extra:]))
+    target, x = ragged.matched(b, [target, x])
     pairs = zip(x.shape[::-1], target.shape[::-1], strict=False)
     if len(x.shape) > len(target.shape) or any(n not in (1, m) for n, m in pairs):
         raise Unfit("the two sides of an assignment differ in shape")

@@ -21,6 +21,7 @@ from loopgrad.compiler.vectorised.values.arithmetic import (
     room_for,
 )
 from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.selections import as_indices, is_mask
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
 # A few long slices are quicker one by one than padded.
@@ -84,7 +85,8 @@ def _dims_after(items: list[Any], item: Any) -> int:
 def get(b: Builder, x: Traced, index: Any) -> Any:
     view, rest = viewed(b, x, index)
     if rest:
-        _check_advanced(view, rest, index)
+        check_advanced(view, rest, index)
+        rest = as_indices(b, view, rest)
         if any(x.is_ragged for x in leaves(rest, Traced)):
             return _rows_at(b, view, rest)
         rest = tuple(part.but(kind=Tensor) if isinstance(part, Traced) else part for part in rest)
@@ -100,42 +102,30 @@ def get(b: Builder, x: Traced, index: Any) -> Any:
 
 
 def _rows_at(b: Builder, x: Traced, rest: tuple[Any, ...]) -> Traced:
-    """`x[:, index]`, where the index has a length that changes."""
-    (dim, index), *others = [pair for pair in enumerate(rest) if not isinstance(pair[1], slice)]
-    if others or index.dtype not in (torch.int32, torch.int64):
+    """`x[:, rows, columns]`, where the indices have a length that changes."""
+    dims = [dim for dim, part in enumerate(rest) if not isinstance(part, slice)]
+    indices = [rest[dim] for dim in dims]
+    if not all(map(is_index, indices)) or dims[-1] - dims[0] >= len(dims):
         raise Unfit("an index is of an unknown kind")
-    rows = dispatch.run(
-        b, op.getitem, (x, (*rest[:dim], tensors.padded(b, index, 0))), {}, x.device
-    )
-    axes = *x.place.axes[:dim], *index.place.axes, *x.place.axes[dim + 1 :]
+    own = tensors.common_axes(b, np.broadcast_shapes(*(y.shape for y in indices)), indices)
+    index = *rest[: dims[0]], *(tensors.padded(b, y, 0) for y in indices)
+    rows = dispatch.run(b, op.getitem, (tensors.padded(b, x, 0), index), {}, x.device)
+    axes = *x.place.axes[: dims[0]], *own, *x.place.axes[dims[-1] + 1 :]
     return tensors.with_lengths(b, rows.but(kind=x.kind), axes)
 
 
-def _check_advanced(view: Traced, rest: tuple[Any, ...], index: Any) -> None:
+def is_index(x: Any) -> bool:
+    return isinstance(x, Traced) and x.dtype in (torch.int32, torch.int64) and not x.is_loose
+
+
+def check_advanced(view: Traced, rest: tuple[Any, ...], index: Any) -> None:
     # NumPy counts a number as an array when it places the result's axes.
     is_mixed = view.kind is np.ndarray and type(index) is tuple and len(index) != len(rest)
     lists = [part for part in rest if isinstance(part, list | tuple)]
-    if view.is_ragged or view.kind is list or is_mixed or leaves(lists, Traced):
+    # Only a mask is sure to stay within a length that changes.
+    is_unsure = view.is_ragged and not all(type(y) is slice or is_mask(y) for y in rest)
+    if is_unsure or view.kind is list or is_mixed or leaves(lists, Traced):
         raise Unfit("an index is of an unknown kind")
-
-
-def put(b: Builder, x: Traced, index: Any, new: Any) -> None:
-    view, rest = viewed(b, x, index)
-    if not rest:
-        return dispatch.assign(b, view, new)
-    masks = [part for part in rest if not isinstance(part, slice)]
-    mask = masks[0]
-    is_mask = len(masks) == 1 and isinstance(mask, Traced) and mask.dtype is torch.bool
-    if not is_mask or view.is_ragged or (isinstance(new, Traced) and new.shape):
-        raise Unfit("it writes at a tensor of indices")
-    before = next(i for i, part in enumerate(rest) if part is mask)
-    if view.shape[before : before + len(mask.shape)] != mask.shape:
-        raise Unfit("a mask has another shape than its tensor")
-    shape = *mask.shape, *[1] * (len(view.shape) - before - len(mask.shape))
-    chosen = dispatch.run(b, Tensor.reshape, (mask, shape), {}, mask.device)
-    values = tensors.read(b, new) if isinstance(new, Traced) else s.value_of(b, new)
-    filled = b.op("where", tensors.read(b, chosen), values, tensors.read(b, view))
-    return tensors.write(b, view, filled)
 
 
 def _holds(b: Builder, fn: Any, x: Any, bound: int) -> bool:

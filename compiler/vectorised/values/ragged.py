@@ -1,7 +1,8 @@
-"""Reduce a slice whose length changes. It is padded, and the padding must not count."""
+"""Combine and reduce slices whose lengths change, so that their padding does not count."""
 
 import math
 import operator
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ import torch
 from loopgrad.compiler.recorded.aten import Aten, of
 from loopgrad.compiler.recorded.ir import Call, Value
 from loopgrad.compiler.trees import leaves
-from loopgrad.compiler.vectorised.ir.formulas import Axis
+from loopgrad.compiler.vectorised.ir.formulas import Axis, sizes
 from loopgrad.compiler.vectorised.values import symbols as s
-from loopgrad.compiler.vectorised.values import tensors
+from loopgrad.compiler.vectorised.values import tensors, views
 from loopgrad.compiler.vectorised.values.arithmetic import compute, product
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
@@ -23,6 +24,32 @@ PADDINGS = {
 }
 
 
+def matched(b: Builder, parts: Sequence[Traced]) -> list[Traced]:
+    """Views that broadcast. Lengths that meet must be equal, so the least room holds them all."""
+    parts = [*parts]
+    for dim in range(-max(len(x.shape) for x in parts), 0):
+        having = [i for i, x in enumerate(parts) if len(x.shape) >= -dim and x.shape[dim] > 1]
+        axes = [parts[i].place.axes[dim] for i in having]
+        length = next((axis.length for axis in axes if axis.length is not None), None)
+        if length is None or len({*sizes(axes)}) == 1:
+            continue
+        for i in having:
+            s.require(b, compute(b, operator.eq, length, parts[i].lengths[dim]))
+            axis = Axis(min(sizes(axes)), length=length)
+            parts[i] = parts[i].but(place=views.resized(parts[i].place, dim, axis))
+    return parts
+
+
+def length_of(b: Builder, x: Traced, dim: int) -> Traced:
+    return tensors.new(b, s.value_of(b, x.lengths[dim], torch.int64), device=x.device)
+
+
+def axes_left(x: Traced, dims: Container[int], keeps: bool) -> list[Axis]:
+    """Those of a reduction over `dims`."""
+    pairs = enumerate(x.place.axes)
+    return [Axis(1) if dim in dims else axis for dim, axis in pairs if keeps or dim not in dims]
+
+
 def reduce(
     b: Builder, op: Aten, args: tuple[Any, ...], outs: tuple[Any, ...]
 ) -> tuple[tuple[Value, ...], list[Axis]]:
@@ -30,17 +57,16 @@ def reduce(
     x, named = args[0], op.bind(args)
     dim = named.get("dim")
     is_flat_index = op.name.startswith("arg") and dim is None and len(x.shape) > 1
-    if op.name not in PADDINGS or not x.dtype.is_floating_point or is_flat_index:
+    has_padding = op.name in (PADDINGS if x.dtype.is_floating_point else ["sum"])
+    if not has_padding or is_flat_index:
         lengths = [n for part in leaves(args, Traced) for n in part.lengths]
         b.needs_unrolled(s.axes_of(lengths), f"`{op.name}` gets a slice whose length changes")
     dims = [d % len(x.shape) for d in ([dim] if type(dim) is int else dim or range(len(x.shape)))]
     values, lengths = tensors.read(b, x), [x.lengths[d] for d in dims]
     if (real := tensors.real_positions(b, x.place.axes, dims)) is not None:
-        values = b.op("where", real, values, PADDINGS[op.name])
+        values = b.op("where", real, values, PADDINGS[op.name] or False)
     keeps = named.get("keepdim", False)
-    axes = [
-        Axis(1) if d in dims else a for d, a in enumerate(x.place.axes) if keeps or d not in dims
-    ]
+    axes = axes_left(x, dims, keeps)
     if op.name == "mean":
         call = Call(of(torch.ops.aten.sum.dim_IntList, 3), (values, tuple(dims), keeps), outs)
         terms = product(b, lengths)

@@ -29,6 +29,12 @@ def narrow(place: Place, dim: int, start: Formula, axis: Axis, step: int) -> Pla
     return _replaced(place, {_fixed(place, dim): start + Formula.of(axis) * step}, axes)
 
 
+def resized(place: Place, dim: int, axis: Axis) -> Place:
+    axes = [*place.axes]
+    old, axes[dim] = axes[dim], axis
+    return _replaced(place, {old: Formula.of(axis)}, axes)
+
+
 def permute(place: Place, order: Sequence[int]) -> Place:
     return _replaced(place, {}, [place.axes[dim] for dim in order])
 

@@ -11,6 +11,8 @@ from loopgrad.compiler.recorded.lower.rules.table import rule, unless
 
 Checks = list[Array]
 
+_FEW_EDGES = 64  # It is quicker to compare with each of these than to search them.
+
 
 def _read(x: Array, index: Any) -> Array:
     return x.at[index].get(mode="clip")
@@ -135,6 +137,10 @@ def _searchsorted(
     edges: Array, x: Array, *, out_int32: bool, right: bool, side: str | None, sorter: Any
 ) -> Array:
     unless(sorter is not None, "a sorter")
+    side = "right" if right or side == "right" else "left"
+    # JAX's search would place a NaN otherwise.
+    if edges.ndim == 1 and len(edges) > _FEW_EDGES and jnp.result_type(edges, x).kind == "i":
+        return jnp.searchsorted(edges, x, side)
     edges = edges if edges.ndim == 1 else edges[..., None, :]
-    is_past = edges > x[..., None] if right or side == "right" else edges >= x[..., None]
+    is_past = edges > x[..., None] if side == "right" else edges >= x[..., None]
     return (~is_past).sum(-1)

@@ -137,6 +137,8 @@ def _first_sorted(x: Array, dim: int, descending: bool, count: int, checks: list
 def _stable_sort(x: Array, *, stable: bool | None, dim: int, descending: bool) -> Any:
     unless(not stable, "stable=False")
     order = jnp.argsort(lax.stop_gradient(x), dim, stable=True, descending=descending)
+    if x.dtype.kind == "i":  # Without their order, XLA sorts them much more quickly.
+        return jnp.sort(x, dim, stable=False, descending=descending), order
     return jnp.take_along_axis(x, order, dim), order
 
 

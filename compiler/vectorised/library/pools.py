@@ -1,0 +1,47 @@
+"""Adaptive pooling, whose bins follow from sizes that may come from data, as a box's do."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.vectorised.values import dispatch, ragged, tensors
+from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.arithmetic import compute
+from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+
+def _along(is_max: bool, dim: int, bins: int, x: Tensor, length: Tensor) -> Tensor:
+    x, edges = x.movedim(dim, -1), torch.arange(bins, device=x.device)[:, None] * length
+    starts, stops = edges // bins, (edges + length + bins - 1) // bins
+    cells = starts + torch.arange(-(-x.shape[-1] // bins) + 1, device=x.device)
+    values = x[..., cells.minimum(stops - 1).clamp(0, x.shape[-1] - 1)]
+    if is_max:
+        return values.max(-1).values.movedim(-1, dim)
+    return (values.where(cells < stops, 0).sum(-1) / (stops - starts)[:, 0]).movedim(-1, dim)
+
+
+def _pool(is_max: bool, rank: int, b: Builder, x: Traced, /, output_size: Any) -> Any:
+    bins = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
+    is_usual = len(x.shape) - rank in (1, 2) and x.dtype in (torch.float32, torch.float64)
+    if not is_usual or len(bins) != rank or not all(type(n) is int and n > 0 for n in bins):
+        return None
+    if any(axis.length is not None for axis in x.place.axes[:-rank]):
+        return None
+    result = tensors.padded(b, x, 0)
+    for dim in range(-1, -rank - 1, -1):  # The last first, so that a tie goes as in torch.
+        s.require(b, compute(b, operator.gt, x.lengths[dim], 0))
+        pool = functools.partial(_along, is_max, dim, bins[dim])
+        result = dispatch.run(b, pool, (result, ragged.length_of(b, x, dim)), {}, x.device)
+    return dispatch.run(b, Tensor.contiguous, [result], {}, x.device)
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    f"adaptive_{kind}_pool{rank}d": functools.partial(_pool, kind == "max", rank)
+    for kind in ("max", "avg")
+    for rank in (1, 2, 3)
+}
