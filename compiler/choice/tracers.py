@@ -20,9 +20,9 @@ from loopgrad.compiler.vectorised.values.builder import Lessons
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.torch_internals import outside_transforms
 
-# From the first number of values on, the tracer gains nothing where slices and reshapes are all
-# that a loop needs. Over the second it takes several seconds.
-_LARGE_IF_STRIDED, _LARGE = 1 << 18, 1 << 22
+# From how many values on the vectoriser is better: at arithmetic with no scan, at anything that
+# slices and reshapes can do, and at the rest, on which the tracer would take several seconds.
+_LARGE_IF_FLAT, _LARGE_IF_STRIDED, _LARGE = 1 << 14, 1 << 18, 1 << 22
 # The recorder is better at steps of this many values: side by side, and one after another.
 _COARSE, _COARSE_IN_TURN = 1024, 16
 _MANY = 256  # steps, which may be of any size if none waits for another
@@ -69,11 +69,13 @@ class Attempt:
             return is_wide or grain < _COARSE_IN_TURN or not self._budget.may_give_way
         is_many = steps >= _MANY and not in_turn
         is_fine = grain < _COARSE or is_many or not self._budget.may_give_way
-        return (
-            reading.values > (_LARGE_IF_STRIDED if reading.is_strided else _LARGE)
-            and is_wide
-            and is_fine
-        )
+        if reading.has_whole_windows:  # The tracer may find the kernel of `local_conv`.
+            least = _LARGE
+        elif in_turn or reading.only_copies:
+            least = _LARGE_IF_STRIDED if reading.is_strided else _LARGE
+        else:
+            least = _LARGE_IF_FLAT
+        return reading.values > least and is_wide and is_fine
 
     def plan(self) -> Plan | None:
         if (reading := self._reading) is None:

@@ -191,7 +191,10 @@ def _walk_items(state: State, items: Any, path: str, keys: Any = None) -> None:
     if len(items) > 64 and kinds <= {np.ndarray, np.matrix} and items[0].dtype != object:
         data = b"".join(map(np.ndarray.tobytes, items))
         state.objects.append(Table(items))
-        return _part(state, (kind, tuple(map(type, items)), tuple(map(_layout, items)), data), path)
+        each = [*map(type, items)], [*map(_layout, items)]
+        # A key is hashed and compared, so what all items share is given once.
+        shared = (tuple(x[:1] if x.count(x[0]) == len(x) else x) for x in each)
+        return _part(state, (kind, len(items), *shared, data), path)
     _part(state, (kind, len(items)), path)
     for key, item in zip(range(len(items)) if keys is None else keys, items, strict=True):
         _walk(state, item, path if len(items) > 64 else f"{path}[{key!r}]")

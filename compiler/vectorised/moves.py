@@ -19,7 +19,6 @@ from loopgrad.compiler.vectorised.lower.machine import Routine
 from loopgrad.compiler.vectorised.passes import flow, order
 from loopgrad.interop.runtime.devices import jax_device
 
-_MOVES = frozenset(("clone", "_to_copy", "reshape", "flip", "roll", "repeat", "cat", "stack"))
 _MOST_CELLS, _FEWEST_ITERATIONS = 1 << 22, 8  # A float32 can number that many.
 
 
@@ -34,6 +33,9 @@ def with_joined_moves(program: Program) -> Program:
 def _joined(program: Program, write: ir.Write) -> Program | None:
     loops, value = write.loops, write.value
     inside = [x for x in program.statements if x.loops[: len(loops)] == loops and x is not write]
+    # A constant that the loop shares with what comes before it stands outside.
+    zeros = [x for x in program.statements if isinstance(x, ir.Known) and not x.loops]
+    inside = [*zeros, *inside]
     needed = flow.upstream(inside, [value])
     chain = [x for x in inside if not needed.isdisjoint(x.gives)]
     entries = [x for x in chain if isinstance(x, ir.Read) and not x.place.buffer.loops]
@@ -92,7 +94,7 @@ def _is_alike(x: Statement, source: Place, dims: list[int], loops: tuple[Axis, .
         return False
     if isinstance(x, ir.Apply):
         is_padding = x.call.op.name == "constant_pad_nd" and not any(x.call.args[2:])
-        return is_padding or x.call.op.name in _MOVES
+        return is_padding or x.call.op.name in ir.MOVES
     if isinstance(x, ir.Read | ir.Write):
         place, fixed = x.place, dims if x.place.buffer is source.buffer else []
         if (

@@ -16,7 +16,7 @@ from loopgrad.compiler.vectorised.ir.formulas import count
 from loopgrad.compiler.vectorised.ir.statements import Name, Program, Scan, Statement, Unfit
 from loopgrad.compiler.vectorised.ir.strides import strides_of
 from loopgrad.compiler.vectorised.library import containers
-from loopgrad.compiler.vectorised.passes import contests, flow, order, stacks, sums, taps
+from loopgrad.compiler.vectorised.passes import contests, flow, halos, order, stacks, sums, taps
 from loopgrad.compiler.vectorised.python.interpreter import interpret
 from loopgrad.compiler.vectorised.values import symbols, tensors
 from loopgrad.compiler.vectorised.values.builder import Builder, Lessons, Restart
@@ -72,6 +72,19 @@ class Reading:
         found = (strides_of(place.shape, place.index) for place in places)
         return all(x is not None and not x.lookups for x in found)
 
+    @property
+    def only_copies(self) -> bool:
+        """Whether its loops do no arithmetic on floats."""
+        inside = [x for x in self._work if x.loops and flow.has_slope(x)]
+        is_set = all(x.kind == "set" for x in inside if isinstance(x, ir.Write))
+        return is_set and all(x.call.op.name in ir.MOVES for x in inside if isinstance(x, ir.Apply))
+
+    @property
+    def has_whole_windows(self) -> bool:
+        """Whether a window slides, and no branch leaves some of its taps out."""
+        is_masked = any(x.is_masked for x in self._work if isinstance(x, ir.Apply))
+        return self.builder.lessons.has_window and not is_masked
+
     def _comes_from_data(self, names: list[Any]) -> bool:
         found = flow.upstream(self.program.statements, names)
         return any(isinstance(x, ir.Given) and x.out in found for x in self.program.statements)
@@ -117,7 +130,7 @@ def _finished(b: Builder, result: Any, start: Site) -> Reading:
     reached = flow.upstream(statements, outputs, lambda x: any(map(flow.is_float, x.gives)))
     cuts = [site for cut, (site, x) in b.cuts.items() if site and x in live and cut in reached]
     program = stacks.with_stacked_reads(Program(statements, outputs, b.checks))
-    program = taps.with_taps(contests.with_contests(sums.with_sums(program)))
+    program = halos.with_halos(taps.with_taps(contests.with_contests(sums.with_sums(program))))
     if not outputs or len(program.statements) > _MOST_STATEMENTS:
         raise Unfit("it returns no tensor, or its unrolled loops are too long")
     live = flow.with_gradients(program.statements, wanted)

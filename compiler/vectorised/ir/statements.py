@@ -17,6 +17,7 @@ from loopgrad.compiler.recorded.ir import Call, Meta, Op, Value, operands
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
 
 CPU = torch.device("cpu")
+MOVES = frozenset(("clone", "_to_copy", "reshape", "flip", "roll", "repeat", "cat", "stack"))
 
 
 class Unfit(Exception):

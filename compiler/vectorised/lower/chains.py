@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.fusion import fence
 
-_LONGEST = 32
+_LONGEST, _LINKS = 32, 8
 _LARGE = 1 << 15  # Below this, JAX's own backward will do.
 
 Ints = tuple[int, ...]
@@ -25,6 +27,17 @@ def _chain(x: Array, axes: Ints) -> Array:
     for axis in reversed(axes):
         parts = [y for part in parts for y in jnp.unstack(part, axis=axis)]
     return functools.reduce(jnp.add, parts)
+
+
+def _in_chains(x: Array, axes: Ints) -> Array:
+    """One chain, or else a short one that leaves the reduction less to write out."""
+    if math.prod(x.shape[axis] for axis in axes) <= _LONGEST:
+        return _chain(x, axes)
+    axis = max(axes, key=x.shape.__getitem__)
+    step, rest = divmod(x.shape[axis], _LINKS)
+    *parts, last = jnp.split(x, step * np.arange(1, _LINKS + 1), axis)
+    total = fence(functools.reduce(jnp.add, parts)).sum(axes)
+    return total + last.sum(axes) if rest else total
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,7 @@ class _Repeats:
         (x,) = others
         if slot == 1:
             return jnp.broadcast_to(jnp.expand_dims(x, self.axes), self.shape)
-        return _chain(x, self.axes) if blocked else x.sum(self.axes)
+        return _in_chains(x, self.axes) if blocked else x.sum(self.axes)
 
 
 def _is_worthwhile(dtype: Any, shape: Ints) -> bool:
@@ -58,9 +71,8 @@ def total(x: Array, axes: Ints) -> Array:
 
 def broadcast(x: Any, shape: Ints) -> Array:
     """`x` has as many dimensions as the shape."""
-    axes = tuple(axis for axis, n in enumerate(shape) if x.shape[axis] < n <= _LONGEST)
-    is_short = 1 < math.prod(shape[axis] for axis in axes) <= _LONGEST
-    if not (is_short and x.size > 1 and _is_worthwhile(x.dtype, shape)):
+    axes = tuple(axis for axis, n in enumerate(shape) if x.shape[axis] < n)
+    terms, row = math.prod(shape) // x.size, math.prod(shape[max(axes, default=0) + 1 :])
+    if terms == 1 or x.size == 1 or not _is_worthwhile(x.dtype, shape) or (terms > _LONGEST > row):
         return jnp.broadcast_to(x, shape)
-    rest = [n for axis, n in enumerate(shape) if axis not in axes]
-    return multilinear.apply(_Repeats(shape, axes), jnp.broadcast_to(jnp.squeeze(x, axes), rest))
+    return multilinear.apply(_Repeats(shape, axes), jnp.squeeze(x, axes))

@@ -33,6 +33,7 @@ class Lessons:
     open_ended: set[Hashable] = field(default_factory=set)  # `while` loops whose test varies
     tabled: set[Hashable] = field(default_factory=set)  # lists of numbers that loops write to
     packed: set[Hashable] = field(default_factory=set)  # lists that a branch appends to
+    has_window: bool = False  # Some loop runs over the taps of one that slides.
     written: set[int] = field(default_factory=set)  # positions among the call's arrays
     carried: dict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
     # For a length that comes from data: the longest that could be valid, and the longest so far.

@@ -283,4 +283,5 @@ def _unroll_taps(b: Builder, place: Place) -> None:
         for axis, stride in loops.items() if not formula.values else ():
             others = (n for other, n in loops.items() if other.size > axis.size)
             if any(stride <= n < stride * axis.size for n in others):
+                b.lessons.has_window = True
                 b.prefer_unrolled([axis], min(_WIDEST_WINDOW, _MOST_TAPS // b.copies))

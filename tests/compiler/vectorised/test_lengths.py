@@ -7,8 +7,6 @@ import torch.nn.functional as F
 from checks import assert_like_loop, strict
 from vectorising import assert_vectorised, double, integers, notes
 
-pytestmark = pytest.mark.usefixtures("traced_only")
-
 
 def stamps(patch, centres):
     out = patch.new_zeros(len(centres), 12, 14)
@@ -119,7 +117,7 @@ def repulsion(points, kinds):
 
 
 @pytest.mark.slow
-def test_short_axes_of_large_arrays(unchecked):
+def test_short_axes_of_large_arrays():
     def dense(points, kinds):
         gaps = points[:, None] - points[kinds]
         return (gaps / (1 + gaps.square().sum(-1, keepdim=True))).sum(1)

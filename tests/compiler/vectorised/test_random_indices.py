@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import checks
@@ -53,8 +53,6 @@ def kinds(draw):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("traced_only", "unchecked")
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(kinds(), st.sampled_from(["set", "add", "spread", "relay"]))
 def test_values_and_gradients_are_the_eager_loops(kinds, how):
     def inputs():

@@ -134,7 +134,6 @@ LONGER = [
 ]
 
 
-@pytest.mark.usefixtures("traced_only")
 @pytest.mark.parametrize(
     ("loop", "draw"),
     [pytest.param(*x, id=x[0].__name__, marks=[slow] * (x in LONGER)) for x in CASES + LONGER],
@@ -148,7 +147,6 @@ def test_additions_at_indices_wait_for_no_other_iteration():
     assert "scan" not in notes(assert_vectorised(assembly, lambda: args, calls=1), *args)
 
 
-@pytest.mark.usefixtures("traced_only")
 def test_an_index_that_repeats_adds_once_as_in_torch():
     op = assert_vectorised(assembly, lambda: (double(6, 3, 3), distinct(6, 3, 7)), calls=1)
     nodes = distinct(6, 3, 7)
@@ -166,7 +164,6 @@ def test_an_index_out_of_range_is_named():
         op(double(6, 2, 3), slots)
 
 
-@pytest.mark.usefixtures("traced_only")
 def test_narrow_still_raises_where_a_slice_would_be_cut_short():
     op = assert_vectorised(windows, lambda: (double(5, 2, 6), integers(0, 4, 5)), calls=1)
     with pytest.raises(RuntimeError, match="exceeds"):
@@ -174,7 +171,6 @@ def test_narrow_still_raises_where_a_slice_would_be_cut_short():
 
 
 @slow
-@pytest.mark.usefixtures("traced_only")
 def test_a_selection_may_outgrow_its_room_or_be_empty():
     op, x = strict(centroids), double(60, 3)
     for labels in (torch.arange(60).to(checks.DEVICE) % 5, integers(3, 4, 60), integers(7, 9, 60)):

@@ -14,9 +14,9 @@ from loopgrad.bench.loops import CASES, layers
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, Table, separated
 from loopgrad.compiler.vectorised.ir.strides import strides_of
 from loopgrad.compiler.vectorised.lower import slices
-from vectorising import assert_vectorised, double, is_vectorised, notes
+from vectorising import assert_vectorised, double, integers, is_vectorised, notes
 
-NOT_TAKEN = {"superpixel_mean", "viterbi", "ctc_likelihood"}
+NOT_TAKEN = {"viterbi", "ctc_likelihood"}
 
 
 @pytest.mark.slow
@@ -116,6 +116,21 @@ def test_a_chain_of_copies_becomes_one_table():
     assert is_vectorised(op, x, rings) and notes(op, x, rings).count("table") == 1
 
 
+def test_so_does_one_that_starts_from_zeros():
+    def shuffled(x):
+        out = torch.zeros(9, 7, device=x.device)
+        for b in range(9):
+            row = torch.zeros(7, device=x.device)
+            for k in range(5):
+                row[k * k % 7 + k // 4] = x[b, k**3 % 5]
+            out[b] = row.flip(0)
+        return out
+
+    op, x = strict(shuffled), checks.randn(9, 5)
+    checks.assert_same(op, shuffled, x)
+    assert is_vectorised(op, x) and notes(op, x).count("table") == 1
+
+
 def test_a_kept_canvas_forgets_the_last_steps_history():
     layer = layers.Tiles(torch.zeros(2, 2, 12, 16, device=checks.DEVICE), 4)
     forward = strict(layer.forward)
@@ -143,3 +158,21 @@ def test_slices_read_what_the_formulas_say(data):
     got = slices.read(x, strides_of(x.shape, index)).aligned(axes)
     rows, columns = (formula.table().over(axes) for formula in index)
     np.testing.assert_array_equal(*np.broadcast_arrays(got, np.pad(x, 99)[rows + 99, columns + 99]))
+
+
+def guarded_taps(x, weights, rows):
+    out = torch.zeros_like(x)
+    for i in range(x.shape[1]):
+        for j in range(x.shape[2]):
+            for p in range(3):
+                for q in range(3):
+                    if 0 <= i + p - 1 < x.shape[1] and 0 <= j + 2 * q - 2 < x.shape[2]:
+                        out[:, i, j] += x[:, i + p - 1, j + 2 * q - 2] * weights[rows[i], j, p, q]
+    return out
+
+
+@pytest.mark.slow
+def test_taps_that_reach_over_the_border_of_many_channels():
+    assert_vectorised(
+        guarded_taps, lambda: (double(131, 12, 22), double(3, 22, 3, 3), integers(0, 3, 12)), 1
+    )
