@@ -78,6 +78,8 @@ def _prepare() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)  # It finds no driver.
     warnings.simplefilter("ignore")
+    # The benchmark compares results, and here the plain loops would take most of the time.
+    mock.patch("loopgrad.compiler.choice.judge.can_rehearse", return_value=False).start()
     torch.set_num_threads(1)
 
 
@@ -100,7 +102,7 @@ def _costs(job: Job) -> list[Cost] | str:
 
 
 def _kernels_of_step(job: Job) -> list[Kernel]:
-    """Of a second step, since a compiled loop's first also runs its checks."""
+    """Of a second step, since a compiled loop's first also sizes its program."""
     workload, cpu, dtype = WORKLOADS[job.name], torch.device("cpu"), getattr(torch, job.dtype)
     batch = [_cast(x, dtype) for x in draw(workload, cpu)[0]]
     kernels, run = list[Kernel](), Kernel.run

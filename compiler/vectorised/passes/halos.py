@@ -21,10 +21,9 @@ def with_halos(program: Program) -> Program:
     for x in program.statements:
         if isinstance(x, ir.Read) and x.place.buffer not in written and _is_near(x.place):
             reads[x.place.buffer].append(x)
-    for x in program.statements:
-        if isinstance(x, ir.Make) and x.value is not None:
-            if sum(_overhang(y.place).any() for y in reads[x.out]) >= _FEWEST_READS:
-                new |= _padded(x, reads[x.out])
+    for x in (x for x in program.statements if isinstance(x, ir.Make) and x.value is not None):
+        if sum(_overhang(y.place).any() for y in reads[x.out]) >= _FEWEST_READS:
+            new |= _padded(x, reads[x.out])
     statements = [y for x in program.statements for y in new.get(x, [x])]
     return flow.pruned(dataclasses.replace(program, statements=statements))
 
