@@ -14,6 +14,8 @@ from loopgrad.compiler.elements.library import numpy_calls, torch_calls
 from loopgrad.compiler.elements.library.dispatch import ALIASES
 from loopgrad.compiler.elements.library.handlers import Handlers
 from loopgrad.compiler.recorded.lower.rules import RULES
+from loopgrad.compiler.vectorised.library import padded, placed, pools
+from loopgrad.compiler.vectorised.values.ragged import PADDINGS
 
 PAGE = Path(__file__).with_name("operations.md")
 
@@ -22,8 +24,9 @@ _HEAD = """\
 
 <!-- Written by docs/list_operations.py. -->
 
-[`lg.compile`](compile.md) has [two ways](compile.md#two-ways) to compile, and each has its list.
-The first sections are the tracer's, and [the last](#in-a-recorded-loop) is the recorder's.
+[`lg.compile`](compile.md) has [three ways](compile.md#three-ways) to compile, and each has its list.
+The first sections are the tracer's. Then come [the recorder's](#in-a-recorded-loop) and
+[the vectoriser's](#in-a-vectorised-loop).
 
 The tracer takes these with their gradients, along with Python's operators, indexing, `abs`, `sum`,
 `max`, `min`, `float` and `int`. Elementwise arithmetic also has its in-place forms, such as `add_`.
@@ -32,8 +35,8 @@ An option that it does not support, such as `out=`, leaves the function to the r
 
 Any other torch or NumPy function runs on the host while the loop is traced, provided that no
 gradient passes through it and it changes nothing in place.
-So `torch.arange`, `nonzero`, `unique` and `np.searchsorted` work, but new values in their
-arguments are [traced again](compile.md#control-from-data).
+So `torch.arange` and `np.searchsorted` work, but new values in their arguments are
+[traced again](compile.md#control-from-data).
 """
 
 
@@ -47,6 +50,20 @@ though they are not listed. A loop with any other operation stays in torch, and
 `lg.explain` names it.
 
 """
+
+_VECTORISED = """
+## In a vectorised loop
+
+The vectoriser takes the torch functions that are named after those ATen operations, views,
+constructors, and common ones that come down to them, such as `matmul`, `einsum`, `norm` and `pad`.
+Of NumPy it takes elementwise functions, reshapes and the usual reductions.
+
+These also take or give a place that comes from data:
+
+{placed}
+A slice whose length comes from data can go to any elementwise operation, and to these:
+
+{padded}"""
 
 
 def _handled(handlers: Handlers) -> set[str]:
@@ -83,7 +100,11 @@ def page() -> str:
     }
     traced = "".join(f"\n## {title}\n\n{_listed(names)}" for title, names in sections.items())
     recorded = _in({name.partition(".")[0] for name in RULES}, torch.ops.aten)
-    return _HEAD + traced + _RECORDED + _listed(recorded)
+    vectorised = _VECTORISED.format(
+        placed=_listed({*placed.HANDLERS, *pools.HANDLERS}),
+        padded=_listed({*padded.HANDLERS, *PADDINGS, *pools.HANDLERS}),
+    )
+    return _HEAD + traced + _RECORDED + _listed(recorded) + vectorised
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every op and both front ends in the forms for a GPU, on the tests' device."""
+"""Every op and front end in the forms for a GPU, on the tests' device."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from checks import assert_like_loop, assert_same, doubles, strict
 from loopgrad.bench.loops import CASES, MODELS
 from loopgrad.compiler.choice.planner import Planner
 from op_cases import OPS
+from vectorising import assert_vectorised
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +76,15 @@ def draw(case):
 
 
 @pytest.mark.usefixtures("traced_only")
+@pytest.mark.parametrize(
+    "name", ["forward_splat", "zbuffer_render", "glimpses", "superpixel_mean", "ragged_rnn"]
+)
+def test_a_vectorised_loop(name, like_a_card):
+    like_a_card()
+    assert_vectorised(CASES[name].loop, lambda: draw(CASES[name]), calls=2)
+
+
+@pytest.mark.usefixtures("traced_only", "unvectorised")
 @pytest.mark.parametrize("name", ["reorg", "iir_filter", "envelope", "soft_dtw", "forward_splat"])
 def test_a_traced_loop(name, like_a_card):
     like_a_card()
