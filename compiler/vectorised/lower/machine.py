@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
@@ -39,6 +40,18 @@ class Routine:
     checks: list[ir.Check]
     spared: Collection[Statement]
     notes: dict[tuple[Site | None, str], None] = field(default_factory=dict)
+
+    @functools.cached_property
+    def scattered(self) -> set[Value]:
+        """What several scatters are made from. Each would transpose its own share."""
+        statements, counts = ir.flattened(self.body), Counter[Value]()
+        for write in (x for x in statements if isinstance(x, ir.Write) and x.place.values):
+            sources = {write.value}
+            for x in reversed(statements):
+                if isinstance(x, ir.Apply) and not sources.isdisjoint(x.gives):
+                    sources.update(y for y in x.operands if y.shape == write.value.shape)
+            counts.update(sources)
+        return {x for x, n in counts.items() if n > 1}
 
     def __call__(self, *arrays: Array) -> list[Array]:
         machine = Machine(self, dict(zip(self.inputs, arrays, strict=False)))
@@ -111,7 +124,8 @@ class Machine:
         self[x.out] = zeros if x.value is None else self[x.value]
 
     def _on_read(self, x: ir.Read) -> None:
-        self[x.out] = memory.read(self[x.place.buffer], x.place, self._context(x))
+        in_rows = x.out in self._routine.scattered and x.out.size > 1 and not self._steps
+        self[x.out] = memory.read(self[x.place.buffer], x.place, self._context(x), in_rows)
 
     def _on_apply(self, x: ir.Apply) -> None:
         call, out, is_spared = x.call, x.call.outs[0], x in self._routine.spared

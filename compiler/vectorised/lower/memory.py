@@ -14,6 +14,7 @@ from loopgrad.compiler.vectorised.lower import lanes, scatters, slices
 from loopgrad.compiler.vectorised.lower.lanes import Label, Lanes
 from loopgrad.compiler.vectorised.lower.scatters import Corners
 from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.permute import permute
 
 _LONG = 8
@@ -73,13 +74,17 @@ def _described(strides: Strides) -> str:
     return "a fixed table" if strides.lookups else "slices and reshapes"
 
 
-def read(contents: Lanes, place: Place, context: Context) -> Lanes:
+def read(contents: Lanes, place: Place, context: Context, in_rows: bool) -> Lanes:
+    """With `in_rows`, each iteration's values lie together, as a scatter wants them."""
     if place.is_whole:
         return contents
     cells = _cells(contents, place)
     array = cells.contents.array
     if (strides := _strides(cells, context)) is not None:
-        found = slices.read(array, strides)
+        loops = in_order(*(x.axes for x in cells.index))
+        order = [*(axis for axis in loops if axis not in place.axes), *place.axes]
+        found = slices.read(array, strides, order if in_rows else ())
+        found = Lanes(fence(found.array), found.labels) if in_rows else found
         context.note(f"a read by {_described(strides)}")
     else:
         cells, corners = _in_rows(cells, context, context.stepped)
