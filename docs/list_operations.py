@@ -24,7 +24,7 @@ _HEAD = """\
 
 <!-- Written by docs/list_operations.py. -->
 
-[`lg.compile`](compile.md) has [three ways](compile.md#three-ways) to compile, and each has its list.
+[`lg.compile`](compile.md) has [three ways](compile.md#three-ways) to compile, each with its list.
 The first sections are the tracer's. Then come [the recorder's](#in-a-recorded-loop) and
 [the vectoriser's](#in-a-vectorised-loop).
 

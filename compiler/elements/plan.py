@@ -159,7 +159,7 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
 
     checks: dict[str, tuple[list[np.ndarray], Exception]] = {}
     for frame, ids, error in tracer.findings.checks:
-        checks.setdefault(repr(error), ([], error))[0].append(ids[frame.stayed()].ravel())
+        checks.setdefault(repr(error), ([], error))[0].append(ids[frame.finished()].ravel())
     flags = [(len(tables) + i, error) for i, (_, error) in enumerate(checks.values())]
     tables += [np.concatenate(ids) for ids, _ in checks.values()]
     outputs += [Output(torch.bool, None)] * len(checks)

@@ -62,7 +62,7 @@ def _line(name, values, operands):
 
 
 def log_lines(traced):
-    events = (event for event in traced.tracer.journal.log.events if not event.is_discarded)
+    events = traced.tracer.journal.log.events
     return [_line(name_of(event), event.ids, event.operands) for event in events]
 
 

@@ -163,7 +163,7 @@ class Appended:
         keys, ids, depth = [], [], self._entry.depth
         levels = 2 * max(frame.depth - depth for frame, *_ in self._parts)
         for frame, moment, appended, _ in self._parts:
-            rows, times = frame.stayed(depth), frame.times(moment, depth)
+            rows, times = frame.finished(depth), frame.times(moment, depth)
             columns = frame.rows_in(self._entry), *times, *[0] * (levels - len(times))
             keys.append(np.stack(np.broadcast_arrays(*columns))[:, rows])
             ids.append(appended[rows])

@@ -12,7 +12,7 @@ from loopgrad.compiler.elements.control.branches import Flag
 from loopgrad.compiler.elements.control.carry import Appended, Carry, carry
 from loopgrad.compiler.elements.control.series import Series, series_of
 from loopgrad.compiler.elements.source.outline import Outline
-from loopgrad.compiler.elements.tracing import guesses, lanes
+from loopgrad.compiler.elements.tracing import lanes
 from loopgrad.compiler.elements.tracing.frames import Diverged, Unmasked
 from loopgrad.compiler.elements.tracing.lanes import Lanes, apply
 from loopgrad.compiler.elements.tracing.lifting import lift
@@ -28,7 +28,6 @@ FEWEST_CARRYING = 16
 # Past this many lanes, more of them only cost memory, if the loops around have enough already.
 _PLENTY, _ENOUGH = 1 << 20, 1 << 12
 MOST_LANES = 1 << 25
-_MOST_ROUNDS = 40
 _FEWEST_TO_FORECAST, _STEPS_TO_FORECAST = 4, 2000
 _MOST_MASKED_ITERATIONS = 256
 
@@ -64,14 +63,12 @@ class Running:
         if not self.as_lanes or self._carries or self._tracer.nest.mask is not self._mask:
             return condition
         condition, nest = lift(self._tracer, condition), self._tracer.nest
-        is_traced, top = isinstance(condition, Proxy), nest.top
-        truth = condition.truth() if is_traced else apply(bool, condition)
+        top = nest.top
+        truth = condition.truth() if isinstance(condition, Proxy) else apply(bool, condition)
         if truth is when:
             return when
         going = np.flatnonzero(self._counts(truth) != when)
-        if is_traced and (guessing := [loop for loop in nest.loops if loop.has_guessed]):
-            guessing[0].answers[-1].gate = nest.gate(going)
-        elif len(going) < top.size:
+        if len(going) < top.size:
             nest.narrow(going)
         return not when
 
@@ -137,27 +134,19 @@ class Running:
         self._note_lanes()
         self.as_lanes, count = True, series.count - start
         loop = nest.enter(site, self._counts(count))
-        for _ in range(_MOST_ROUNDS):
-            first_event = len(tracer.journal.log.events)
-            loop.waiting = [np.arange(len(loop.parents))] if len(loop.parents) else []
-            while loop.waiting:
-                nest.start_pass(loop.waiting.pop())
-                self._done = lanes.of(loop.iterations[nest.top.lanes], nest.top, int)
-                yield series.at(self._done + start if start else self._done)
-                if nest.loops[-1] is not loop:
-                    raise Diverged(nest.loops[-1].site, "an exception has left it")
-                for carried, value in zip(
-                    self._carries.values(), self._locals(self._carries), strict=True
-                ):
-                    carried.accept(value, self._done + 1)
-            with without_torch_function():
-                if tracer.settle(loop, first_event):
-                    break
-            tracer.journal.log.discard_from(first_event)
-        else:
-            raise Diverged(site, guesses.REASON)
+        loop.waiting = [np.arange(len(loop.parents))] if len(loop.parents) else []
+        while loop.waiting:
+            nest.start_pass(loop.waiting.pop())
+            self._done = lanes.of(loop.iterations[nest.top.lanes], nest.top, int)
+            yield series.at(self._done + start if start else self._done)
+            if nest.loops[-1] is not loop:
+                raise Diverged(nest.loops[-1].site, "an exception has left it")
+            values = self._locals(self._carries)
+            for carried, value in zip(self._carries.values(), values, strict=True):
+                carried.accept(value, self._done + 1)
+        with without_torch_function():
+            tracer.settle(loop)
         nest.leave()
-        loop.is_sealed |= bool(self._lists)
         tracer.nest.iterations[site] += len(loop.parents)
         self._note_lanes()
         self._done = count

@@ -46,7 +46,6 @@ class Event:
     shape: tuple[int, ...]  # with that axis too
     dtype: torch.dtype
     first: int
-    is_discarded: bool = False  # Its round of lanes was run again.
 
     @property
     def span(self) -> slice:
@@ -74,15 +73,9 @@ class Log:
             self.size += ids.size
         return ids
 
-    def discard_from(self, position: int) -> None:
-        """Mark what was computed from this event on as dead. Later events may reuse its sources."""
-        for event in self.events[position:]:
-            event.is_discarded = event.kind not in (Kind.INPUT, Kind.CONSTANT)
-
     def resolver(self) -> Callable[[np.ndarray], np.ndarray]:
         """A function that replaces each alias in a table with the id that it stands for."""
         aliases = [event for event in self.events if event.kind is Kind.ALIAS]
-        aliases = [event for event in aliases if not event.is_discarded]
         if not aliases:
             return lambda table: table
         final = np.arange(self.size, dtype=np.int32)

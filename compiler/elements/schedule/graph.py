@@ -120,7 +120,7 @@ def build(log: Log, outputs: Sequence[np.ndarray]) -> Graph:
 
     alike: dict[tuple[Op, Any], list[tuple[Event, int]]] = defaultdict(list)
     for event, start in zip(log.events, starts, strict=False):
-        if event.kind is not Kind.ALIAS and not event.is_discarded:
+        if event.kind is not Kind.ALIAS:
             shapes = tuple([x.shape[1:] for x in event.operands])
             detail = None if event.kind is Kind.CONSTANT else event.detail
             block_shapes = shapes if event.kind is Kind.BLOCK else ()
@@ -164,7 +164,7 @@ def reached(links: np.ndarray, roots: np.ndarray, count: int) -> np.ndarray:
 
 
 def _has_lanes(event: Event) -> bool:
-    return event.kind not in (Kind.CONSTANT, Kind.ALIAS) and not event.is_discarded
+    return event.kind not in (Kind.CONSTANT, Kind.ALIAS)
 
 
 def _reachable(

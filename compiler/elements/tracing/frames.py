@@ -60,12 +60,6 @@ class Loop:
     passes: int = 0
     clock: int = 0
     shared: dict[Any, Any] = field(default_factory=dict)  # `Traffic` to the storages of `entry`
-    # These are for `guesses`.
-    answers: list[Any] = field(default_factory=list)
-    has_guessed: bool = False
-    has_inner_guess: bool = False
-    is_sealed: bool = False  # What its lanes did has been passed on, so none can be recalled.
-    revisions: int = 0
 
 
 class Frame:
@@ -85,8 +79,6 @@ class Frame:
         self._rows: dict[Frame, np.ndarray] = (
             {} if parent is None or rows is None else {parent: rows}
         )
-        self.gates: tuple[Frame, ...] = parent.gates if parent else ()  # the way here
-        self.kept: np.ndarray | None = None  # of a gate: which lanes have not been recalled
 
     def rows_in(self, other: "Frame") -> np.ndarray:
         """Where each lane stands among those of an earlier frame."""
@@ -120,29 +112,12 @@ class Frame:
 
     def finished(self, depth: int = 0) -> Selector:
         """An index of the lanes that no later pass has run again."""
-        return _all(self._in_final_passes(depth))
-
-    def unrecalled(self) -> Selector:
-        """An index of the lanes that no gate has recalled."""
-        return _all(self._kept_by_gates())
-
-    def stayed(self, depth: int = 0) -> Selector:
-        """An index of the lanes that count, because they are both."""
-        return _all(self._in_final_passes(depth) + self._kept_by_gates())
-
-    def _in_final_passes(self, depth: int) -> list[np.ndarray]:
-        return [
+        masks = [
             loop.final_pass[lanes] == number
             for loop, number, lanes in self.loops_below(depth)
             if loop.passes > 1
         ]
-
-    def _kept_by_gates(self) -> list[np.ndarray]:
-        return [self.take(gate.kept, gate) for gate in self.gates if gate.kept is not None]
-
-
-def _all(masks: list[np.ndarray]) -> Selector:
-    return functools.reduce(np.logical_and, masks) if masks else slice(None)
+        return functools.reduce(np.logical_and, masks) if masks else slice(None)
 
 
 class Nest:
@@ -190,12 +165,6 @@ class Nest:
         """Go on with some of the lanes. The others have finished their iteration, or wait."""
         top = self.top
         self.top = Frame(self, top.loop, top.lanes[rows], top, rows)
-
-    def gate(self, rows: np.ndarray) -> Frame:
-        """Narrow to lanes that may be recalled later."""
-        self.narrow(rows)
-        self.top.gates += (self.top,)
-        return self.top
 
     def split(self, values: np.ndarray) -> None:
         """Go on with the first lane, and those that have its row of `values`."""

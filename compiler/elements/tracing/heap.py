@@ -4,7 +4,6 @@
 to a tensor from outside its loop waits, and a write under a mask selects.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ import torch
 
 from loopgrad.compiler.elements.ir.ids import spread
 from loopgrad.compiler.elements.ir.log import BRANCH, Kind, Rule
-from loopgrad.compiler.elements.tracing import guesses, memory
+from loopgrad.compiler.elements.tracing import memory
 from loopgrad.compiler.elements.tracing.choices import Choices
 from loopgrad.compiler.elements.tracing.frames import Loop, Nest, Restart
 from loopgrad.compiler.elements.tracing.journal import Journal
@@ -75,7 +74,7 @@ class Heap:
         if ids.size:
             alias = self._journal.log.events[-1]
             traffic.uses.append(Use(top, self._nest.tick(), addresses, None, alias, view.access))
-            alias.detail = functools.partial(guesses.guess, loop, traffic, traffic.uses[-1])
+            alias.detail = loop.site
         return memory.seen_through(view.access, ids)
 
     def write(

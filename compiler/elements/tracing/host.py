@@ -11,6 +11,7 @@ from torch import Tensor
 from loopgrad.compiler.elements.ir.ids import CUT, FIRST, spread, without_broadcasts
 from loopgrad.compiler.elements.ir.log import Event, Kind, Log
 from loopgrad.compiler.elements.ir.rules import IN_NUMPY, as_numpy, on_host
+from loopgrad.compiler.elements.tracing.frames import Diverged
 
 # What is known of a value. One from a floating-point input may not leave the trace as data.
 _UNKNOWN, _KNOWN, _FROM_FLOATS = 0, 1, 2
@@ -41,17 +42,6 @@ class Host:
         values = self._fetch(lean, dtype)
         return values if lean.shape == ids.shape else spread(values, ids.shape).copy()
 
-    @np.errstate(all="ignore")
-    def revise(self, aliases: list[Event], first: int) -> None:
-        """Give aliases the values of their operands, and forget all other ids from `first` on."""
-        for alias in aliases:
-            self._learn(operand := _plain(alias.operands[0]))
-            self._store(alias, alias.span, alias.shape, [operand])
-        kept = [self._state[alias.span].copy() for alias in aliases]
-        self._state[first : self._log.size] = _UNKNOWN
-        for alias, state in zip(aliases, kept, strict=True):
-            self._state[alias.span] = state
-
     def from_floats(self, ids: np.ndarray) -> bool:
         """Whether these values, once evaluated, came from a floating-point input."""
         return bool(self._state[_plain(ids)].max(initial=0) == _FROM_FLOATS)
@@ -73,8 +63,9 @@ class Host:
         while pending:
             event = pending.pop()
             if event not in needed:
-                unresolved = event.kind is Kind.ALIAS and not event.operands
-                needed[event] = [*map(_plain, [event.detail()] if unresolved else event.operands)]
+                if event.kind is Kind.ALIAS and not event.operands:  # Its loop has not ended.
+                    raise Diverged(event.detail, "its branches depend on what iterations write")
+                needed[event] = [*map(_plain, event.operands)]
                 pending += [owner for x in needed[event] for owner in self._unknown(x)]
         events = sorted(needed, key=lambda event: event.first)
         # Only an alias can read a later event, and so need a second sweep.

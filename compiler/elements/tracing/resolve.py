@@ -41,42 +41,23 @@ class _Timed(NamedTuple):
     times: Times
 
 
-class _History:
-    """Reads and writes, sorted once by address and time."""
-
-    def __init__(self, before: np.ndarray, reads: list[_Timed], writes: list[_Timed]) -> None:
-        self.reads, self._writes = reads, writes
-        entries = [_entries(use, rows) for use, rows, _ in (*writes, *reads)]
-        where = np.concatenate([addresses for addresses, _ in entries])
-        self._ends = np.cumsum([0, *(len(addresses) for addresses, _ in entries)])
-        self._before = before.take(where)
-        self._written = [ids for _, ids in entries[: len(writes)]]
-        if writes:
-            self._order = stable_order(_keys([*writes, *reads]))
-            ordered = where.take(self._order)
-            self._is_first = np.diff(ordered, prepend=-1) != 0
-
-    def last_writes(self) -> list[np.ndarray]:
-        """The ids that each read gets, if recalled lanes write nothing."""
-        latest, ends = self._before, self._ends
-        if self._writes:
-            latest, is_write = latest.copy(), np.zeros(len(latest), bool)
-            for (use, rows, _), ids, start in zip(self._writes, self._written, ends, strict=False):
-                counts = np.zeros(use.addresses.shape, bool)
-                counts[use.frame.unrecalled()] = True
-                span = slice(start, start + len(ids))
-                is_write[span] = counts[rows].ravel()
-                np.copyto(latest[span], ids, where=is_write[span])
-            # A read gets what the entry before it got, unless it is the first at its address.
-            order = self._order
-            is_source = is_write.take(order) | self._is_first
-            sources = np.maximum.accumulate(np.arange(len(order)) * is_source)
-            latest[order] = latest.take(order.take(sources))
-        spans = itertools.pairwise(ends[len(self._writes) :])
-        return [
-            memory.seen_through(use.access, latest[start:end].reshape(-1, *use.addresses.shape[1:]))
-            for (use, _, _), (start, end) in zip(self.reads, spans, strict=True)
-        ]
+def _last_writes(before: np.ndarray, reads: list[_Timed], writes: list[_Timed]) -> list[np.ndarray]:
+    """The ids that each read gets, from cells that held `before`."""
+    entries = [_entries(use, rows) for use, rows, _ in (*writes, *reads)]
+    where = np.concatenate([addresses for addresses, _ in entries])
+    ends = np.cumsum([0, *(len(addresses) for addresses, _ in entries)])[len(writes) :]
+    latest = before.take(where)
+    if writes:
+        latest[: ends[0]] = np.concatenate([ids for _, ids in entries[: len(writes)]])
+        order = stable_order(_keys([*writes, *reads]))
+        # A read gets what the entry before it got, unless it is the first at its address.
+        is_source = (order < ends[0]) | (np.diff(where.take(order), prepend=-1) != 0)
+        sources = np.maximum.accumulate(np.arange(len(order)) * is_source)
+        latest[order] = latest.take(order.take(sources))
+    return [
+        memory.seen_through(use.access, latest[start:end].reshape(-1, *use.addresses.shape[1:]))
+        for (use, _, _), (start, end) in zip(reads, itertools.pairwise(ends), strict=True)
+    ]
 
 
 @dataclass
@@ -87,53 +68,34 @@ class Traffic:
     uses: list[Use] = field(default_factory=list)
     read_directly: bool = False  # in the hope that the loop never writes to it
     weakest: Grad = Grad.LIVE  # the least that a read has been told about the gradient
-    guessed: list[Use] = field(default_factory=list)
-    _earlier: list[_Timed] = field(default_factory=list)  # the writes of the last round
-    _history: _History | None = None
-
-    def guess(self, read: Use) -> np.ndarray:
-        """The ids that a read would get if the loop wrote what it did in the last round."""
-        self.guessed.append(read)
-        reads = [self._timed(read, slice(None))]
-        (ids,) = _History(self.storage.ids, reads, self._earlier).last_writes()
-        return ids
 
     def resolve(self) -> None:
         """Give each alias its operand. The storage stays as it was."""
-        if self._history is None:
-            if all(use.alias is None for use in self.uses):
-                return
-            timed = [self._timed(use, use.frame.finished(self._depth)) for use in self.uses]
-            reads = [x for x in timed if x.use.alias is not None]
-            self._earlier = [x for x in timed if x.use.alias is None]
-            self._history = _History(self.storage.ids, reads, self._earlier)
-        for (use, rows, _), ids in zip(
-            self._history.reads, self._history.last_writes(), strict=True
-        ):
+        if all(use.alias is None for use in self.uses):
+            return
+        timed = [self._timed(use, use.frame.finished(self._depth)) for use in self.uses]
+        reads = [x for x in timed if x.use.alias is not None]
+        found = _last_writes(self.storage.ids, reads, [x for x in timed if x.use.alias is None])
+        for (use, rows, _), ids in zip(reads, found, strict=True):
             assert use.alias is not None
             use.alias.detail = None
             use.alias.operands = [np.zeros(use.addresses.shape, np.int32)]
             use.alias.operands[0][rows] = ids
 
-    def start_over(self) -> None:
-        """Make ready for another round."""
-        self.uses, self.guessed, self._history = [], [], None
-
-    def commit(self) -> bool:
-        """Leave the last write to each cell in the storage, and say whether there were any."""
+    def commit(self) -> None:
+        """Leave the last write to each cell in the storage."""
         writes = [use for use in self.uses if use.alias is None]
         if not writes:
-            return False
+            return
         cells = memory.own_cells(self.storage)
-        stayed = [(use, use.frame.stayed(self._depth)) for use in writes]
-        kept = [_entries(*pair) for pair in stayed]
+        finished = [(use, use.frame.finished(self._depth)) for use in writes]
+        kept = [_entries(*pair) for pair in finished]
         for where, ids in kept:
             cells[where] = ids
         if not all(np.array_equal(cells.take(where), ids) for where, ids in kept):
             where, ids = (np.concatenate(column) for column in zip(*kept, strict=True))
-            order = stable_order(_keys([self._timed(*pair) for pair in stayed]))
+            order = stable_order(_keys([self._timed(*pair) for pair in finished]))
             cells[where[order]] = ids[order]
-        return True
 
     @property
     def _depth(self) -> int:

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from loopgrad.compiler.budget import Budget
-from loopgrad.compiler.elements.ir.ids import CUT
-from loopgrad.compiler.elements.tracing import guesses
 from loopgrad.compiler.elements.tracing.choices import Choices
 from loopgrad.compiler.elements.tracing.frames import Diverged, Frame, Loop, Nest, Restart
 from loopgrad.compiler.elements.tracing.heap import Heap
@@ -124,10 +122,6 @@ class Tracer:
         self.nest.unmask()
         ids = self.heap.ids_in(view)
         values = self.host.evaluate(ids, view.storage.dtype)
-        if guessing := [loop for loop in self.nest.loops if loop.has_guessed]:
-            answer = guesses.Answer(self.nest.top, ids & ~CUT, view.storage.dtype, values.copy())
-            for loop in guessing:
-                loop.answers.append(answer)
         if is_data and self.host.from_floats(ids):
             self.refuse(
                 "traced values are handed to code that cannot be traced, which would lose their "
@@ -137,8 +131,8 @@ class Tracer:
             )
         return values
 
-    def settle(self, loop: Loop, first_event: int) -> bool:
-        """End a round of lanes. False if a branch guessed wrongly what they pass each other."""
+    def settle(self, loop: Loop) -> None:
+        """End a loop of lanes, and find what they have passed each other."""
         for storage, traffic in loop.shared.items():
             reads = [use.alias for use in traffic.uses if use.alias is not None]
             if reads and traffic.weakest < storage.grad:
@@ -146,14 +140,7 @@ class Tracer:
                 raise Restart
             if reads and (storage.bypassed or (self.through_numpy and storage.grad is Grad.CUT)):
                 raise Diverged(loop.site, "its iterations pass each other detached values")
-        was_right = guesses.settle(loop, self.host, self.journal.log.events[first_event:])
-        for outer in self.nest.loops[:-1]:
-            outer.has_inner_guess |= loop.has_guessed
-        loop.answers, loop.has_guessed = [], False
-        if was_right:
-            for traffic in loop.shared.values():
-                loop.is_sealed |= traffic.commit()
-            loop.shared.clear()
         for traffic in loop.shared.values():
-            traffic.start_over()
-        return was_right
+            traffic.resolve()
+            traffic.commit()
+        loop.shared.clear()

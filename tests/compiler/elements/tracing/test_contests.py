@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 
 import checks
 from checks import strict
-from loopgrad.bench.loops import CASES
-from loopgrad.compiler.elements.tracing import frames
 
 CELLS = 4
 
@@ -106,46 +104,6 @@ def test_values_and_gradients_are_the_eager_loops(source, seed):
         checks.assert_like_loop(program, *checks.doubles(cells.shape), cells, op=op)
 
 
-def rasterise(depths, corners):
-    nearest = depths.new_full((8, 8), torch.inf)
-    for k in range(len(depths)):
-        for dy in range(3):
-            for dx in range(3):
-                y, x, z = corners[k, 0] + dy, corners[k, 1] + dx, depths[k] + 0.1 * dx
-                if z < nearest[y, x]:
-                    nearest[y, x] = z
-    return nearest.clamp(max=9)
-
-
-def rasterise_inputs(_):
-    return torch.randn(40), torch.randint(6, (40, 2))
-
-
-@pytest.mark.parametrize(
-    ("loop", "inputs"),
-    [
-        (CASES["zbuffer_render"].loop, CASES["zbuffer_render"].inputs),
-        (rasterise, rasterise_inputs),
-    ],
-)
-def test_a_depth_test_is_traced_in_one_round(loop, inputs, monkeypatch):
-    def placed(x):
-        return x.to(checks.DEVICE).requires_grad_(x.is_floating_point())
-
-    op = strict(loop)
-    first, second = ([placed(x) if torch.is_tensor(x) else x for x in inputs(1)] for _ in range(2))
-    op(*first)
-    passes, start = [], frames.Nest.start_pass
-
-    def counted(nest, lanes):
-        start(nest, lanes)
-        passes.append(nest.loops[-1].passes)
-
-    monkeypatch.setattr(frames.Nest, "start_pass", counted)
-    checks.assert_like_loop(loop, *second, op=op)
-    assert set(passes) == {1}
-
-
 def list_records(x, cells):
     best, records = x.new_full((CELLS,), 9.0), []
     for i in range(x.shape[1]):
@@ -185,7 +143,7 @@ def test_a_beaten_iteration_leaves_nothing_in_a_list_or_a_sum(loop):
     checks.assert_like_loop(loop, *checks.doubles(cells.shape), cells)
 
 
-def test_a_guess_that_reaches_an_index_through_an_inner_loop():
+def test_a_write_that_reaches_an_index_through_an_inner_loop():
     def pick(x):
         last, out = x.new_zeros(1), x.new_zeros(len(x))
         for b in range(len(x)):
@@ -200,7 +158,7 @@ def test_a_guess_that_reaches_an_index_through_an_inner_loop():
     checks.assert_like_loop(pick, *checks.doubles((8, 5)))
 
 
-def test_a_recalled_iteration_raises_nothing():
+def test_a_beaten_iteration_raises_nothing():
     def shares(x, cells, divisors):
         best, out = x.new_full((2,), 9.0), torch.zeros_like(divisors)
         for i in range(len(x)):
