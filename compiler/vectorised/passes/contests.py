@@ -51,11 +51,11 @@ def _contest(program: Program, write: ir.Write) -> Program | None:
         return None
 
     (kind, is_first), added = _RULES[rule[0]], Additions(write)
-    dtype, checks = z.meta.dtype, [*program.checks]
-    if dtype not in (torch.float32, torch.float64):
+    if not z.meta.dtype.is_floating_point:
         return None
+    dtype, checks = torch.promote_types(z.meta.dtype, torch.float32), [*program.checks]
     start = filled(place.buffer, place.shape, dtype, math.inf if kind == "min" else -math.inf)
-    bid = added.op("detach", z, dtype=dtype)
+    bid = added.op("_to_copy", added.op("detach", z, dtype=z.meta.dtype), dtype=dtype)
     mask = added.is_best(dataclasses.replace(place, buffer=start[-1].out), bid, write.mask, kind)
     if is_first:
         start += filled(place.buffer, place.shape, torch.int32, LATEST)

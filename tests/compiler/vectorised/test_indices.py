@@ -333,3 +333,19 @@ def test_a_tensor_of_the_callers_is_written_to_and_returned():
     with pytest.raises(IndexError):
         op(x, cells, out)
     torch.testing.assert_close(out, pool(x[:4], cells[:4], torch.ones_like(out)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_depths_compete_without_a_scan(dtype):
+    def nearest(depths, cells):
+        best = depths.new_full((5,), 9.0)
+        for z, cell in zip(depths, cells, strict=True):
+            if z < best[cell]:
+                best[cell] = z
+        return best
+
+    args = (integers(0, 4, 40).to(dtype) / 3).requires_grad_(), integers(0, 5, 40)
+    op = strict(nearest)
+    got, want = ((y, *torch.autograd.grad(y.sum(), args[0])) for y in (op(*args), nearest(*args)))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert is_vectorised(op, *args) and "scan" not in notes(op, *args)

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from loopgrad.compiler.recorded.lower.rules.movement import within
 from loopgrad.compiler.recorded.lower.rules.table import rule, unless
+from loopgrad.compiler.scans.staged import staged
 
 Checks = list[Array]
 
@@ -140,7 +141,7 @@ def _searchsorted(
     side = "right" if right or side == "right" else "left"
     # JAX's search would place a NaN otherwise.
     if edges.ndim == 1 and len(edges) > _FEW_EDGES and jnp.result_type(edges, x).kind == "i":
-        return jnp.searchsorted(edges, x, side)
+        return staged(lambda *args: [jnp.searchsorted(*args, side=side)], edges, x)[0]
     edges = edges if edges.ndim == 1 else edges[..., None, :]
     is_past = edges > x[..., None] if side == "right" else edges >= x[..., None]
     return (~is_past).sum(-1)
