@@ -191,7 +191,7 @@ def _walk_items(state: State, items: Any, path: str, keys: Any = None) -> None:
     if len(items) > 64 and kinds <= {np.ndarray, np.matrix} and items[0].dtype != object:
         data = b"".join(map(np.ndarray.tobytes, items))
         state.objects.append(Table(items))
-        each = [*map(type, items)], [*map(_layout, items)]
+        each: list[list[Any]] = [[*map(type, items)], [*map(_layout, items)]]
         # A key is hashed and compared, so what all items share is given once.
         shared = (tuple(x[:1] if x.count(x[0]) == len(x) else x) for x in each)
         return _part(state, (kind, len(items), *shared, data), path)

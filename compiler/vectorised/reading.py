@@ -129,8 +129,9 @@ def _finished(b: Builder, result: Any, start: Site) -> Reading:
         raise Unfit("it writes through a detached view, or detaches on its way to NumPy")
     reached = flow.upstream(statements, outputs, lambda x: any(map(flow.is_float, x.gives)))
     cuts = [site for cut, (site, x) in b.cuts.items() if site and x in live and cut in reached]
-    program = stacks.with_stacked_reads(Program(statements, outputs, b.checks))
+    program = flow.pruned(Program(statements, outputs, b.checks))
     program = halos.with_halos(taps.with_taps(contests.with_contests(sums.with_sums(program))))
+    program = stacks.with_stacked_reads(program)  # Last, since it puts a view's axis in a table.
     if not outputs or len(program.statements) > _MOST_STATEMENTS:
         raise Unfit("it returns no tensor, or its unrolled loops are too long")
     live = flow.with_gradients(program.statements, wanted)

@@ -25,12 +25,14 @@ def _along(is_max: bool, dim: int, bins: int, x: Tensor, length: Tensor) -> Tens
     return (values.where(cells < stops, 0).sum(-1) / (stops - starts)[:, 0]).movedim(-1, dim)
 
 
-def _pool(is_max: bool, rank: int, b: Builder, x: Traced, /, output_size: Any) -> Any:
+def _pool(
+    is_max: bool, rank: int, b: Builder, x: Traced, /, output_size: Any, return_indices: Any = False
+) -> Any:
     bins = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
     is_usual = len(x.shape) - rank in (1, 2) and x.dtype in (torch.float32, torch.float64)
     if not is_usual or len(bins) != rank or not all(type(n) is int and n > 0 for n in bins):
         return None
-    if any(axis.length is not None for axis in x.place.axes[:-rank]):
+    if return_indices or any(axis.length is not None for axis in x.place.axes[:-rank]):
         return None
     result = tensors.padded(b, x, 0)
     for dim in range(-1, -rank - 1, -1):  # The last first, so that a tie goes as in torch.

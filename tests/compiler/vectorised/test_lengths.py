@@ -8,6 +8,9 @@ from checks import assert_like_loop, strict
 from vectorising import assert_vectorised, double, integers, notes
 
 
+POOL = torch.nn.AdaptiveMaxPool2d((2, 3))
+
+
 def stamps(patch, centres):
     out = patch.new_zeros(len(centres), 12, 14)
     for k, (y, x) in enumerate(centres.tolist()):
@@ -24,7 +27,7 @@ def regions(features, boxes):
     pooled = []
     for y, x, h, w in boxes.tolist():
         crop = features[:, y : y + h + 1, x : x + w + 1]
-        pooled.append(F.adaptive_max_pool2d(crop, (2, 3)) + F.adaptive_avg_pool2d(crop, (2, 3)))
+        pooled.append(POOL(crop) + F.adaptive_avg_pool2d(crop, (2, 3)))
     return torch.stack(pooled)
 
 
@@ -105,6 +108,19 @@ def scrambled(x, starts):
 
 def test_a_stack_of_single_reads():
     assert_vectorised(scrambled, lambda: (double(2, 12, 2), integers(0, 5, 6)))
+
+
+def stacked_taps(x, rows):
+    out = torch.zeros_like(x)
+    for i in range(len(x) - 2):
+        for j in range(x.shape[1] - 2):
+            taps = [x[i + p, j + q] for p in range(3) for q in range(3)]
+            out[rows[i], j] += torch.stack(taps).square().sum()
+    return out
+
+
+def test_a_sum_of_a_stack_of_taps():
+    assert_vectorised(stacked_taps, lambda: (double(9, 8), integers(0, 9, 7)), calls=1)
 
 
 def repulsion(points, kinds):

@@ -141,7 +141,7 @@ def _searchsorted(
     side = "right" if right or side == "right" else "left"
     # JAX's search would place a NaN otherwise.
     if edges.ndim == 1 and len(edges) > _FEW_EDGES and jnp.result_type(edges, x).kind == "i":
-        return staged(lambda *args: [jnp.searchsorted(*args, side=side)], edges, x)[0]
+        return staged(lambda a, v: [jnp.searchsorted(a, v, side)], edges, x)[0]
     edges = edges if edges.ndim == 1 else edges[..., None, :]
     is_past = edges > x[..., None] if side == "right" else edges >= x[..., None]
     return (~is_past).sum(-1)
