@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from checks import assert_like_loop, strict
 from vectorising import assert_vectorised, double, integers, notes
 
-
 POOL = torch.nn.AdaptiveMaxPool2d((2, 3))
 
 
