@@ -25,6 +25,7 @@ from loopgrad.interop.torch_internals import outside_transforms
 _LARGE_IF_FLAT, _LARGE_IF_STRIDED, _LARGE = 1 << 14, 1 << 18, 1 << 22
 # The recorder is better at steps of this many values: side by side, and one after another.
 _COARSE, _COARSE_IN_TURN = 1024, 16
+_LONG = 300  # More statements take XLA seconds, which a small loop does not repay.
 _MANY = 256  # steps, which may be of any size if none waits for another
 _WIDE = 64  # A scan that has this many reads and writes in each step loses little to a wavefront.
 
@@ -71,7 +72,7 @@ class Attempt:
         is_fine = grain < _COARSE or is_many or not self._budget.may_give_way
         if reading.has_whole_windows:  # The tracer may find the kernel of `local_conv`.
             least = _LARGE
-        elif in_turn or reading.only_copies:
+        elif in_turn or reading.only_copies or len(reading.program.statements) > _LONG:
             least = _LARGE_IF_STRIDED if reading.is_strided else _LARGE
         else:
             least = _LARGE_IF_FLAT
