@@ -45,11 +45,8 @@ def _joined(program: Program, write: ir.Write) -> Program | None:
     source = entries[0].place
     dims = [dim for dim, index in enumerate(source.index) if not {*index.axes}.isdisjoint(loops)]
     shape = tuple(1 if dim in dims else n for dim, n in enumerate(source.shape))
-    is_changed = any(
-        isinstance(x, ir.Write) and x.place.buffer is source.buffer for x in program.statements
-    )
     if (
-        is_changed
+        source.buffer in flow.written(program.statements)
         or max(math.prod(shape), value.size) > _MOST_CELLS
         or value.meta.dtype is not torch.float32
     ):
@@ -72,8 +69,7 @@ def _joined(program: Program, write: ir.Write) -> Program | None:
         dataclasses.replace(read, loops=loops, site=write.site),
         dataclasses.replace(write, value=read.out),
     )
-    statements = [y for x in program.statements for y in (new if x is write else [x])]
-    return flow.pruned(dataclasses.replace(program, statements=statements))
+    return flow.rewritten(program, {write: new})
 
 
 def _formula(table: Table) -> Formula:

@@ -41,7 +41,7 @@ _KNOWN = frozenset((
     "avg_pool1d", "max_pool2d", "pad", "clip", "relu6", "selu", "logsigmoid", "log_sigmoid",
     "isfinite", "true_divide", "multiply", "subtract", "divide", "absolute", "negative", "invert",
     "arctan2", "softsign", "cross_entropy", "nll_loss", "l1_loss", "linalg_vector_norm", "meshgrid",
-    "dropout", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "var", "std",
+    "dropout", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor",
 ))  # fmt: skip
 _PLACED = placed.HANDLERS | pools.HANDLERS
 _ABOUT_TYPE = frozenset(("is_floating_point", "is_complex", "dim", "ndimension", "element_size"))

@@ -39,7 +39,7 @@ def _contest(program: Program, write: ir.Write) -> Program | None:
             pass
         case _:
             return None
-    makers = {name: x for x in statements if not isinstance(x, ir.Write) for name in x.gives}
+    makers = flow.makers(statements)
     rule = _rule(makers, write, read.out)
     if rule is None or write.kind != "set" or read.out.shape or read.loops != write.loops:
         return None

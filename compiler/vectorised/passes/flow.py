@@ -1,7 +1,8 @@
 """What depends on what."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.statements import Name, Program, Statement
@@ -42,6 +43,21 @@ def pruned(program: Program) -> Program:
     needed = upstream(program.statements, [*program.outputs, *(x.value for x in program.checks)])
     kept = [x for x in program.statements if not needed.isdisjoint(x.gives)]
     return Program(kept, program.outputs, program.checks)
+
+
+def rewritten(program: Program, new: Mapping[Statement, Sequence[Statement]]) -> Program:
+    """With some statements replaced, and without what is then needed no more."""
+    statements = [y for x in program.statements for y in new.get(x, [x])]
+    return pruned(Program(statements, program.outputs, program.checks))
+
+
+def makers(statements: Iterable[Statement]) -> dict[Any, Statement]:
+    """The statement that makes each value and each buffer."""
+    return {name: x for x in statements if not isinstance(x, ir.Write) for name in x.gives}
+
+
+def written(statements: Iterable[Statement]) -> set[Name]:
+    return {x.place.buffer for x in statements if isinstance(x, ir.Write)}
 
 
 def is_float(name: Name) -> bool:

@@ -16,7 +16,7 @@ _WIDEST, _FEWEST_READS = 8, 3
 
 
 def with_halos(program: Program) -> Program:
-    written = {x.place.buffer for x in program.statements if isinstance(x, ir.Write)}
+    written = flow.written(program.statements)
     reads, new = defaultdict(list), dict[Statement, list[Statement]]()
     for x in program.statements:
         if isinstance(x, ir.Read) and x.place.buffer not in written and _is_near(x.place):
@@ -24,8 +24,7 @@ def with_halos(program: Program) -> Program:
     for x in (x for x in program.statements if isinstance(x, ir.Make) and x.value is not None):
         if sum(_overhang(y.place).any() for y in reads[x.out]) >= _FEWEST_READS:
             new |= _padded(x, reads[x.out])
-    statements = [y for x in program.statements for y in new.get(x, [x])]
-    return flow.pruned(dataclasses.replace(program, statements=statements))
+    return flow.rewritten(program, new)
 
 
 def _overhang(place: ir.Place) -> np.ndarray:

@@ -12,6 +12,7 @@ from scipy.sparse import coo_array, csgraph
 
 from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.ir.statements import Buffer, Name, Read, Scan, Statement, Write
+from loopgrad.compiler.vectorised.passes import flow
 from loopgrad.compiler.vectorised.passes.sharing import Sharing, sharings
 from loopgrad.compiler.vectorised.passes.winners import with_last_writes
 
@@ -55,7 +56,7 @@ def _ordered(
 
 def _forward_edges(statements: Sequence[Statement], chained: set[Name]) -> list[Edge]:
     """From each value to its uses, and between the accesses to a buffer that is written to."""
-    chained = chained | {x.place.buffer for x in statements if isinstance(x, Write)}
+    chained = chained | flow.written(statements)
     latest: dict[object, int] = {}
     edges = []
     for i, x in enumerate(statements):

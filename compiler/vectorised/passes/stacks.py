@@ -14,11 +14,11 @@ _FEWEST = 8
 
 
 def with_stacked_reads(program: Program) -> Program:
-    written = {x.place.buffer for x in program.statements if isinstance(x, ir.Write)}
+    written = flow.written(program.statements)
     reads = (x for x in program.statements if isinstance(x, ir.Read))
     places = {x.out: x.place for x in reads if x.place.buffer not in written}
-    statements = [_as_read(x, places) or x for x in program.statements]
-    return flow.pruned(dataclasses.replace(program, statements=statements))
+    new = {x: [read] for x in program.statements if (read := _as_read(x, places))}
+    return flow.rewritten(program, new)
 
 
 def _as_read(x: Statement, places: dict[Any, Place]) -> ir.Read | None:

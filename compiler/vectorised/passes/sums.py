@@ -25,9 +25,7 @@ def with_sums(program: Program) -> Program:
 
 
 def _as_additions(program: Program) -> Program:
-    makers = {
-        name: x for x in program.statements if not isinstance(x, ir.Write) for name in x.gives
-    }
+    makers = flow.makers(program.statements)
     reads = {
         (x.place.key, x.version, x.loops): x for x in makers.values() if isinstance(x, ir.Read)
     }
@@ -39,8 +37,7 @@ def _as_additions(program: Program) -> Program:
             if old is not None and (new := _Difference(makers, x, old).statements()):
                 found[x] = read, new
     while True:
-        statements = [y for x in program.statements for y in (found[x][1] if x in found else [x])]
-        result = flow.pruned(dataclasses.replace(program, statements=statements))
+        result = flow.rewritten(program, {x: new for x, (_, new) in found.items()})
         # Where the old value is used anyway, floats keep their order of addition.
         kept = {*result.statements}
         futile = [x for x, (read, _) in found.items() if read in kept and flow.is_float(read.out)]

@@ -31,13 +31,12 @@ def with_taps(program: Program) -> Program:
             and flow.is_float(x.gives[0])
         ):
             splitter.split(x)
-    statements = [y for x in program.statements for y in splitter.new.get(x, [x])]
-    return flow.pruned(dataclasses.replace(program, statements=statements))
+    return flow.rewritten(program, splitter.new)
 
 
 class _Splitter:
     def __init__(self, statements: list[Statement]) -> None:
-        self._makers = {y: x for x in statements if not isinstance(x, ir.Write) for y in x.gives}
+        self._makers = flow.makers(statements)
         self.new: dict[Statement, list[Statement]] = {}
         self._parts: dict[Tap, dict[Value, Value]] = defaultdict(dict)
 

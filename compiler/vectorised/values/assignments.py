@@ -33,7 +33,8 @@ def put(b: Builder, x: Traced, index: Any, new: Any, update: Update | None = Non
     indexing.check_advanced(view, rest, index)
     given = [part for part in rest if not isinstance(part, slice)]
     is_uniform = not (isinstance(new, Traced) and new.shape) and update is None
-    if len(given) == 1 and selections.is_mask(given[0]) and is_uniform and not view.is_ragged:
+    is_one_mask = len(given) == 1 and selections.is_mask(given[0])
+    if is_one_mask and is_uniform and not view.is_ragged:
         return _fill(b, view, rest, given[0], new)
     if update is None and isinstance(new, Traced) and new.storage is x.storage:
         raise Unfit("an assignment reads cells that it may write")
@@ -41,9 +42,8 @@ def put(b: Builder, x: Traced, index: Any, new: Any, update: Update | None = Non
     indices = {dim: part for dim, part in enumerate(rest) if not isinstance(part, slice)}
     if not all(map(indexing.is_index, indices.values())):
         raise Unfit("it writes at a list of indices")
-    is_sure = len(given) == 1 and selections.is_mask(given[0])
     # Torch adds once at an index that repeats, and gives every value there the gradient.
-    if not is_sure and (isinstance(new, Traced) or update is not None):
+    if not is_one_mask and (isinstance(new, Traced) or update is not None):
         _require_distinct(b, view, indices)
     return put_each(b, view, indices, new, update or (lambda to, y: dispatch.assign(b, to, y)))
 
