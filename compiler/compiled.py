@@ -12,10 +12,12 @@ from loopgrad.compiler.choice.planner import Planner
 from loopgrad.compiler.elements.control import hooks
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
+from loopgrad.compiler.graphs.export import call_in_export
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.layers import compile_layer
 from loopgrad.compiler.recorded.record.watch import running_watch
 from loopgrad.interop.naming import pickled_name, public
+from loopgrad.interop.torch_internals import is_leaving_python
 
 
 @public
@@ -60,7 +62,11 @@ class Compiled:
         self._chooser = Chooser(Planner(fn, through_numpy), strict)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot make a method.
+            return functools.partial(self, instance)
+        return MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         rebuild = functools.partial(compile, strict=True) if self.strict else compile
@@ -70,14 +76,20 @@ class Compiled:
         return f"loopgrad.compile({self.py_func!r})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # The guards are ours, so this is a graph break.
-            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_exporting():
+                return self.py_func(*args, **kwargs)
+            from loopgrad.compiler.graphs.dynamo import call_in_graph
+
+            return call_in_graph(self, args, kwargs)
         if is_tracing():
             return hooks.callee(current(), self)(*args, **kwargs)
         if (watch := running_watch()) is not None:
             if self.through_numpy:
                 watch.stop("a function under `through_numpy=True` has to be traced")
             return self.py_func(*args, **kwargs)
+        if is_leaving_python():
+            return call_in_export(self._chooser.planner, (args, kwargs))
         return self._chooser.call(args, kwargs)
 
     def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, State]:

@@ -1,5 +1,6 @@
 """The names by which errors and pickles refer to functions and their arguments."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ def public(fn: _Function) -> _Function:
 
 
 def name_of(fn: Any) -> str:
+    if isinstance(fn, functools.partial):
+        return name_of(fn.func)
     return getattr(fn, "__name__", type(fn).__name__)
 
 

@@ -1,4 +1,4 @@
-"""Every private torch name that loopgrad uses, each with its reason."""
+"""Every private torch name that loopgrad uses outside Dynamo, each with its reason."""
 
 import contextlib
 import functools
@@ -22,6 +22,10 @@ any_requires_grad = torch._C._any_requires_grad
 
 # `torch.jit.is_tracing`, without the Python around it.
 jit_is_tracing = torch._C._is_tracing
+
+# One call says whether a name is wanted, and the range costs little if it is.
+is_profiling = torch._C._autograd._profiler_enabled
+profiled = torch._C._profiler._RecordFunctionFast
 
 # Fake tensors, `make_fx` and FLOP counters see dispatched ops only.
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -134,6 +138,29 @@ def saved_hooks_module() -> str | None:
     return None if hooks is None else getattr(hooks[0], "__module__", "")
 
 
+def checkpoint_hook() -> Any:
+    """Inside `torch.utils.checkpoint`, an object that lives as long as what is saved there."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    is_checkpoints = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return hooks[0] if is_checkpoints else None
+
+
+def is_leaving_python() -> bool:
+    """Whether a graph is being made that may run in another process."""
+    return jit_is_tracing() or torch.compiler.is_exporting()
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """There a size is a tensor, and each use of it as a number gets a warning."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -203,28 +230,48 @@ def size_hint(size: int | torch.SymInt) -> int:
     return int(size if hint is None else hint)
 
 
-def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Have Dynamo run `fn` on fake tensors, with pytrees in and out, and not read its code."""
-    from torch import _dynamo
-
-    return _dynamo.nonstrict_trace(fn)
+def is_dynamic(size: Any) -> bool:
+    """Whether a size is symbolic, and nothing has tied it to its present value."""
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
-def comptime_function() -> Callable[..., Any]:
-    """The function with which traced code has Dynamo run a callback on its frame."""
-    from torch._dynamo.comptime import comptime
+@contextlib.contextmanager
+def on_fakes(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Run on fake tensors like these, and leave no node or symbol in the graph being made."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-    return comptime
+    mode = next(filter(None, map(fake_tensor.maybe_get_fake_mode, tensors)))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(disable_proxy_modes_tracing())
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.callback(torch.overrides._push_mode, torch.overrides._pop_mode())
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        had_grad = torch.is_grad_enabled()
+        with mode, torch.inference_mode(False), torch.set_grad_enabled(had_grad):
+            yield
 
 
-def pinned_local(frame: Any, name: str) -> Any:
-    """A local of a frame that Dynamo is tracing. The graph is guarded on that very object."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
+def needs_values(error: BaseException) -> bool:
+    """Whether this is how a fake tensor says that it has no values."""
+    kinds = "GuardOnDataDependentSymNode", "DataDependentOutputException"
+    return type(error).__name__ in (*kinds, "DynamicOutputShapeException")
 
-    variable = frame.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-    if variable.source:
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-    return variable.guard_as_python_constant()
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    """A fake tensor's storage has no address."""
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Record history and count versions, though this is inside an operator."""
+    keys: Any = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            if not torch.is_inference_mode_enabled():
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 def has_legacy_batch(tensors: Sequence[Tensor | None]) -> bool:

@@ -1,9 +1,9 @@
-"""Send an op's arguments to its JAX kernel: directly, or over the bridge if they are tensors."""
+"""Send an op's arguments to its JAX kernel, or on to `choice` if they are tensors."""
 
 import numbers
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,38 @@ import numpy as np
 Array = TypeVar("Array")
 Sizes = int | Sequence[int]
 
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
 
 def is_tensor(value: Any) -> bool:
     """Whether this is a torch tensor, without importing torch to find out."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def dispatch(kernel: Callable[..., Any], arrays: dict[str, Any], **static: Any) -> Any:
+class Channels(NamedTuple):
+    """Which of an op's arrays are images, and the axis on which its kernel has their channels."""
+
+    are_last: bool
+    images: tuple[str, ...]
+    axis: int = 1
+    axis_of_result: int = 1
+
+
+def dispatch(
+    kernel: Callable[..., Any],
+    arrays: dict[str, Any],
+    channels: Channels | None = None,
+    **static: Any,
+) -> Any:
     """Call `kernel` with keyword arguments, in the framework of its `arrays`."""
+    if channels is not None and channels.are_last is not False:
+        return _with_channels_last(kernel, arrays, channels, static)
     static = {name: plain(setting) for name, setting in static.items()}
     tensors = [name for name, value in arrays.items() if is_tensor(value)]
     if len(tensors) == len(arrays):
-        from loopgrad.interop.bridge.op import call
+        from loopgrad.choice import call
 
-        return call(kernel, (), {**arrays, **static})
+        return call(kernel, {**arrays, **static})
     for name, value in arrays.items():
         if name in tensors:
             continue
@@ -40,6 +58,29 @@ def dispatch(kernel: Callable[..., Any], arrays: dict[str, Any], **static: Any) 
                 "Pass one framework's arrays: torch.from_dlpack converts without a copy."
             )
     return kernel(**arrays, **static)
+
+
+def _with_channels_last(
+    kernel: Callable[..., Any], arrays: dict[str, Any], channels: Channels, static: dict[str, Any]
+) -> Any:
+    if channels.are_last is not True:
+        raise TypeError(f"`channels_last` is {channels.are_last!r}. Pass True or False.")
+    firsts = {
+        name: _move_axis(x, x.ndim - 1, channels.axis)
+        for name, x in arrays.items()
+        if name in channels.images and getattr(x, "ndim", 0) > channels.axis
+    }
+    try:
+        y = dispatch(kernel, {**arrays, **firsts}, **static)
+    except ValueError as error:
+        error.add_note("Though `channels_last` is True, this gives each image's channels first.")
+        raise
+    y = _move_axis(y, channels.axis_of_result, y.ndim - 1)
+    return y.contiguous() if is_tensor(y) else y
+
+
+def _move_axis(x: Any, source: int, destination: int) -> Any:
+    return x.movedim(source, destination) if is_tensor(x) else jnp.moveaxis(x, source, destination)
 
 
 def given(**arrays: Any) -> dict[str, Any]:
@@ -68,7 +109,7 @@ def autocast(arrays: dict[str, Any], full_precision: bool = False) -> dict[str, 
 
     def cast(x: torch.Tensor) -> torch.Tensor:
         kind = x.device.type
-        eligible = kind in ("cpu", "cuda") and x.is_floating_point() and x.dtype != torch.float64
+        eligible = kind in _AUTOCAST_DEVICES and x.is_floating_point() and x.dtype != torch.float64
         return (
             x.to(torch.float32 if full_precision else torch.get_autocast_dtype(kind))
             if eligible and torch.is_autocast_enabled(kind)

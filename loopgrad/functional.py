@@ -1,10 +1,13 @@
-"""The public ops. Each takes torch tensors or JAX arrays, and returns the same kind."""
+"""The public ops. Each takes torch tensors or JAX arrays, and returns the same kind.
+
+With `channels_last=True`, the images that an op takes and gives have their channels last.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 from loopgrad import index_cache
-from loopgrad.dispatch import Array, Sizes, autocast, dispatch, given, positive_scalar
+from loopgrad.dispatch import Array, Channels, Sizes, autocast, dispatch, given, positive_scalar
 from loopgrad.interop.naming import public
 from loopgrad.ops import correlation as cost_volume
 from loopgrad.ops import deform_conv, density, overlapping_tiles, table_pool, tiling
@@ -17,7 +20,9 @@ from loopgrad.ops.tiling import Order
 
 
 @public
-def depth_to_space(x: Array, block: int | Sequence[int], order: Order = "CRD") -> Array:
+def depth_to_space(
+    x: Array, block: Sizes, order: Order = "CRD", *, channels_last: bool = False
+) -> Array:
     """Spread groups of channels over blocks of pixels.
 
     `x` is (batch, channels, *spatial), and `block` is one size or one per spatial axis. With
@@ -28,21 +33,25 @@ def depth_to_space(x: Array, block: int | Sequence[int], order: Order = "CRD") -
     >>> depth_to_space(jnp.zeros((1, 320, 15, 20)), 8).shape
     (1, 5, 120, 160)
     """
-    return dispatch(tiling.depth_to_space, {"x": x}, block=block, order=order)
+    channels = Channels(channels_last, ("x",))
+    return dispatch(tiling.depth_to_space, {"x": x}, channels, block=block, order=order)
 
 
 @public
-def space_to_depth(x: Array, block: int | Sequence[int], order: Order = "CRD") -> Array:
+def space_to_depth(
+    x: Array, block: Sizes, order: Order = "CRD", *, channels_last: bool = False
+) -> Array:
     """Collect blocks of pixels into groups of channels: the inverse of `depth_to_space`.
 
     >>> space_to_depth(torch.zeros(1, 2, 4, 6, 6), (2, 3, 1)).shape
     torch.Size([1, 12, 2, 2, 6])
     """
-    return dispatch(tiling.space_to_depth, {"x": x}, block=block, order=order)
+    channels = Channels(channels_last, ("x",))
+    return dispatch(tiling.space_to_depth, {"x": x}, channels, block=block, order=order)
 
 
 @public
-def expand_patches(x: Array, taps: TapTable) -> Array:
+def expand_patches(x: Array, taps: TapTable, *, channels_last: bool = False) -> Array:
     """Replace each position by its patch of taps.
 
     `x` is (batch, channels, height, width). Tap (p, q) of position (i, j) lands in row
@@ -52,11 +61,18 @@ def expand_patches(x: Array, taps: TapTable) -> Array:
     torch.Size([2, 3, 30, 60])
     """
     check_taps(taps)
-    return dispatch(table.expand_patches, {"x": x}, taps=taps)
+    return dispatch(table.expand_patches, {"x": x}, Channels(channels_last, ("x",)), taps=taps)
 
 
 @public
-def table_conv(x: Array, taps: TapTable, weight: Array, bias: Array | None = None) -> Array:
+def table_conv(
+    x: Array,
+    taps: TapTable,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    channels_last: bool = False,
+) -> Array:
     """Convolve through a table: `expand_patches`, then a convolution that strides by the patch.
 
     `weight` is (out channels, in channels, kernel height, kernel width), as `conv2d`'s.
@@ -67,22 +83,24 @@ def table_conv(x: Array, taps: TapTable, weight: Array, bias: Array | None = Non
     """
     check_taps(taps)
     arrays = autocast({"x": x, "weight": weight, **given(bias=bias)})
-    return dispatch(table.table_conv, arrays, taps=taps)
+    return dispatch(table.table_conv, arrays, Channels(channels_last, ("x",)), taps=taps)
 
 
 @public
-def table_max_pool(x: Array, taps: TapTable) -> Array:
+def table_max_pool(x: Array, taps: TapTable, *, channels_last: bool = False) -> Array:
     """The largest tap of each position. As in `max_pool2d`, the first of equals gets the gradient.
 
     >>> table_max_pool(torch.zeros(2, 3, 10, 20), TapTable.sphere(10, 20, stride=2)).shape
     torch.Size([2, 3, 5, 10])
     """
     check_taps(taps)
-    return dispatch(table_pool.table_max_pool, {"x": x}, taps=taps)
+    return dispatch(table_pool.table_max_pool, {"x": x}, Channels(channels_last, ("x",)), taps=taps)
 
 
 @public
-def remap(x: Array, index: Any, weights: Array | None = None) -> Array:
+def remap(
+    x: Array, index: Any, weights: Array | None = None, *, channels_last: bool = False
+) -> Array:
     """Read every channel through a table: `x.flatten(2)[:, :, index]`.
 
     `weights` has the shape of `index`. With it, the last axis holds taps, and the result is their
@@ -98,15 +116,22 @@ def remap(x: Array, index: Any, weights: Array | None = None) -> Array:
     arrays: dict[str, Any] = {"x": x, **given(weights=weights)}
     if getattr(x, "ndim", 0) < 3:  # The kernel, or the dispatch, says what is wrong with it.
         return dispatch(remapping.remap, arrays, index=None)
-    index = index_cache.resolve(index, x)
+    index = index_cache.resolve(index, x, channels_last)
+    channels = Channels(channels_last, ("x",))
     if isinstance(index, remapping.FixedIndex):
-        return dispatch(remapping.remap, arrays, index=index)
-    return dispatch(remapping.remap, {**arrays, "index": index})
+        return dispatch(remapping.remap, arrays, channels, index=index)
+    return dispatch(remapping.remap, {**arrays, "index": index}, channels)
 
 
 @public
 def local_conv(
-    x: Array, kernels: Array, *, stride: Sizes = 1, dilation: Sizes = 1, groups: int = 1
+    x: Array,
+    kernels: Array,
+    *,
+    stride: Sizes = 1,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    channels_last: bool = False,
 ) -> Array:
     """Filter with another kernel at every position, shared by a group of channels.
 
@@ -121,7 +146,10 @@ def local_conv(
     torch.Size([1, 8, 5])
     """
     arrays = {"x": x, "kernels": kernels}
-    return dispatch(local.local_conv, arrays, stride=stride, dilation=dilation, groups=groups)
+    channels = Channels(channels_last, ("x",))
+    return dispatch(
+        local.local_conv, arrays, channels, stride=stride, dilation=dilation, groups=groups
+    )
 
 
 @public
@@ -132,6 +160,8 @@ def locally_connected(
     stride: Sizes = 1,
     padding: Sizes = 0,
     dilation: Sizes = 1,
+    *,
+    channels_last: bool = False,
 ) -> Array:
     """A convolution with its own weights at every position.
 
@@ -142,13 +172,14 @@ def locally_connected(
     torch.Size([2, 5, 6, 6])
     """
     arrays = autocast({"x": x, "weight": weight, **given(bias=bias)})
-    return dispatch(
-        unshared.locally_connected, arrays, stride=stride, padding=padding, dilation=dilation
-    )
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    return dispatch(unshared.locally_connected, arrays, Channels(channels_last, ("x",)), **window)
 
 
 @public
-def correlation(a: Array, b: Array, max_displacement: Sizes, *, step: Sizes = 1) -> Array:
+def correlation(
+    a: Array, b: Array, max_displacement: Sizes, *, step: Sizes = 1, channels_last: bool = False
+) -> Array:
     """The cost volume: the mean over channels of `a` times `b`, for each displacement of `b`.
 
     Both are (batch, channels, *spatial), and `b` is padded with zeros. The result has a channel
@@ -159,9 +190,9 @@ def correlation(a: Array, b: Array, max_displacement: Sizes, *, step: Sizes = 1)
     >>> correlation(a, a, 4).shape
     torch.Size([2, 81, 24, 40])
     """
-    return dispatch(
-        cost_volume.correlation, {"a": a, "b": b}, max_displacement=max_displacement, step=step
-    )
+    channels = Channels(channels_last, ("a", "b"))
+    settings = {"max_displacement": max_displacement, "step": step}
+    return dispatch(cost_volume.correlation, {"a": a, "b": b}, channels, **settings)
 
 
 @public
@@ -174,6 +205,8 @@ def deform_conv2d(
     padding: Sizes = (0, 0),
     dilation: Sizes = (1, 1),
     mask: Array | None = None,
+    *,
+    channels_last: bool = False,
 ) -> Array:
     """A convolution whose taps move by `offset` and are scaled by `mask`, as torchvision's.
 
@@ -184,14 +217,16 @@ def deform_conv2d(
     >>> deform_conv2d(x, torch.zeros(2, 18, 8, 8), weight).shape
     torch.Size([2, 5, 8, 8])
     """
-    arrays = {"input": input, "offset": offset, "weight": weight, **given(bias=bias, mask=mask)}
-    return dispatch(
-        deform_conv.deform_conv2d, arrays, stride=stride, padding=padding, dilation=dilation
-    )
+    # Autocast spares the offsets, since 16 bits would round them to whole pixels.
+    filtered = autocast({"input": input, "weight": weight, **given(bias=bias)})
+    arrays = {**filtered, "offset": offset, **given(mask=mask)}
+    channels = Channels(channels_last, ("input", "offset", "mask"))
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    return autocast({"y": dispatch(deform_conv.deform_conv2d, arrays, channels, **window)})["y"]
 
 
 @public
-def split_tiles(x: Array, size: Sizes, overlap: Sizes = 0) -> Array:
+def split_tiles(x: Array, size: Sizes, overlap: Sizes = 0, *, channels_last: bool = False) -> Array:
     """Cut (batch, channels, *spatial) into (batch, tiles, channels, *size), row by row.
 
     Neighbours share `overlap` pixels. The last tile of an axis moves back to end at the border.
@@ -201,11 +236,14 @@ def split_tiles(x: Array, size: Sizes, overlap: Sizes = 0) -> Array:
             [2, 3, 4, 5],
             [3, 4, 5, 6]])
     """
-    return dispatch(overlapping_tiles.split_tiles, {"x": x}, size=size, overlap=overlap)
+    channels = Channels(channels_last, ("x",), axis_of_result=2)
+    return dispatch(overlapping_tiles.split_tiles, {"x": x}, channels, size=size, overlap=overlap)
 
 
 @public
-def merge_tiles(tiles: Array, shape: Sequence[int], overlap: Sizes = 0) -> Array:
+def merge_tiles(
+    tiles: Array, shape: Sequence[int], overlap: Sizes = 0, *, channels_last: bool = False
+) -> Array:
     """Blend tiles into images of the spatial `shape`: the inverse of `split_tiles`.
 
     A tile fades linearly over the overlap, and the weights of each pixel add up to 1.
@@ -213,7 +251,8 @@ def merge_tiles(tiles: Array, shape: Sequence[int], overlap: Sizes = 0) -> Array
     >>> merge_tiles(torch.tensor([0.0, 3.0]).view(1, 2, 1, 1).expand(1, 2, 1, 4), (6,), overlap=2)
     tensor([[[0., 0., 1., 2., 3., 3.]]])
     """
-    return dispatch(overlapping_tiles.merge_tiles, {"tiles": tiles}, shape=shape, overlap=overlap)
+    arrays, channels = {"tiles": tiles}, Channels(channels_last, ("tiles",), axis=2)
+    return dispatch(overlapping_tiles.merge_tiles, arrays, channels, shape=shape, overlap=overlap)
 
 
 @public

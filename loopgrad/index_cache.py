@@ -23,13 +23,13 @@ _MOST_PER_SHAPE = 8
 _MOST_SHAPES = 64
 
 
-def resolve(index: Any, x: Any) -> Any:
+def resolve(index: Any, x: Any, channels_last: bool) -> Any:
     """A `FixedIndex`, a checked copy of a changing index, or one without values as it is."""
     if is_tensor(x) and sys.modules["torch"].compiler.is_dynamo_compiling():
         return sys.modules["torch"].as_tensor(index, device=x.device)
     if not _has_values(index):
         return index.to(x.device) if is_tensor(index) and is_tensor(x) else index
-    pixels = math.prod(map(int, x.shape[2:]))
+    pixels = math.prod(map(int, x.shape[1:-1] if channels_last else x.shape[2:]))
     if not is_tensor(index):
         index = numeric_array("index", index)
     elif index.is_cuda and is_tensor(x) and x.is_cuda and _is_in_range(index, pixels):

@@ -8,12 +8,20 @@ import torch
 from torch import Tensor
 
 from loopgrad import functional
+from loopgrad.jax_module import JaxModule
 from loopgrad.ops.pieces.checks import check_divides, per_axis, whole_number
 from loopgrad.ops.pieces.window import Window
 from loopgrad.ops.taps import TapTable, check_taps
 from loopgrad.ops.tiling import Order, check_order
 
-__all__ = ["DeformConv2d", "DepthToSpace", "LocallyConnected2d", "SpaceToDepth", "TableConv2d"]
+__all__ = [
+    "DeformConv2d",
+    "DepthToSpace",
+    "JaxModule",
+    "LocallyConnected2d",
+    "SpaceToDepth",
+    "TableConv2d",
+]
 
 
 class _Tiling(torch.nn.Module):

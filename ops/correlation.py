@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax import Array
@@ -19,6 +20,10 @@ def correlation(
     a: Array, b: Array, max_displacement: int | Sequence[int], step: int | Sequence[int] = 1
 ) -> Array:
     """The kernel of `loopgrad.correlation`."""
+    return _correlate(a, b, check_correlation(a, b, max_displacement, step))
+
+
+def check_correlation(a: Array, b: Array, max_displacement: Any, step: Any) -> Window:
     check_spatial("a", a)
     check_shape("b", b, a.shape, f"`a` has shape {a.shape}")
     if a.shape[1] == 0:
@@ -33,7 +38,7 @@ def correlation(
         )
     kernel = tuple(2 * far // each + 1 for far, each in zip(reach, steps, strict=True))
     check_entries(kernel)
-    return _correlate(a, b, Window(a.shape[2:], kernel, (1,) * rank, steps, reach))
+    return Window(a.shape[2:], kernel, (1,) * rank, steps, reach)
 
 
 @functools.partial(jax.jit, static_argnums=2)

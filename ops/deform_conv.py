@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 from loopgrad.ops.pieces.blocking import CARD_STEP_BYTES
 from loopgrad.ops.pieces.checks import check_divides, check_rank, check_shape, like_torch
-from loopgrad.ops.pieces.dtypes import accumulator, add_bias, promote, widen
+from loopgrad.ops.pieces.dtypes import accumulator, add_bias, check_real, promote, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import reshape_images
 from loopgrad.ops.pieces.interpolation import LINEAR, interpolate, with_zeros_around
@@ -19,7 +20,6 @@ from loopgrad.ops.pieces.permute import transposed
 from loopgrad.ops.pieces.window import Window
 
 
-@like_torch
 def deform_conv2d(
     input: Array,
     offset: Array,
@@ -31,6 +31,21 @@ def deform_conv2d(
     mask: Array | None = None,
 ) -> Array:
     """The kernel of `loopgrad.deform_conv2d`."""
+    window = check_deform_conv2d(input, offset, weight, stride, padding, dilation, bias, mask)
+    return _convolve(input, offset, weight, bias, mask, window)
+
+
+@like_torch
+def check_deform_conv2d(
+    input: Array,
+    offset: Array,
+    weight: Array,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    bias: Array | None,
+    mask: Array | None,
+) -> Window:
     check_rank("input", input, "batch", "channels", "height", "width")
     check_rank("offset", offset, "batch", "2 * offset groups * taps", "out height", "out width")
     check_rank("weight", weight, "out channels", "in channels / groups", "height", "width")
@@ -49,7 +64,8 @@ def deform_conv2d(
     check_shape("offset", offset, (batch, 2 * moved * window.taps, *window.positions), reason)
     check_shape("mask", mask, (batch, moved * window.taps, *window.positions), reason)
     check_divides(f"an `offset` in {moved} groups", moved, "input", channels)
-    return _convolve(input, offset, weight, bias, mask, window)
+    check_real(input=input, offset=offset, weight=weight, bias=bias, mask=mask)
+    return window
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -63,8 +79,6 @@ def _convolve(
     x, offset, weight, bias, mask = promote(
         input=x, offset=offset, weight=weight, bias=bias, mask=mask
     )
-    if jnp.iscomplexobj(x):
-        raise TypeError(f"The arguments promote to {x.dtype}, but they must be real. Cast them.")
     size = math.prod((*x.shape[:2], *window.positions, window.taps)) * accumulator(x.dtype).itemsize
     few = -(-size // CARD_STEP_BYTES) if isinstance(size, int) else window.taps
     cpu, card = (

@@ -13,7 +13,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.blocking import CHAIN, map_in_steps, sum_in_steps, sum_unrolled
 from loopgrad.ops.pieces.checks import check_rank
-from loopgrad.ops.pieces.dtypes import promote, widen
+from loopgrad.ops.pieces.dtypes import is_complex, promote, widen
 from loopgrad.ops.pieces.fusion import fence
 
 # How many (sample, point) pairs one step holds: a CPU's cache, or enough to fill a GPU.
@@ -27,18 +27,22 @@ _POWER_OF_TWO = tuple(map(float, _FIT.convert(kind=Polynomial).coef))
 
 def kde(samples: Array, points: Array, bandwidth: Array) -> Array:
     """The kernel of `loopgrad.kde`. It gives NaN for a bandwidth that is not positive."""
+    check_kde(samples, points, bandwidth)
+    return _estimate(samples, points, bandwidth)
+
+
+def check_kde(samples: Array, points: Array, bandwidth: Array) -> None:
     check_rank("samples", samples, "samples")
     check_rank("points", points, "points")
     if samples.shape[0] == 0:
         raise ValueError("`samples` is empty, so it has no density. Pass at least one sample.")
     if bandwidth.shape not in ((), (1,)):
         raise ValueError(f"`bandwidth` has shape {bandwidth.shape}. Pass one positive number.")
-    if any(jnp.iscomplexobj(x) for x in (samples, points, bandwidth)):
+    if any(map(is_complex, (samples, points, bandwidth))):
         raise TypeError(
             f"`samples`, `points` and `bandwidth` are {samples.dtype}, {points.dtype} and "
             f"{bandwidth.dtype}, but a density needs real numbers. Pass their real parts."
         )
-    return _estimate(samples, points, bandwidth)
 
 
 @jax.jit

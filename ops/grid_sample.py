@@ -26,15 +26,20 @@ from loopgrad.ops.pieces.interpolation import (
 from loopgrad.ops.pieces.permute import transposed
 from loopgrad.ops.pieces.planar import interpolate_planes
 
-_MODES = {"bilinear": LINEAR, "nearest": NEAREST, "bicubic": CUBIC}
+MODES = {"bilinear": LINEAR, "nearest": NEAREST, "bicubic": CUBIC}
 
 
-@like_torch
 def grid_sample(
     input: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool | None
 ) -> Array:
     """The kernel of `loopgrad.grid_sample`."""
-    check_choice("mode", mode, *_MODES)
+    check_grid_sample(input, grid, mode, padding_mode)
+    return _sample(input, grid, mode, padding_mode, bool(align_corners))
+
+
+@like_torch
+def check_grid_sample(input: Array, grid: Array, mode: str, padding_mode: str) -> None:
+    check_choice("mode", mode, *MODES)
     check_choice("padding_mode", padding_mode, "zeros", "border", "reflection")
     check_spatial("input", input)
     batch, _, *sizes = input.shape
@@ -46,19 +51,18 @@ def grid_sample(
         raise ValueError(
             f"`input` is {input.dtype} and `grid` is {grid.dtype}. Cast both to one float dtype."
         )
-    return _sample(input, grid, mode, padding_mode, bool(align_corners))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _sample(x: Array, grid: Array, mode: str, padding: str, aligned: bool) -> Array:
-    taps, points = _MODES[mode].width ** (x.ndim - 2), math.prod(grid.shape[1:-1])
+    taps, points = MODES[mode].width ** (x.ndim - 2), math.prod(grid.shape[1:-1])
     work = math.prod(x.shape[1:]) + points * (x.shape[1] + taps)
-    sample = _Sample(mode, padding, aligned)
+    sample = Sample(mode, padding, aligned)
     return by_images(sample, replace(sample, is_planar=True), x, grid, work=work)
 
 
 @dataclass(frozen=True)
-class _Sample:
+class Sample:
     mode: str
     padding: str
     aligned: bool
@@ -68,7 +72,7 @@ class _Sample:
         _, channels, *sizes = x.shape
         points = reshape_images(widen(grid), math.prod(grid.shape[1:-1]), len(sizes))
         coordinates = [self._coordinate(points[..., -1 - i], size) for i, size in enumerate(sizes)]
-        how, border = _MODES[self.mode], self._border()
+        how, border = MODES[self.mode], self.border
         if self.is_planar:
             sample = jax.vmap(lambda image, at: interpolate_planes(image, at, how, border))
             y = sample(widen(x), coordinates)
@@ -78,7 +82,8 @@ class _Sample:
             y = transposed(interpolate(rows, coordinates, how))
         return reshape_images(y, channels, *grid.shape[1:-1]).astype(x.dtype)
 
-    def _border(self) -> str | None:
+    @property
+    def border(self) -> Any:
         """In `np.pad`'s words. Only a bicubic point that is inside reaches past a border."""
         if self.mode != "bicubic" or self.padding == "zeros":
             return None

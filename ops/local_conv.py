@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax import Array
@@ -31,6 +32,10 @@ def local_conv(
     groups: int = 1,
 ) -> Array:
     """The kernel of `loopgrad.local_conv`."""
+    return _convolve(x, kernels, check_local_conv(x, kernels, stride, dilation, groups), groups)
+
+
+def check_local_conv(x: Array, kernels: Array, stride: Any, dilation: Any, groups: int) -> Window:
     check_spatial("x", x)
     batch, channels, *sizes = x.shape
     rank, groups = len(sizes), whole_number("groups", groups)
@@ -56,7 +61,7 @@ def local_conv(
         (batch, *grouped, math.prod(window.positions), *kernel),
         f"`x` has shape {x.shape}, `stride` is {window.stride} and `groups` is {groups}",
     )
-    return _convolve(x, kernels, window, groups)
+    return window
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

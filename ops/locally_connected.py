@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,13 @@ def locally_connected(
     bias: Array | None = None,
 ) -> Array:
     """The kernel of `loopgrad.locally_connected`."""
+    window = check_locally_connected(x, weight, stride, padding, dilation, bias)
+    return _connect(x, weight, bias, window)
+
+
+def check_locally_connected(
+    x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, bias: Array | None
+) -> Window:
     check_spatial("x", x)
     rank = x.ndim - 2
     if weight.ndim != 2 * rank + 2:
@@ -43,7 +51,7 @@ def locally_connected(
     outputs, reason = weight.shape[rank], f"`x` of shape {x.shape} has {window.positions} positions"
     check_shape("weight", weight, (*window.positions, outputs, x.shape[1], *window.kernel), reason)
     check_shape("bias", bias, (outputs, *window.positions), reason)
-    return _connect(x, weight, bias, window)
+    return window
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -26,12 +26,20 @@ _SMALLEST_TILE = 512
 
 def split_tiles(x: Array, size: int | Sequence[int], overlap: int | Sequence[int] = 0) -> Array:
     """The kernel of `loopgrad.split_tiles`."""
-    check_spatial("x", x)
-    return _split(x, _cuts(x.shape[2:], per_axis("size", size, x.ndim - 2), overlap))
+    return _split(x, check_split_tiles(x, size, overlap))
 
 
 def merge_tiles(tiles: Array, shape: Sequence[int], overlap: int | Sequence[int] = 0) -> Array:
     """The kernel of `loopgrad.merge_tiles`."""
+    return _merge(tiles, check_merge_tiles(tiles, shape, overlap))
+
+
+def check_split_tiles(x: Array, size: int | Sequence[int], overlap: int | Sequence[int]) -> Cuts:
+    check_spatial("x", x)
+    return _cuts(x.shape[2:], per_axis("size", size, x.ndim - 2), overlap)
+
+
+def check_merge_tiles(tiles: Array, shape: Sequence[int], overlap: int | Sequence[int]) -> Cuts:
     if tiles.ndim < 4:
         raise ValueError(
             f"`tiles` has shape {tiles.shape}, but it needs (batch, tiles, channels, *size). "
@@ -46,7 +54,7 @@ def merge_tiles(tiles: Array, shape: Sequence[int], overlap: int | Sequence[int]
             f"with `overlap` {overlap} takes {count}. Pass the spatial shape and the overlap that "
             "they were split with, scaled as the tiles were."
         )
-    return _merge(tiles, cuts)
+    return cuts
 
 
 def _cuts(shape: Sequence[int], sizes: Sequence[int], overlap: int | Sequence[int]) -> Cuts:
@@ -70,7 +78,7 @@ def _count(length: int, size: int, overlap: int) -> int:
     return 1 + -(-(length - size) // (size - overlap))
 
 
-def _table(length: int, size: int, overlap: int) -> np.ndarray:
+def tile_pixels(length: int, size: int, overlap: int) -> np.ndarray:
     """(tiles, size). The last tile moves back, to end where the axis does."""
     starts = np.arange(_count(length, size, overlap)) * (size - overlap)
     return np.minimum(starts, length - size)[:, None] + np.arange(size)
@@ -105,7 +113,7 @@ class _Tiles:
         if by_boxes:
             return fence(self._cut_boxes(x, numbers) if slot == 1 else self._add_boxes(x))
         # Channels count as an axis with one tile, which puts them after the tiles' numbers.
-        axes = [Axis.of(_table(*cut), cut[0]) for cut in self.cuts]
+        axes = [Axis.of(tile_pixels(*cut), cut[0]) for cut in self.cuts]
         gather = Separable((Axis.of(np.arange(channels)[None], channels), *axes))
         if slot == 1:
             tiles = reshape_images(gather(x), len(numbers), channels, *self._sizes)
@@ -123,11 +131,11 @@ class _Tiles:
 
     def _corners(self, numbers: Array) -> list[Array]:
         places = zip(self.cuts, jnp.unravel_index(numbers, self._counts), strict=True)
-        return [take(jnp.asarray(_table(*cut)[:, 0], np.int32), i) for cut, i in places]
+        return [take(jnp.asarray(tile_pixels(*cut)[:, 0], np.int32), i) for cut, i in places]
 
     def _weighted(self, tiles: Array, numbers: Array) -> Array:
         for axis, i in enumerate(jnp.unravel_index(numbers, self._counts) if self.blends else ()):
-            weights = take(jnp.asarray(_weights(*self.cuts[axis]), tiles.dtype), i, -2)
+            weights = take(jnp.asarray(tile_weights(*self.cuts[axis]), tiles.dtype), i, -2)
             tiles *= lax.broadcast_in_dim(weights, tiles.shape, (1, 3 + axis))
         return tiles
 
@@ -149,9 +157,9 @@ class _Tiles:
         return lax.fori_loop(0, tiles.shape[1], add, zeros).astype(tiles.dtype)
 
 
-def _weights(length: int, size: int, overlap: int) -> np.ndarray:
+def tile_weights(length: int, size: int, overlap: int) -> np.ndarray:
     """A ramp over the overlap at both ends of a tile, scaled so that each pixel's add up to 1."""
-    table, within = _table(length, size, overlap), np.arange(size)
+    table, within = tile_pixels(length, size, overlap), np.arange(size)
     ramp = np.minimum(np.minimum(within, within[::-1]), overlap) + 1.0
     ramps = np.broadcast_to(ramp, table.shape)
     return ramps / np.bincount(table.ravel(), ramps.ravel())[table]

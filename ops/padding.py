@@ -17,9 +17,14 @@ Widths = tuple[tuple[int, int], ...]  # before and after, for the last axes in t
 _MODES = "constant", "reflect", "replicate", "circular"
 
 
-@like_torch
 def pad(input: Array, pad: Any, mode: str, value: Any) -> Array:
     """The kernel of `loopgrad.pad`."""
+    widths, filler = check_pad(input, pad, mode, value)
+    return _fill(input, filler, widths) if mode == "constant" else _copy(input, widths, mode)
+
+
+@like_torch
+def check_pad(input: Array, pad: Any, mode: str, value: Any) -> tuple[Widths, np.ndarray]:
     if not is_sequence(pad):
         raise TypeError(f"`pad` is {pad!r}. Pass a tuple: (left, right, top, bottom, ...).")
     amounts = [whole_number(f"pad[{i}]", amount, None) for i, amount in enumerate(pad)]
@@ -38,9 +43,7 @@ def pad(input: Array, pad: Any, mode: str, value: Any) -> Array:
             raise ValueError(
                 f"`pad` has ({before}, {after}) for an axis of {size}, in mode {mode!r}. {cure}"
             )
-    if mode == "constant":
-        return _fill(input, _scalar(0 if value is None else value, input.dtype), widths)
-    return _copy(input, widths, mode)
+    return widths, _scalar(0 if value is None or mode != "constant" else value, input.dtype)
 
 
 def _check_copying(input: Array, rank: int, mode: str, value: Any) -> None:
@@ -89,11 +92,12 @@ def _fill(x: Array, value: Array, widths: Widths) -> Array:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _copy(x: Array, widths: Widths, mode: str) -> Array:
     sizes = x.shape[-len(widths) :]
-    tables = [_sources(int(size), *w, mode) for size, w in zip(sizes, widths, strict=True)]
+    tables = [sources(int(size), *w, mode) for size, w in zip(sizes, widths, strict=True)]
     return with_borders(x, tables)
 
 
-def _sources(size: int, before: int, after: int, mode: str) -> np.ndarray:
+def sources(size: int, before: int, after: int, mode: str) -> np.ndarray:
+    """The pixel that each place of a padded axis copies."""
     check_entries([before + size + after])
     places = np.arange(-before, size + after)
     if mode == "replicate":

@@ -38,19 +38,23 @@ class FixedIndex:
 
 def remap(x: Array, index: Array | FixedIndex, weights: Array | None = None) -> Array:
     """The kernel of `loopgrad.remap`."""
+    check_remap(x, index, weights)
+    if not isinstance(index, FixedIndex):
+        return _through_array(x, index, weights)
+    if weights is None:
+        return _through_table(x, index)
+    return _through_array(x, index.gather.index.reshape(index.shape), weights)
+
+
+def check_remap(x: Array, index: Array | FixedIndex, weights: Array | None) -> None:
     check_spatial("x", x)
     check_entries(x.shape[2:])
     check_entries(index.shape)
     check_shape("weights", weights, index.shape, f"`index` has shape {index.shape}")
     if weights is not None and not index.shape:
         raise ValueError("`index` has shape (), but with `weights` its last axis must be the taps.")
-    if not isinstance(index, FixedIndex):
-        if not jnp.issubdtype(index.dtype, jnp.integer):
-            raise TypeError(f"`index` is {index.dtype}. Cast it to an integer dtype.")
-        return _through_array(x, index, weights)
-    if weights is None:
-        return _through_table(x, index)
-    return _through_array(x, index.gather.index.reshape(index.shape), weights)
+    if not isinstance(index, FixedIndex) and not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(f"`index` is {index.dtype}. Cast it to an integer dtype.")
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -20,30 +20,43 @@ from loopgrad.ops.pieces.checks import (
 from loopgrad.ops.pieces.images import reshape_images
 
 
-@like_torch
 def pixel_shuffle(input: Array, upscale_factor: Any) -> Array:
     """The kernel of `loopgrad.pixel_shuffle`."""
-    blocks = _blocks(input, "upscale_factor", upscale_factor)
-    channels = input.shape[-1 - len(blocks)]
-    check_divides(f"`upscale_factor` {upscale_factor}", math.prod(blocks), "input", channels)
-    return _on_last_axes(tiling.depth_to_space, input, blocks)
+    return _on_last_axes(tiling.depth_to_space, input, check_pixel_shuffle(input, upscale_factor))
 
 
-@like_torch
 def pixel_unshuffle(input: Array, downscale_factor: Any) -> Array:
     """The kernel of `loopgrad.pixel_unshuffle`."""
-    blocks = _blocks(input, "downscale_factor", downscale_factor)
-    tiling.check_tiled("input", input.shape[-len(blocks) :], "downscale_factor", blocks)
+    blocks = check_pixel_unshuffle(input, downscale_factor)
     return _on_last_axes(tiling.space_to_depth, input, blocks)
 
 
-@like_torch
 def channel_shuffle(input: Array, groups: int) -> Array:
     """The kernel of `loopgrad.channel_shuffle`."""
+    return _interleave(input, check_channel_shuffle(input, groups))
+
+
+@like_torch
+def check_pixel_shuffle(input: Array, upscale_factor: Any) -> tuple[int, ...]:
+    blocks = _blocks(input, "upscale_factor", upscale_factor)
+    channels = input.shape[-1 - len(blocks)]
+    check_divides(f"`upscale_factor` {upscale_factor}", math.prod(blocks), "input", channels)
+    return blocks
+
+
+@like_torch
+def check_pixel_unshuffle(input: Array, downscale_factor: Any) -> tuple[int, ...]:
+    blocks = _blocks(input, "downscale_factor", downscale_factor)
+    tiling.check_tiled("input", input.shape[-len(blocks) :], "downscale_factor", blocks)
+    return blocks
+
+
+@like_torch
+def check_channel_shuffle(input: Array, groups: int) -> int:
     check_spatial("input", input)
     groups = whole_number("groups", groups)
     check_divides("`groups`", groups, "input", input.shape[1])
-    return _interleave(input, groups)
+    return groups
 
 
 def _blocks(input: Array, name: str, factor: Any) -> tuple[int, ...]:

@@ -26,6 +26,11 @@ def expand_patches(x: Array, taps: TapTable) -> Array:
 
 def table_conv(x: Array, taps: TapTable, weight: Array, bias: Array | None = None) -> Array:
     """The kernel of `loopgrad.table_conv`."""
+    check_table_conv(x, taps, weight, bias)
+    return _convolve(x, taps, weight, bias)
+
+
+def check_table_conv(x: Array, taps: TapTable, weight: Array, bias: Array | None) -> None:
     check_image(x, taps)
     check_rank("weight", weight, "out channels", "in channels", "kernel height", "kernel width")
     wanted = (weight.shape[0], x.shape[1], *taps.kernel_size)
@@ -39,7 +44,6 @@ def table_conv(x: Array, taps: TapTable, weight: Array, bias: Array | None = Non
             f"`bias` has shape {bias.shape}, but `weight` has {wanted[0]} output channels. "
             f"Pass a bias of shape {wanted[:1]}, or None."
         )
-    return _convolve(x, taps, weight, bias)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.dtypes import is_complex, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import take
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
@@ -16,10 +16,14 @@ from loopgrad.ops.taps import TapTable, check_image
 
 def table_max_pool(x: Array, taps: TapTable) -> Array:
     """The kernel of `loopgrad.table_max_pool`."""
-    check_image(x, taps)
-    if jnp.iscomplexobj(x):
-        raise TypeError(f"`x` is {x.dtype}, which has no maximum. Pass its magnitude or real part.")
+    check_table_max_pool(x, taps)
     return _pool(x, taps)
+
+
+def check_table_max_pool(x: Array, taps: TapTable) -> None:
+    check_image(x, taps)
+    if is_complex(x):
+        raise TypeError(f"`x` is {x.dtype}, which has no maximum. Pass its magnitude or real part.")
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -18,16 +18,24 @@ Order = Literal["CRD", "DCR"]
 
 def depth_to_space(x: Array, block: int | Sequence[int], order: Order = "CRD") -> Array:
     """The kernel of `loopgrad.depth_to_space`."""
-    blocks = _checked_blocks(x, block, order)
-    check_divides(f"`block` {blocks}", math.prod(blocks), "x", x.shape[1])
-    return _spread(x, blocks, order)
+    return _spread(x, check_depth_to_space(x, block, order), order)
 
 
 def space_to_depth(x: Array, block: int | Sequence[int], order: Order = "CRD") -> Array:
     """The kernel of `loopgrad.space_to_depth`."""
+    return _collect(x, check_space_to_depth(x, block, order), order)
+
+
+def check_depth_to_space(x: Array, block: int | Sequence[int], order: Order) -> tuple[int, ...]:
+    blocks = _checked_blocks(x, block, order)
+    check_divides(f"`block` {blocks}", math.prod(blocks), "x", x.shape[1])
+    return blocks
+
+
+def check_space_to_depth(x: Array, block: int | Sequence[int], order: Order) -> tuple[int, ...]:
     blocks = _checked_blocks(x, block, order)
     check_tiled("x", x.shape[2:], "block", blocks)
-    return _collect(x, blocks, order)
+    return blocks
 
 
 def check_tiled(array: str, sizes: Sequence[int], name: str, blocks: tuple[int, ...]) -> None:
@@ -53,7 +61,7 @@ def _checked_blocks(x: Array, block: int | Sequence[int], order: Order) -> tuple
     return per_axis("block", block, x.ndim - 2)
 
 
-def _interleaving(rank: int, order: Order) -> list[int]:
+def interleaving(rank: int, order: Order) -> list[int]:
     """Where (batch, maps, size 0, block 0, size 1, ...) stand once the channel axis is split."""
     maps, first_block = (1, 2) if order == "CRD" else (1 + rank, 1)
     return [0, maps, *(axis for i in range(rank) for axis in (2 + rank + i, first_block + i))]
@@ -64,7 +72,7 @@ def _spread(x: Array, blocks: tuple[int, ...], order: Order) -> Array:
     _, channels, *sizes = x.shape
     maps = channels // math.prod(blocks)
     depth = (maps, *blocks) if order == "CRD" else (*blocks, maps)
-    tiles = permute(reshape_images(x, *depth, *sizes), _interleaving(len(blocks), order))
+    tiles = permute(reshape_images(x, *depth, *sizes), interleaving(len(blocks), order))
     return reshape_images(tiles, maps, *(size * b for size, b in zip(sizes, blocks, strict=True)))
 
 
@@ -73,5 +81,5 @@ def _collect(x: Array, blocks: tuple[int, ...], order: Order) -> Array:
     _, maps, *sizes = x.shape
     coarse = [size // b for size, b in zip(sizes, blocks, strict=True)]
     tiles = reshape_images(x, maps, *(n for pair in zip(coarse, blocks, strict=True) for n in pair))
-    stacked = permute(tiles, np.argsort(_interleaving(len(blocks), order)).tolist())
+    stacked = permute(tiles, np.argsort(interleaving(len(blocks), order)).tolist())
     return reshape_images(stacked, maps * math.prod(blocks), *coarse)

@@ -13,20 +13,34 @@ from loopgrad.ops.pieces.separable import Axis, Separable
 from loopgrad.ops.pieces.window import Window
 
 
-@like_torch
 def unfold(input: Array, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Array:
     """The kernel of `loopgrad.unfold`."""
-    rank = _rank(kernel_size, dilation, padding, stride, default=max(2, input.ndim - 2))
-    _check_input(input, rank + 1, f"channels and {rank} spatial axes")
-    window = Window.of(input.shape[-rank:], kernel_size, stride, dilation, padding)
-    return _unfold(input, window) if input.ndim == rank + 2 else _unfold(input[None], window)[0]
+    window = check_unfold(input, kernel_size, dilation, padding, stride)
+    has_batch = input.ndim == len(window.sizes) + 2
+    return _unfold(input, window) if has_batch else _unfold(input[None], window)[0]
 
 
-@like_torch
 def fold(
     input: Array, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any
 ) -> Array:
     """The kernel of `loopgrad.fold`."""
+    window = check_fold(input, output_size, kernel_size, dilation, padding, stride)
+    return _fold(input, window) if input.ndim == 3 else _fold(input[None], window)[0]
+
+
+@like_torch
+def check_unfold(
+    input: Array, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Window:
+    rank = _rank(kernel_size, dilation, padding, stride, default=max(2, input.ndim - 2))
+    _check_input(input, rank + 1, f"channels and {rank} spatial axes")
+    return Window.of(input.shape[-rank:], kernel_size, stride, dilation, padding)
+
+
+@like_torch
+def check_fold(
+    input: Array, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Window:
     rank = _rank(output_size, kernel_size, dilation, padding, stride, default=2)
     _check_input(input, 2, "channels * taps and positions")
     sizes = per_axis("output_size", output_size, rank)
@@ -38,7 +52,7 @@ def fold(
             f"`output_size` of {sizes} needs it to end in (channels * {window.taps}, {positions}). "
             "Pass the settings that it was unfolded with."
         )
-    return _fold(input, window) if input.ndim == 3 else _fold(input[None], window)[0]
+    return window
 
 
 def _rank(*settings: Any, default: int) -> int:

@@ -52,10 +52,8 @@ class Chooser:
         asked = mode = current_mode()
         if self._strict and asked == "auto":
             mode = "compiled"
-        if internals.jit_is_tracing() and not (self._strict or self.planner.through_numpy):
-            return self.planner.fn(*args, **kwargs)  # It could not record the bridge.
         tab = self._tabs(signature(self.planner.fn, args, kwargs))
-        if internals.saved_hooks_module() != "torch.utils.checkpoint":
+        if internals.checkpoint_hook() is None:
             if tab.misses >= _MOST_MISSES:
                 return self._unvectorised.call(args, kwargs)
             return self._in_mode(mode, tab, (args, kwargs), None)

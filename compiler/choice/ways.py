@@ -83,7 +83,7 @@ class Ways:
         return verdict, way
 
     def _is_recordable(self) -> bool:
-        is_observed = is_transformed() or internals.dispatch_modes() or internals.jit_is_tracing()
+        is_observed = is_transformed() or internals.dispatch_modes()
         return not (self._planner.through_numpy or is_observed)
 
     def plan(self, call: Arguments, way: Way) -> tuple[Plan | RecordedPlan, State, str | None]:

@@ -18,6 +18,7 @@ from loopgrad.compiler.guards.overlap import overlap as guards_overlap
 from loopgrad.compiler.guards.state import State
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.op import is_transformed, is_untraced
+from loopgrad.interop.naming import name_of
 from loopgrad.interop.runtime.uploads import moved
 from loopgrad.interop.torch_internals import is_view
 
@@ -94,7 +95,7 @@ def _run_on_torch(plan: Plan, state: State) -> Any:
         for p in plan.emitted.inputs
     ]
     inputs = [*(moved(x, device) for x in inputs), *_extras(plan.emitted, device)]
-    return call_with_tensors(plan.emitted.executable.function, inputs, {})
+    return call_with_tensors(plan.emitted.executable.function, inputs, {}, name_of(state.fn))
 
 
 def _extras(emitted: Emitted, device: torch.device) -> list[Tensor]:

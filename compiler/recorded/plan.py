@@ -1,6 +1,7 @@
 """Everything that a call needs once its function has been recorded. It holds no caller's tensor."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -22,12 +23,14 @@ from loopgrad.compiler.recorded.pure.program import Block, purify
 from loopgrad.compiler.recorded.record.runs import Recording
 from loopgrad.compiler.recorded.record.watch import Probes
 from loopgrad.compiler.recorded.replay import Replay
+from loopgrad.interop.naming import name_of
 
 _FEWEST_GATHERED = 16
 
 
 @dataclass(eq=False)
 class Plan:
+    name: str  # of the function
     graph: Graph
     blocks: list[Block]  # by output of the graph
     views: Graph
@@ -44,7 +47,8 @@ class Plan:
     reads_numbers: bool  # Python has read more from a tensor than whether it is true.
 
     def __post_init__(self) -> None:
-        self._replay, self._view = Replay(self.graph, loop_in_xla), Replay(self.views)
+        self._replay = Replay(self.graph, functools.partial(loop_in_xla, self.name))
+        self._view = Replay(self.views)
         self._devices = {x.meta.device.type for x in self.graph.inputs} | {"cpu"}
         self.written = [self.touched[b.input] for b in self.blocks if b.input is not None]
 
@@ -163,6 +167,7 @@ def make_plan(recording: Recording, budget: Budget, fewest_calls: int) -> Plan:
     reads_numbers = not {*path.values()} <= {"True", "False", "[True]", "[False]"}
     folder = Folder(Survey(), budget, fewest_calls)
     return Plan(
+        name=name_of(recording.state.fn),
         graph=folder.fold(program.graph),
         blocks=program.blocks,
         views=program.views,

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.interop.kernels.call import Key
 from loopgrad.interop.naming import leaf_names
 from loopgrad.interop.specs import JAX_DTYPES
+from loopgrad.interop.torch_internals import outside_transforms
 
 _NARROWED = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -27,6 +29,27 @@ def from_numpy(array: np.ndarray, tensors: list[Tensor]) -> Tensor:
     return tensor.to(common_device(tensors), dtype)
 
 
+def is_jax_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def from_jax_array(array: jax.Array) -> Tensor:
+    """A copy of an array, or of a random key's bits."""
+    bits = jax.random.key_data(array) if is_key(array) else array
+    with outside_transforms():
+        return torch.from_dlpack(bits).clone()
+
+
+def as_argument(array: jax.Array, tensors: list[Tensor]) -> Any:
+    """A constant for the call, which the function gets back as the array or the key that it is."""
+    tensor = torch.ops.aten.lift_fresh(from_jax_array(array)).to(common_device(tensors))
+    return Key(tensor, jax.random.key_impl(array)) if is_key(array) else tensor
+
+
 def check_arguments(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Raise for the first argument that the bridge cannot take."""
     named = dict(zip(leaf_names(fn, args, kwargs), jax.tree.leaves((args, kwargs)), strict=True))
@@ -41,10 +64,10 @@ def check_arguments(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
                     f"`{name}` is on '{leaf.device}', but `{other}` is on '{device}'. "
                     "Move them to one device with .to()."
                 )
-        elif isinstance(leaf, jax.Array):
+        elif isinstance(leaf, jax.core.Tracer):
             raise TypeError(
-                f"`{name}` is a JAX array, but `{next(iter(tensors))}` is a torch tensor. "
-                "Pass one framework's arrays: torch.from_dlpack converts without a copy."
+                f"`{name}` is a JAX array under a JAX transformation, but `{next(iter(tensors))}` "
+                "is a torch tensor. There, pass JAX arrays only: jnp.from_dlpack converts."
             )
         elif not isinstance(leaf, np.ndarray | torch.SymInt | torch.SymFloat):
             _check_static(name, leaf)

@@ -4,6 +4,7 @@ Because each rule goes through `apply` again, every order and every nesting of t
 follows with no further code.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from itertools import compress
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.bridge.graph_op import kernel_of, launch, library
+from loopgrad.interop.bridge.graph_op import kernel_of, launch
 from loopgrad.interop.kernels.derivations import Flags, Jvp, Vmap, spread
 from loopgrad.interop.kernels.sketch import AnyKernel, Sketch
 
@@ -21,12 +22,21 @@ from loopgrad.interop.kernels.sketch import AnyKernel, Sketch
 def apply(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     """Run a kernel as a differentiable torch op."""
     if internals.in_func_transform():
-        return _Transformable.apply(kernel, *tensors)
+        return named(_Transformable, kernel.label).apply(kernel, *tensors)
     if (
         torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
     ) or internals.in_forward_mode():
-        return JaxFunction.apply(kernel, *tensors)
+        return named(JaxFunction, kernel.label).apply(kernel, *tensors)
+    if internals.is_profiling():
+        with internals.profiled(kernel.label):
+            return launch(kernel, tensors)
     return launch(kernel, tensors)
+
+
+@functools.cache
+def named(function: type[torch.autograd.Function], label: str) -> Any:
+    """The profiler and `grad_fn` take their names from a Function's class, which costs no time."""
+    return type(label, (function,), {})
 
 
 def _remember(ctx: Any, kernel: AnyKernel, tensors: Sequence[Any], outputs: Any) -> None:
@@ -115,16 +125,17 @@ class _Transformable(JaxFunction):
     def vmap(info: Any, in_dims: tuple[Any, ...], kernel: AnyKernel, *tensors: Any) -> Any:
         if isinstance(info.batch_size, torch.SymInt):
             kernel = Sketch(
-                kernel.call, kernel.derivations, kernel.inputs, kernel.outputs, kernel.target
+                kernel.call,
+                kernel.derivations,
+                kernel.inputs,
+                kernel.outputs,
+                kernel.target,
+                kernel.width,
             )
         outputs = apply(kernel.derive(Vmap(in_dims[1:]), info.batch_size), tensors)
         return outputs, (0,) * len(outputs)
 
 
-def _apply_operator(*arguments: Any) -> list[Tensor]:
+def apply_operator(*arguments: Any) -> list[Tensor]:
     """An exported graph calls the operator directly, and is as differentiable as the function."""
     return list(apply(*kernel_of(*arguments)))
-
-
-library.impl("kernel", _apply_operator, "Autograd")
-library.impl("kernel", _apply_operator, "FuncTorchDynamicLayerFrontMode")

@@ -12,14 +12,8 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop.bridge.arguments import from_numpy
-from loopgrad.interop.bridge.entry import call_with_tensors
-from loopgrad.interop.torch_internals import (
-    comptime_function,
-    nonstrict_trace,
-    pinned_local,
-    tree_leaves,
-    tree_map,
-)
+from loopgrad.interop.dynamo_internals import comptime, nonstrict_trace, pinned_local
+from loopgrad.interop.torch_internals import tree_leaves, tree_map
 
 # A graph holds tensors, numbers and strings. Any other object is named by a string with this
 # prefix, and kept for as long as a graph may name it.
@@ -30,13 +24,14 @@ _objects: dict[str, Any] = {_NONE: None}
 # An older Dynamo guards on a function's code alone, and hands no object to a constant function.
 _NEEDS_PINNING = torch.__version__ < "2.13"
 
-comptime = comptime_function()
 
-
-def call_in_graph(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """As `call_with_tensors`, without a graph break."""
+def call_in_graph(
+    entry: Callable[..., Any], fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """`entry(fn, args, kwargs)`, without a graph break."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    result = _call(_name(fn), tree_map(lambda leaf: _encode(leaf, tensors), (args, kwargs)))
+    arguments = tree_map(lambda leaf: _encode(leaf, tensors), (args, kwargs))
+    result = _call(encode_object(entry), encode_object(fn), arguments)
     return tree_map(_restore, result, is_leaf=_is_stand_in)
 
 
@@ -47,7 +42,7 @@ def _encode(leaf: Any, tensors: list[Tensor]) -> Any:
         return _NONE
     if isinstance(leaf, (Tensor, bool, int, float, str)):
         return leaf
-    return _name(leaf)
+    return encode_object(leaf)
 
 
 def _is_stand_in(node: Any) -> bool:
@@ -60,7 +55,7 @@ def _restore(node: Any) -> Any:
     return next(iter(node))[1] if _is_stand_in(node) else node
 
 
-def _name(value: Any) -> str:
+def encode_object(value: Any) -> str:
     # Dynamo guards on an object whose `id` is taken, so another object compiles another graph.
     name = f"{_PREFIX}{id(value)}"
     if _NEEDS_PINNING:
@@ -85,18 +80,18 @@ def _register(name: str, value: Any) -> bool:
     return True
 
 
-def _decode(leaf: Any) -> Any:
+def decode(leaf: Any) -> Any:
     return _objects.get(leaf, leaf) if isinstance(leaf, str) else leaf
 
 
 @nonstrict_trace
-def _call(name: str, arguments: Any) -> Any:
-    return _untraced(name, arguments)
+def _call(entry: str, name: str, arguments: Any) -> Any:
+    return _untraced(entry, name, arguments)
 
 
 @torch.compiler.disable
-def _untraced(name: str, arguments: Any) -> Any:
-    result = call_with_tensors(_objects[name], *tree_map(_decode, arguments))
+def _untraced(entry: str, name: str, arguments: Any) -> Any:
+    result = _objects[entry](_objects[name], *tree_map(decode, arguments))
     return tree_map(
         lambda leaf: {(_PREFIX, leaf): ()} if leaf is None or isinstance(leaf, str) else leaf,
         result,

@@ -10,13 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.interop.bridge.arguments import check_arguments, common_device, from_numpy
+from loopgrad.interop.bridge.arguments import (
+    as_argument,
+    check_arguments,
+    common_device,
+    from_numpy,
+    is_jax_array,
+)
 from loopgrad.interop.bridge.autograd import apply
 from loopgrad.interop.bridge.graph_op import is_observed
 from loopgrad.interop.kernels.call import Call, Results, Static, specialise, static
 from loopgrad.interop.kernels.kernel import CACHE_SIZE
 from loopgrad.interop.kernels.sketch import AnyKernel
 from loopgrad.interop.kernels.symbolic import specialise_dynamic
+from loopgrad.interop.naming import name_of
 from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import matmul_precision, target_for
 from loopgrad.interop.specs import Spec
@@ -29,7 +36,9 @@ class _Irregular(Exception):
     """The tensors are not all dense and on one device."""
 
 
-def call_with_tensors(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_with_tensors(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None
+) -> Any:
     """`fn(*args, **kwargs)` as one differentiable torch op. With no tensor it is just that call.
 
     A call that hits the cache only builds its key; the arguments are examined when that fails.
@@ -39,14 +48,20 @@ def call_with_tensors(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[
     if not tensors:
         return fn(*args, **kwargs)
     if jit_is_tracing():
-        raise RuntimeError("torch.jit.trace cannot record a loopgrad op. Use torch.export.export.")
+        raise RuntimeError(
+            f"`{name or name_of(fn)}` runs in JAX, which torch.jit.trace cannot record. Write it "
+            "in torch, or use torch.export.export."
+        )
     others: tuple[Static | None, ...] = (None,) * len(leaves)
     if len(tensors) < len(leaves):
+        if any(map(is_jax_array, leaves)):
+            crossed = [as_argument(x, tensors) if is_jax_array(x) else x for x in leaves]
+            return call_with_tensors(fn, *tree.unflatten(crossed), name=name)
         leaves = [from_numpy(x, tensors) if isinstance(x, np.ndarray) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = tuple([None if isinstance(leaf, Tensor) else static(leaf) for leaf in leaves])
     try:
-        call = (fn, tree, others, jax.enable_x64.value)
+        call = (fn, tree, others, jax.enable_x64.value, name)
         described = tuple(map(_describe, tensors))
         if is_observed(tensors):
             kernel, results = _specialise(call, described, specialise_dynamic)
@@ -56,7 +71,7 @@ def call_with_tensors(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[
         check_arguments(fn, args, kwargs)
         device = common_device(tensors)
         moved = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return call_with_tensors(fn, *tree.unflatten(moved))
+        return call_with_tensors(fn, *tree.unflatten(moved), name=name)
     except Exception:
         check_arguments(fn, args, kwargs)
         raise

@@ -14,6 +14,7 @@ from loopgrad.interop.torch_internals import (
     in_func_transform,
     is_fake,
     is_func_wrapper,
+    jit_is_tracing,
 )
 
 
@@ -41,7 +42,7 @@ def call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) ->
     if torch.compiler.is_dynamo_compiling():
         from loopgrad.interop.bridge.dynamo import call_in_graph
 
-        return call_in_graph(fn, args, kwargs)
+        return call_in_graph(call_with_tensors, fn, args, kwargs)
     return call_with_tensors(fn, args, kwargs)
 
 
@@ -78,6 +79,6 @@ def is_concrete(tensor: torch.Tensor) -> bool:
 
 def is_untraced(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values can be read, with no tracer or transform in the way."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or jit_is_tracing():
         return False
     return not (tensor.is_meta or is_observed([tensor]) or in_func_transform())

@@ -36,6 +36,11 @@ def check_inputs(name: str, tensors: dict[str, Any]) -> None:
         check_tensor(argument, tensor)
         if tensor.is_complex():
             raise TypeError(f"`{argument}` is {tensor.dtype}. Pass torch.view_as_real of it.")
+        if internals.jit_is_tracing():
+            raise RuntimeError(
+                f"torch.jit.trace would keep this one result of {name} as a constant. Call it "
+                "outside the traced module."
+            )
         if tensor.is_meta or internals.is_fake(tensor):
             raise ValueError(
                 f"`{argument}` has no values, as on the meta device or under torch.export, but "

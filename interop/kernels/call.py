@@ -45,6 +45,22 @@ def _value(leaf: Static) -> Any:
     return float.fromhex(str(leaf.spelling)) if leaf.kind is float else leaf.value
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["bits"], meta_fields=["impl"])
+@dataclass(frozen=True)
+class Key:
+    """A random key, on its way over the bridge."""
+
+    bits: Any
+    impl: Any
+
+
+def _with_keys(tree: Any) -> Any:
+    def restore(x: Any) -> Any:
+        return jax.random.wrap_key_data(x.bits, impl=x.impl) if isinstance(x, Key) else x
+
+    return jax.tree.map(restore, tree, is_leaf=lambda x: isinstance(x, Key))
+
+
 class Call(NamedTuple):
     """All of a call but its tensors, which go where `leaves` has None."""
 
@@ -52,6 +68,7 @@ class Call(NamedTuple):
     tree: Any
     leaves: tuple[Static | None, ...]
     x64: bool  # the user's own JAX setting
+    name: str | None = None  # for the profiler, if not the function's own
 
 
 @dataclass
@@ -103,7 +120,7 @@ def flatten(call: Call, inputs: Specs, results: Results) -> Flat:
     def flat(*arrays: Any) -> list[Any]:
         rest = iter(arrays)
         leaves = [next(rest) if leaf is None else _value(leaf) for leaf in call.leaves]
-        args, kwargs = call.tree.unflatten(leaves)
+        args, kwargs = _with_keys(call.tree.unflatten(leaves))
         returned, results.tree = jax.tree.flatten(call.fn(*args, **kwargs))
         results.leaves = [None if _is_array(leaf) else _constant(leaf) for leaf in returned]
         outputs = [jax.numpy.asarray(leaf) for leaf in returned if _is_array(leaf)]

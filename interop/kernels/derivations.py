@@ -22,6 +22,7 @@ class Vjp:
 
     wanted: Flags
     given: Flags
+    suffix = ".vjp"
 
     def needed(self, outputs: Specs) -> Flags:
         # An unused output is dropped, not given a zero cotangent: zero times infinity is NaN.
@@ -49,6 +50,7 @@ class Jvp:
     """(*inputs, *tangents of the `given` inputs) to the tangents of the differentiable outputs."""
 
     given: Flags
+    suffix = ".jvp"
 
     def needed(self, outputs: Specs) -> Flags:
         return tuple(spec.differentiable for spec in outputs)
@@ -74,6 +76,7 @@ class Vmap:
     """The function over a batch that lies on the inputs' `axes` and on every output's first."""
 
     axes: tuple[int | None, ...]
+    suffix = ""
 
     def needed(self, outputs: Specs) -> Flags:
         return (True,) * len(outputs)

@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from torch import Tensor
 
 from loopgrad.interop.kernels.derivations import Derivation, Flags, Vjp
+from loopgrad.interop.naming import name_of
 from loopgrad.interop.runtime import devices, handoff
 from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import Target, Width, entered
@@ -48,6 +49,10 @@ class Kernel:
         self._saved: dict[Flags, Flags] = {}
         self._is_on_card = target.device.type == "cuda"
         self._runners: dict[bool, handoff.Runner] = {}
+
+    @functools.cached_property
+    def label(self) -> str:
+        return label_of(self.call, self.derivations)
 
     def derive(self, derivation: Derivation, batch: int | None = None) -> "Kernel":
         """The kernel that `derivation` makes of this one."""
@@ -95,6 +100,11 @@ class Kernel:
         kept = list(compress(self._traced.consts, constants))
 
         return functools.partial(jax.core.eval_jaxpr, jaxpr, kept), tuple(reads)
+
+
+def label_of(call: Any, derivations: tuple[Derivation, ...]) -> str:
+    """What the profiler and `grad_fn` call a kernel."""
+    return f"loopgrad::{call.name or name_of(call.fn)}{''.join(d.suffix for d in derivations)}"
 
 
 def _run_wide(runner: handoff.Runner, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:

@@ -1,11 +1,11 @@
 """What stands in for a kernel while torch traces a graph with dynamic sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loopgrad.interop.kernels.call import Call
 from loopgrad.interop.kernels.derivations import Derivation, Flags, Vjp
-from loopgrad.interop.kernels.kernel import Kernel
-from loopgrad.interop.settings import Target
+from loopgrad.interop.kernels.kernel import Kernel, label_of
+from loopgrad.interop.settings import Target, Width
 from loopgrad.interop.specs import Specs
 
 
@@ -21,6 +21,11 @@ class Sketch:
     inputs: Specs
     outputs: Specs
     target: Target
+    width: Width
+
+    @property
+    def label(self) -> str:
+        return label_of(self.call, self.derivations)
 
     @property
     def reads(self) -> Flags:
@@ -38,7 +43,8 @@ class Sketch:
 
     def derive(self, derivation: Derivation, batch: int | None = None) -> "Sketch":
         inputs, outputs = derivation.signature(self.inputs, self.outputs, batch)
-        return Sketch(self.call, (*self.derivations, derivation), inputs, outputs, self.target)
+        derivations = *self.derivations, derivation
+        return replace(self, derivations=derivations, inputs=inputs, outputs=outputs)
 
 
 AnyKernel = Kernel | Sketch

@@ -42,7 +42,7 @@ def specialise_dynamic(call: Call, inputs: Specs, target: Target) -> tuple[AnyKe
         Spec(tuple(_evaluate(formula, values) for formula in shape), spec.dtype)
         for shape, spec in zip(formulas, kernel.outputs, strict=True)
     )
-    return Sketch(call, (), inputs, outputs, target), results
+    return Sketch(call, (), inputs, outputs, target, kernel.width), results
 
 
 def _most_general(

@@ -1,6 +1,9 @@
 """What must be arranged for the whole process before JAX's runtime starts."""
 
+import importlib
 import os
+
+import wrapt
 
 from loopgrad.ops.pieces.jax_internals import runtime_has_started
 
@@ -8,7 +11,8 @@ _forked_from_runtime = False
 
 
 def prepare() -> None:
-    """Leave the card's memory to torch, and watch for forks."""
+    """Leave the card's memory to torch, watch for forks, and tell torch of our operator."""
+    wrapt.register_post_import_hook(_load_operators, "torch")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
@@ -26,6 +30,10 @@ def check_not_forked() -> None:
             "Start it with 'spawn' instead: DataLoader(..., multiprocessing_context='spawn') "
             "or multiprocessing.get_context('spawn')."
         )
+
+
+def _load_operators(torch: object) -> None:
+    importlib.import_module("loopgrad.interop.operators")
 
 
 def _note_fork() -> None:

@@ -1,14 +1,18 @@
-"""Argument checks that several ops share. They read shapes only, so they run once per trace."""
+"""Argument checks that several ops share.
+
+They read shapes and dtypes only, so they run once per trace, and serve the plain forms too.
+"""
 
 import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from jax import Array
 
 _P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _MOST_ENTRIES = 2**31 - 1
 
@@ -92,11 +96,11 @@ class BadArgument(ValueError, RuntimeError):
     """What a drop-in raises, so that code written for torch's RuntimeError still catches it."""
 
 
-def like_torch(kernel: Callable[_P, Array]) -> Callable[_P, Array]:
+def like_torch(kernel: Callable[_P, _T]) -> Callable[_P, _T]:
     """Make a drop-in's ValueErrors RuntimeErrors too."""
 
     @functools.wraps(kernel)
-    def checked(*args: _P.args, **kwargs: _P.kwargs) -> Array:
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
             return kernel(*args, **kwargs)
         except ValueError as error:

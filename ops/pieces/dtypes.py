@@ -10,7 +10,13 @@ from jax import Array
 
 
 def promote(**optional: Array | None) -> list[Any]:
-    """Cast the named arrays to their common dtype, which must not be an integer one."""
+    """Cast the named arrays to their common dtype."""
+    dtype = common_dtype(**optional)
+    return [None if x is None else x.astype(dtype) for x in optional.values()]
+
+
+def common_dtype(**optional: Array | None) -> np.dtype:
+    """The dtype that the named arrays promote to, which must not be an integer one."""
     arrays = {name: x for name, x in optional.items() if x is not None}
     dtype = functools.reduce(jnp.promote_types, (x.dtype for x in arrays.values()))
     if not jnp.issubdtype(dtype, jnp.inexact):
@@ -18,7 +24,19 @@ def promote(**optional: Array | None) -> list[Any]:
         raise TypeError(
             f"{described}, but this op computes in floating point. Cast to float32 first."
         )
-    return [None if x is None else x.astype(dtype) for x in optional.values()]
+    return dtype
+
+
+def is_complex(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.complexfloating)
+
+
+def check_real(**optional: Array | None) -> None:
+    """Require arrays that promote to a real float."""
+    for name, x in optional.items():
+        if x is not None and is_complex(x):
+            raise TypeError(f"`{name}` is {x.dtype}, but it must be real. Cast it.")
+    common_dtype(**optional)
 
 
 def add_bias(y: Array, bias: Array | None) -> Array:

@@ -30,7 +30,7 @@ def _cubic(t: Array) -> Sequence[Array]:
     return a * t * u * u, *near, a * u * t * t
 
 
-NEAREST = Interpolation(1, lambda t: [jnp.ones_like(t)])
+NEAREST = Interpolation(1, lambda t: [t**0])
 LINEAR = Interpolation(2, lambda t: (1 - t, t))
 CUBIC = Interpolation(4, _cubic)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import loopgrad as lg
-from checks import randn
+from checks import assert_same, randn
 from op_cases import OPS, TAPS
 
 
@@ -66,3 +66,54 @@ def test_mixed_frameworks_and_devices_are_named(kernels, error, message):
 def test_a_size_may_come_in_a_tensor(block):
     x = torch.randn(1, 4, 2, 3)
     assert torch.equal(lg.depth_to_space(x, block), torch.pixel_shuffle(x, 2))
+
+
+_ONES = torch.ones(2, 3, 3, 3)
+IMAGE_OPS = {
+    "depth_to_space": lambda x, **o: lg.depth_to_space(x, (1, 3), "DCR", **o),
+    "space_to_depth": lambda x, **o: lg.space_to_depth(x, 2, **o),
+    "expand_patches": lambda x, **o: lg.expand_patches(x, TAPS, **o),
+    "table_conv": lambda x, **o: lg.table_conv(x, TAPS, _ONES.to(x), **o),
+    "table_max_pool": lambda x, **o: lg.table_max_pool(x, TAPS, **o),
+    "remap": lambda x, **o: lg.remap(x, [[23, 1], [2, 3], [0, 0]], **o),
+    "local_conv": lambda x, **o: lg.local_conv(x, x.new_ones(2, 24, 3, 1), **o),
+    "locally_connected": lambda x, **o: lg.locally_connected(x, x.new_ones(2, 4, 2, 3, 3, 3), **o),
+    "correlation": lambda x, **o: lg.correlation(x, x.exp(), 1, **o),
+    "deform_conv2d": lambda x, **o: lg.deform_conv2d(
+        x, torch.cat([x, x], -1 if o else 1), x.new_ones(2, 3, 1, 1), mask=x, **o
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IMAGE_OPS)
+def test_channels_last(name):
+    op = IMAGE_OPS[name]
+    with lg.mode("plain"):
+        assert_same(
+            lambda x: op(x, channels_last=True),
+            lambda x: op(x.movedim(-1, 1)).movedim(1, -1),
+            randn(2, 4, 6, 3),
+        )
+
+
+def test_tiles_and_jax_arrays_with_channels_last():
+    x = jnp.arange(72.0).reshape(1, 4, 6, 3)
+    tiles = lg.split_tiles(x, 4, 2, channels_last=True)
+    np.testing.assert_array_equal(tiles[0], [x[0, :, :4], x[0, :, 2:]])
+    np.testing.assert_allclose(lg.merge_tiles(tiles, (4, 6), 2, channels_last=True), x, rtol=1e-6)
+    with pytest.raises(TypeError, match="`channels_last` is 'yes'"):
+        lg.split_tiles(x, 4, channels_last="yes")
+    with pytest.raises(ValueError, match="channels first"):
+        lg.correlation(x, x[:, 1:], 1, channels_last=True)
+
+
+def test_deform_conv2d_follows_autocast_but_keeps_its_offsets_digits():
+    layer = lg.nn.DeformConv2d(1, 1, 1, bias=False, device=randn().device)
+    x = torch.arange(300.0).remainder(2).view(1, 1, 1, 300).to(layer.weight)
+    offset = torch.tensor([0, 200.25]).to(x).view(1, 2, 1, 1).expand(1, 2, 1, 300)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = layer(x, offset)
+    assert y.dtype == torch.bfloat16
+    torch.testing.assert_close(y.float(), layer(x, offset), rtol=0.01, atol=0)
+    y.sum().backward()
+    assert layer.weight.grad.dtype == torch.float32

@@ -78,6 +78,7 @@ def test_bad_shapes_are_named(shapes, message):
         lg.kde(*(torch.ones(shape) for shape in shapes))
 
 
+@pytest.mark.kernel
 def test_float32_keeps_its_digits_in_the_tails():
     points = torch.linspace(0, 13, 5001, device=randn().device)
     got, want = (lg.kde(x[:1], x, 1.0) for x in (points, points.double()))

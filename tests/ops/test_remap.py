@@ -55,6 +55,7 @@ def test_an_index_in_any_form(held):
     assert torch.equal(lg.remap(x, held([[5, 0], [1, 1]])), x.flatten(2)[:, :, [[5, 0], [1, 1]]])
 
 
+@pytest.mark.kernel
 def test_an_index_that_keeps_changing_in_place_is_followed_and_stops_compiling(caplog):
     x, index = randn(1, 2, 31), torch.arange(31)
     for step in range(14):

@@ -9,6 +9,7 @@ import ast
 import dis
 import functools
 import linecache
+import sys
 import weakref
 from collections.abc import Hashable, Iterator
 from copy import deepcopy
@@ -61,15 +62,32 @@ def _hooked_code(code: CodeType, file: str) -> CodeType | None:
 
 @functools.lru_cache(512)
 def _definition(code: CodeType, file: str) -> Definition | None:
-    if (found := _from_lines(code, file)) is not None:
-        return found
+    return next(filter(None, (_from_text(code, text) for text in _texts_of(file))), None)
+
+
+def _texts_of(file: str) -> Iterator[str]:
+    yield "".join(linecache.getlines(file))
     linecache.checkcache(file)  # The lines in memory may be from before a reload.
-    return _from_lines(code, file)
+    yield "".join(linecache.getlines(file))
+    if file.startswith("<") and (shell := _notebook()) is not None:
+        yield from map(shell.transform_cell, _magic_cells())
 
 
-def _from_lines(code: CodeType, file: str) -> Definition | None:
+def _notebook() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def _magic_cells() -> Iterator[str]:
+    """IPython keeps no lines for the body of a `%%time` cell, but the cell holds it as a string."""
+    for _, _, lines, _ in [x for x in reversed(linecache.cache.values()) if len(x) == 4]:
+        if lines and lines[0].startswith("get_ipython().run_cell_magic("):
+            call: Any = ast.parse(lines[0], mode="eval").body
+            yield from (x.value for x in call.args[2:] if isinstance(x, ast.Constant))
+
+
+def _from_text(code: CodeType, text: str) -> Definition | None:
     try:
-        module = ast.parse("".join(linecache.getlines(file)))
+        module = ast.parse(text)
     except SyntaxError:
         return None
     for node, owner in _definitions(module, None):

@@ -16,22 +16,25 @@ from loopgrad.compiler.recorded.ir import Graph, Value, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate
 from loopgrad.compiler.scans.staged import staged
+from loopgrad.interop.bridge.autograd import named
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.runtime.uploads import moved
 from loopgrad.interop.settings import Target, Width, target_for
 from loopgrad.interop.specs import Flat, Spec, Specs
-from loopgrad.interop.torch_internals import has_legacy_batch
+from loopgrad.interop.torch_internals import has_legacy_batch, profiled
 
 Flags = tuple[bool, ...]
 
 
-def loop_in_xla(loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
+def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
     tensors = [moved(x, loop.device) for x in tensors]
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
     kernels = _kernels(loop, wanted, target_for(loop.device)._replace(is_loop=True))
-    *results, is_fine = (
-        RecordedLoop.apply(kernels, *tensors) if any(wanted) else kernels.forward.run(tensors)
-    )
+    if any(wanted):
+        *results, is_fine = named(RecordedLoop, f"loopgrad::{name}").apply(kernels, *tensors)
+    else:
+        with profiled(f"loopgrad::{name}"):
+            *results, is_fine = kernels.forward.run(tensors)
     pairs = zip(results, loop.body.outputs, strict=True)
     return [*[y.to(value.meta.device) for y, value in pairs], is_fine]
 

@@ -50,7 +50,7 @@ def traces(monkeypatch):
 
 
 def is_compiled(y):
-    return "JaxFunction" in y.grad_fn.name()
+    return hasattr(y.grad_fn, "kernel")
 
 
 def decay(x):

@@ -23,8 +23,10 @@ def clock(monkeypatch):
 
 
 def way_of(y):
-    name = y.grad_fn.name()
-    return "recorded" if "Recorded" in name else "traced" if "JaxFunction" in name else "plain"
+    node = y.grad_fn
+    return (
+        "recorded" if hasattr(node, "kernels") else "traced" if hasattr(node, "kernel") else "plain"
+    )
 
 
 def decay(x, rate=0.0):

@@ -88,7 +88,7 @@ def compare(source):
 @given(sources())
 def test_folded_and_run_in_torch(source):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plans, "loop_in_xla", loop_in_torch)
+        patch.setattr(plans, "loop_in_xla", lambda name, *loop: loop_in_torch(*loop))
         patch.setattr("loopgrad.compiler.recorded.fold.loops._FEWEST_TO_NEST", 0)
         compare(source)
 

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import loopgrad as lg
 from checks import assert_same, randn, run_python
+from loopgrad.interop.bridge import graph_op
 from op_cases import OPS, TAPS
 
 wave = lg.from_jax(lambda x, w: jnp.sin(x) * w)
@@ -168,19 +169,84 @@ def test_an_exported_layer_survives_decomposition():
 
 
 @pytest.mark.slow
-def test_a_saved_graph_runs_here_and_refuses_in_another_process(tmp_path):
-    args, file = (torch.randn(3), torch.randn(3)), tmp_path / "net.pt2"
-    torch.export.save(torch.export.export(Net(), args), file)
+@pytest.mark.parametrize("imports", ["loopgrad, torch", "torch, loopgrad"])
+def test_a_saved_graph_trains_in_another_process_at_another_batch(imports, tmp_path):
+    args, file = (torch.randn(2, 3), torch.randn(3)), tmp_path / "net.pt2"
+    sizes = {"x": {0: torch.export.Dim("batch")}, "w": None}
+    torch.export.save(torch.export.export(Net(), args, dynamic_shapes=sizes), file)
     torch.testing.assert_close(torch.export.load(file).module()(*args), Net()(*args))
-    script = """
-        import sys, torch, loopgrad as lg
-        lg.from_jax
-        try:
-            torch.export.load(sys.argv[1]).module()(torch.ones(3), torch.ones(3))
-        except RuntimeError as error:
-            print(error)
+    script = f"""
+        import sys, {imports}
+        x, w = torch.randn(5, 3, requires_grad=True), torch.randn(3)
+        y = torch.export.load(sys.argv[1]).module()(x, w)
+        y.sum().backward()
+        torch.testing.assert_close((y, x.grad), ((x.sin() + x) * w, (x.cos() + 1) * w))
+        print("same")
     """
-    assert "export it again" in run_python("-c", script, file)
+    assert "same" in run_python("-c", script, file)
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+def _without_vjp(x):
+    return jax.lax.while_loop(lambda x: x.sum() < 50, lambda x: 2 * x, abs(x) + 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [
+        (lambda x: jnp.cumsum(x, 0) / 3, torch.float64),
+        (lambda x: (x << 33) + 1, torch.int64),
+        (lambda x: x[x.argmax(1) % 2] * 2, torch.bfloat16),
+        (lambda x: lg.pad(x, (1, 2), "reflect"), torch.float32),
+        (lambda x: jnp.linalg.inv(x + 9 * jnp.eye(3)), torch.float32),
+        (_without_vjp, torch.float32),
+    ],
+)
+def test_an_exported_token_is_all_that_a_function_needs(fn, dtype, monkeypatch):
+    model, x = Calls(lg.from_jax(fn)), (3 * torch.randn(3, 3)).to(dtype)
+    module = torch.export.export(model, (x,)).module()
+    monkeypatch.setattr(graph_op, "_recipes", {})
+    torch.testing.assert_close(module(x), model(x))
+
+
+def test_a_derivative_inside_an_exported_model_travels_too(monkeypatch):
+    model = Calls(torch.func.vmap(torch.func.grad(lambda x: wave(x, x).sum())))
+    x = torch.randn(4, 3)
+    module = torch.export.export(model, (x,)).module()
+    monkeypatch.setattr(graph_op, "_recipes", {})
+    torch.testing.assert_close(module(x), x.sin() + x * x.cos())
+
+
+def test_a_function_that_cannot_travel_says_so_when_it_is_exported(monkeypatch):
+    model = Calls(lg.from_jax(lambda x: jax.pure_callback(np.cos, x, x)))
+    x = torch.randn(3)
+    with pytest.warns(UserWarning, match="in this process only"):
+        module = torch.export.export(model, (x,)).module()
+    torch.testing.assert_close(module(x), x.cos())
+    monkeypatch.setattr(graph_op, "_recipes", {})
+    with pytest.raises(RuntimeError, match="export it again"):
+        module(x)
+
+
+@pytest.mark.slow
+def test_onnx_says_that_it_cannot_hold_a_jax_function():
+    with pytest.raises(Exception, match="`sin` runs in JAX, which an ONNX model cannot hold"):
+        torch.onnx.export(Calls(lg.from_jax(jnp.sin)).eval(), (torch.randn(3),))
+
+
+def test_a_random_key_goes_into_a_graph():
+    op, key = lg.from_jax(lambda x, key: x * jax.random.normal(key, x.shape)), jax.random.key(1)
+    model, x = Calls(lambda x: op(x, key)), torch.randn(3)
+    torch.testing.assert_close(compiled(model)(x), model(x))
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
 
 
 def test_under_a_dispatch_mode():

@@ -296,3 +296,23 @@ def test_bad_results_are_named():
         lg.from_jax(lambda x: jax.random.key(0))(randn(2))
     with pytest.raises(TypeError, match="returns a SimpleNamespace"):
         lg.from_jax(lambda x: types.SimpleNamespace(y=x))(randn(2))
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_random_keys_and_jax_arrays_stand_beside_tensors_and_are_not_static(make):
+    traces = []
+
+    @lg.from_jax
+    def op(x, extra):
+        traces.append(x)
+        return x * jax.random.normal(extra["key"], x.shape) + extra["shift"]
+
+    for seed in range(3):
+        x, extra = randn(4), {"key": make(seed), "shift": jnp.full(4, seed, jnp.bfloat16)}
+        y, noise = op(x, extra), jax.random.normal(make(seed), (4,))
+        y.sum().backward()
+        np.testing.assert_allclose(x.grad.cpu(), noise, rtol=1e-6)
+        torch.testing.assert_close(y, x * x.grad + seed)
+    assert len(traces) == 1
+    with pytest.raises(TypeError, match="under a JAX transformation"):
+        jax.jit(lambda key: op(x, {"key": key, "shift": 0}))(make(0))

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from checks import run_python
 from loopgrad.compiler.elements.source.exits import Flattener
 from loopgrad.compiler.elements.source.instrument import instrument
 from loopgrad.compiler.elements.source.outline import Outline, maskable_branches, outlines
@@ -82,3 +83,21 @@ def test_continue_becomes_a_branch():
         "    else:",
         "        g(i)",
     ]
+
+
+def test_a_function_from_a_timed_notebook_cell_has_its_source():
+    script = r"""
+        from IPython import InteractiveShell
+
+        for step in (2, 3):
+            InteractiveShell.instance().run_cell(f'''%%time
+
+        import torch, loopgrad as lg
+        @lg.compile(strict=True, through_numpy=True)
+        def every(x):
+            return torch.stack([x[i] for i in range(0, len(x), {step})])
+        ''').raise_error()
+            InteractiveShell.instance().run_cell("print(every(torch.arange(4)))").raise_error()
+    """
+    printed = run_python("-c", script)
+    assert "tensor([0, 2])" in printed and "tensor([0, 3])" in printed

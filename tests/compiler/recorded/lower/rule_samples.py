@@ -71,7 +71,7 @@ def compare(graph, tensors, tol):
     tensors = [*tensors, *graph.constants.values()]
     body = Graph(given, graph.calls, graph.outputs)
     *got, is_fine = loop_in_xla(
-        p.Loop(body=body, constants=len(given), carries=0, length=1), tensors
+        "sample", p.Loop(body=body, constants=len(given), carries=0, length=1), tensors
     )
     if not is_fine:
         return False

@@ -1,0 +1,1 @@
+"""A compiled function inside torch's graphs: one node if compiled, and plain if exported."""

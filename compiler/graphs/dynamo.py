@@ -1,0 +1,180 @@
+"""The entry for `torch.compile`. Dynamo traces `call_in_graph`, and the rest runs as it does so.
+
+This module is imported on first use, since importing Dynamo takes a second or two.
+"""
+
+import itertools
+import threading
+import types
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from loopgrad.compiler.choice.planner import LOCK, Planner
+from loopgrad.compiler.errors import CompileError
+from loopgrad.compiler.graphs.node import Node, loop, nodes, without_tensors
+from loopgrad.compiler.graphs.outline import NoOutline, Outline, outline, plain_run, traced_run
+from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.guards.walk import capture
+from loopgrad.compiler.trees import Arguments
+from loopgrad.interop import dynamo_internals as dynamo
+from loopgrad.interop.bridge.dynamo import decode, encode_object
+from loopgrad.interop.dynamo_internals import comptime
+from loopgrad.interop.runtime.progress import logger
+from loopgrad.interop.specs import Spec
+from loopgrad.interop.torch_internals import is_func_wrapper, share_storage, tree_leaves, tree_map
+
+_TENSOR = "\0loopgrad tensor"
+_ATOMS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+# A fake call takes about a tenth of a millisecond, and the compiler reads a long loop sooner.
+_FEW_CALLS, _MOST_CALLS = 5_000, 300_000
+# Dynamo gives up on a frame at its eighth graph. A graph break keeps the rest of it compiled.
+_MOST_GRAPHS = 4
+
+# By token, the tensors that a call reads beside its arguments. Dynamo makes them inputs.
+_held = types.ModuleType("held")
+_pending = threading.local()
+
+
+def call_in_graph(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`compiled(*args, **kwargs)` as one node, or else as a graph break."""
+    leaves = tree_leaves((args, kwargs))
+    if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return _outside(compiled, "a NumPy array is passed to it")(*args, **kwargs)
+    skeleton = encode_object(compiled), tree_map(_encode, (args, kwargs))  # noqa: F841
+    comptime(_begin)
+    token, cause = _latest()[:2]
+    if cause is None:
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)] + getattr(_held, token)
+        comptime(_describe)
+        token, cause, written, template = _latest()
+    if cause is not None:
+        return _outside(compiled, cause)(*args, **kwargs)
+    _, *outputs = loop(token, tensors)
+    for i in written[::-1]:
+        tensors[i].copy_(outputs.pop())
+    return _filled(template, outputs)
+
+
+def _outside(compiled: Any, cause: str) -> Any:
+    reason = f"A function under loopgrad.compile cannot be part of the graph, because {cause}."
+    return torch.compiler.disable(compiled.__call__, reason=reason)
+
+
+def _encode(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return _TENSOR
+    if isinstance(leaf, (bool, int, float)):
+        return guard_scalar(leaf)
+    return leaf if isinstance(leaf, _ATOMS) else encode_object(leaf)
+
+
+def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
+    rest = iter(tensors)
+    return tree_map(lambda x: next(rest) if isinstance(x, str) and x == _TENSOR else x, template)
+
+
+@torch.compiler.assume_constant_result
+def _latest() -> tuple[Any, ...]:
+    return _pending.answer
+
+
+def _begin(frame: Any) -> None:
+    """Find what the call reads, and have the graph guard all of it."""
+    compiled, skeleton = tree_map(decode, dynamo.pinned_local(frame, "skeleton"))
+    planner, token = compiled._chooser.planner, f"call_{uuid.uuid4().hex}"
+    _pending.call = planner, skeleton
+    try:
+        if dynamo.graphs_of_frame() >= _MOST_GRAPHS and dynamo.may_break(frame):
+            raise NoOutline("its caller keeps being compiled again")
+        state = _walk(planner, skeleton, names := set[str]())
+        if state.has_jax_arrays:
+            raise NoOutline("it reads a JAX array")
+        if dynamo.has_changed(frame, state.objects, state.names):
+            raise NoOutline("the graph has just changed an object that it reads")
+    except (CompileError, NoOutline) as error:
+        return _refuse(error)
+
+    def run(tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = _filled(skeleton, tensors)
+        return compiled(*args, **kwargs)
+
+    def still_holds() -> bool:
+        try:
+            now = _walk(planner, skeleton, names)
+        except CompileError:
+            return False
+        if is_same := now.key == node.state.key:
+            node.state, held[:] = now, now.arrays
+        return is_same
+
+    node, held = Node(run, state), [*state.arrays]
+    nodes[token] = node
+    setattr(_held, token, held)
+    dynamo.add_guard(still_holds, f"what `{planner.name}` reads has not changed")
+    _pending.answer = token, None
+
+
+def _walk(planner: Planner, skeleton: Arguments, names: set[str]) -> State:
+    """A guard runs in the grad mode of the frame's start, which may not be the call's."""
+    with LOCK, torch.enable_grad():
+        return capture(planner.fn, planner.named(skeleton), names)
+
+
+def _describe(frame: Any) -> None:
+    """Give the node its outputs."""
+    token, fakes = _pending.answer[0], dynamo.fakes_of_local(frame, "tensors")
+    (planner, skeleton), node = _pending.call, nodes[token]
+    given = fakes[: len(fakes) - len(node.state.arrays)]
+    try:
+        if not fakes or any(map(is_func_wrapper, fakes)):
+            raise NoOutline("it has no tensor, or is under torch.func")
+        found = _outline(planner, _filled(skeleton, given), [*given, *node.state.arrays], fakes)
+        _check(found, fakes)
+    except NoOutline as error:
+        return _refuse(error)
+    result = tree_map(lambda y: int(y) if isinstance(y, torch.SymInt) else y, found.result)
+    outputs = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
+    outputs += [fakes[i] for i in found.written]
+    node.inputs, node.outputs = (
+        [(Spec(tuple(x.shape), x.dtype), x.device) for x in each] for each in (fakes, outputs)
+    )
+    node.wanted = [x.requires_grad and node.has_grad for x in fakes]
+    node.written, node.others = found.written, without_tensors(result)
+    template = tree_map(lambda y: _TENSOR if isinstance(y, Tensor) else y, result)
+    _pending.answer = token, None, tuple(found.written), template
+
+
+def _outline(
+    planner: Planner, call: Arguments, tensors: list[Tensor], fakes: list[Tensor]
+) -> Outline:
+    for run in (plain_run(planner, _FEW_CALLS), traced_run(planner)):
+        try:
+            return outline(planner, call, tensors, fakes, run)
+        except NoOutline as error:
+            logger.debug("`%s` has no outline: %s", planner.name, error)
+    return outline(planner, call, tensors, fakes, plain_run(planner, _MOST_CALLS))
+
+
+def _check(found: Outline, fakes: list[Tensor]) -> None:
+    if found.changes_objects:
+        raise NoOutline("it sets an attribute, or changes a list or a dict")
+    if found.returns_input:
+        raise NoOutline("it returns one of its tensors, or a view of one")
+    pairs = itertools.product(found.written, range(len(fakes)))
+    if any(i != j and share_storage(fakes[i], fakes[j]) for i, j in pairs):
+        raise NoOutline("it writes to a tensor that shares its memory with another")
+    for y in tree_leaves(found.result):
+        if any(map(dynamo.is_from_data, y.shape if isinstance(y, Tensor) else [y])):
+            raise NoOutline("it returns a shape or a number that depends on data")
+        if not isinstance(y, (Tensor, torch.SymInt, *_ATOMS)):
+            raise NoOutline(f"it returns a {type(y).__name__}")
+
+
+def _refuse(error: Exception) -> None:
+    _pending.answer = None, str(error), (), None

@@ -1,0 +1,58 @@
+"""Export a loop as the torch calls that it makes, or else as its JAX program."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.choice.chooser import Chooser
+from loopgrad.compiler.choice.planner import Planner
+from loopgrad.compiler.errors import CompileError, CompileWarning, refusal, start_of, warn
+from loopgrad.compiler.graphs.outline import NoOutline, outline, plain_run, with_fixed_sizes
+from loopgrad.compiler.guards.walk import capture
+from loopgrad.compiler.modes import current_mode, mode
+from loopgrad.compiler.trees import Arguments
+from loopgrad.interop.torch_internals import is_fake, jit_is_tracing
+
+# Torch exports some hundreds of calls a second.
+_MOST_CALLS = 50_000
+
+_CURE = 'Use torch.where and tensors as indices. A long loop is unrolled in mode("plain").'
+
+
+def call_in_export(planner: Planner, call: Arguments) -> Any:
+    cause = _why_not_plain(planner, call)
+    if cause is None:
+        return planner.fn(*call[0], **call[1])
+    cause = f"`{planner.name}` cannot be exported as plain torch, because {cause}"
+    if jit_is_tracing() or torch.onnx.is_in_onnx_export():
+        raise refusal(cause, start_of(planner.fn), _CURE)
+    try:
+        with mode("compiled"):
+            result = Chooser(planner, strict=True).call(*with_fixed_sizes(call))
+    except CompileError as error:
+        raise CompileError(f"{cause}\nNor can it be compiled without values: {error}") from None
+    cure = f"It is exported as a JAX program, which runs where loopgrad is imported. {_CURE}"
+    warn(str(refusal(cause, start_of(planner.fn), cure)), CompileWarning)
+    return result
+
+
+def _why_not_plain(planner: Planner, call: Arguments) -> str | None:
+    """It is tried aside, since a run that fails would leave its first calls in the graph."""
+    if current_mode() == "plain":
+        return None
+    if planner.through_numpy:
+        return "it has `through_numpy=True`"
+    if jit_is_tracing():
+        return None
+    try:
+        arrays = capture(planner.fn, planner.named(call), set()).arrays
+    except CompileError:  # It has no program either.
+        return None
+    tensors = [x for x in arrays if isinstance(x, Tensor)]
+    try:
+        if any(map(is_fake, tensors)):
+            outline(planner, call, tensors, tensors, plain_run(planner, _MOST_CALLS))
+    except NoOutline as error:
+        return str(error)
+    return None

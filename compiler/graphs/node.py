@@ -1,0 +1,161 @@
+"""The operator that stands for a compiled function in a graph of `torch.compile`.
+
+It makes the very call that eager code would, so the guards, the check and the choice of way all
+hold. That call's autograd graph is kept for a second operator, which runs it backward.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopgrad.compiler.choice.planner import LOCK
+from loopgrad.compiler.graphs.lending import lent
+from loopgrad.compiler.guards.state import State
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.kernels.derivations import spread
+from loopgrad.interop.naming import name_of
+from loopgrad.interop.settings import autocast_dtypes
+from loopgrad.interop.specs import Spec
+
+
+@dataclass
+class Node:
+    """One call in one graph. Its tensors are the arguments', and then those of `state`."""
+
+    run: Callable[[Sequence[Tensor]], Any]  # given the arguments' tensors
+    state: State  # of all but the arguments' tensors; the graph's guard keeps it current
+    inputs: list[tuple[Spec, torch.device]] = field(default_factory=list)
+    wanted: list[bool] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)
+    outputs: list[tuple[Spec, torch.device]] = field(default_factory=list)  # with the written last
+    others: Any = None  # the result, with `...` for each tensor
+    has_grad: bool = field(default_factory=torch.is_grad_enabled)
+    autocast: tuple[Any, ...] = field(default_factory=autocast_dtypes)
+
+
+# A graph may outlive everything else that knows its function, so nodes stay.
+nodes: dict[str, Node] = {}
+
+_kept: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # the outputs and leaves of live calls
+_numbers = itertools.count()
+
+
+def without_tensors(result: Any) -> Any:
+    return internals.tree_map(lambda y: ... if isinstance(y, Tensor) else y, result)
+
+
+@torch.library.custom_op(
+    "loopgrad::loop",
+    mutates_args=(),
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),
+)
+def loop(token: str, tensors: list[Tensor]) -> list[Tensor]:
+    """A ticket for backward, the results, and the new values of the tensors that are written."""
+    node = nodes[token]
+    with _as_in_eager(node):
+        outputs, leaves = _call(node, tensors)
+    ticket = torch.tensor(number := next(_numbers), device="cpu")
+    if any(node.wanted):
+        _kept[number] = outputs, leaves
+        weakref.finalize(ticket.untyped_storage(), _kept.pop, number).atexit = False
+    # Inductor may write over a tensor that it takes to be its own, though the kept graph reads it.
+    return [ticket, *(y.detach().clone(memory_format=torch.contiguous_format) for y in outputs)]
+
+
+def _call(node: Node, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    held = node.state.arrays
+    count = len(tensors) - len(held)
+    leaves = [x.detach().requires_grad_(w) for x, w in zip(tensors, node.wanted, strict=True)]
+    is_copied = [i in node.written or (i < count and any(node.wanted)) for i in range(len(leaves))]
+    given = [x.clone() if copied else x for x, copied in zip(leaves, is_copied, strict=True)]
+    substitutes = dict(zip(map(id, held), given[count:], strict=True))
+    with LOCK if held else contextlib.nullcontext(), lent(node.state, substitutes):
+        result = node.run(given[:count])
+    outputs = [y for y in internals.tree_leaves(result) if isinstance(y, Tensor)]
+    if without_tensors(result) != node.others:
+        raise _unforeseen(node, without_tensors(result), node.others)
+    outputs += [given[i] for i in node.written]
+    for y, (spec, _) in zip(outputs, node.outputs, strict=True):
+        sizes = zip(y.shape, spec.shape, strict=False)
+        is_same = (y.dtype, y.ndim) == (spec.dtype, len(spec.shape))
+        if not is_same or any(isinstance(b, int) and a != b for a, b in sizes):
+            raise _unforeseen(node, Spec(tuple(y.shape), y.dtype), spec)
+    return outputs, leaves
+
+
+def _unforeseen(node: Node, got: Any, expected: Any) -> RuntimeError:
+    return RuntimeError(
+        f"`{name_of(node.state.fn)}` returns {got}, but the compiled graph expects {expected}. "
+        "Put torch.compiler.disable on its caller, so that it runs outside the graph."
+    )
+
+
+@contextlib.contextmanager
+def _as_in_eager(node: Node) -> Iterator[None]:
+    """A graph runs its operators below autograd, and with autocast off."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(internals.above_autograd())
+        stack.enter_context(internals.outside_saved_hooks())
+        stack.enter_context(torch.set_grad_enabled(node.has_grad))
+        for device, dtype in zip(("cpu", "cuda"), node.autocast, strict=True):
+            if dtype:
+                stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+@loop.register_fake
+def _(token: str, tensors: list[Tensor]) -> list[Tensor]:
+    outputs = nodes[token].outputs
+    fakes = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec, device in outputs]
+    return [torch.empty((), dtype=torch.int64, device="cpu"), *fakes]
+
+
+@torch.library.custom_op(
+    "loopgrad::loop_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _loop_backward(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list[Tensor]:
+    """The gradients of the wanted tensors, for a cotangent of each output that can have one."""
+    node = nodes[token]
+    if int(ticket) not in _kept:
+        raise RuntimeError(
+            f"What `{name_of(node.state.fn)}` has saved for backward is gone, since a saved-tensor "
+            "hook has copied its ticket. Let the hook return a 0-d integer tensor as it is."
+        )
+    outputs, leaves = _kept[int(ticket)]
+    floats = compress(outputs, [spec.differentiable for spec, _ in node.outputs])
+    pairs = [(y, g) for y, g in zip(floats, cotangents, strict=True) if y.requires_grad]
+    leaves = [*compress(leaves, node.wanted)]
+    if not pairs:
+        return [x.new_zeros(x.shape) for x in leaves]
+    with internals.above_autograd():
+        ys, gs = zip(*pairs, strict=True)
+        gradients = torch.autograd.grad(ys, leaves, gs, retain_graph=True, materialize_grads=True)
+    return [g.detach().to_dense().clone(memory_format=torch.contiguous_format) for g in gradients]
+
+
+@_loop_backward.register_fake
+def _(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list[Tensor]:
+    node = nodes[token]
+    inputs = compress(node.inputs, node.wanted)
+    return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec, device in inputs]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.token = inputs[0]
+    ctx.save_for_backward(output[0])
+
+
+def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple[None, Any]:
+    node = nodes[ctx.token]
+    given = [*compress(cotangents[1:], [spec.differentiable for spec, _ in node.outputs])]
+    return None, spread(_loop_backward(ctx.token, *ctx.saved_tensors, given), node.wanted)
+
+
+loop.register_autograd(_backward, setup_context=_remember)

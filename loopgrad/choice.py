@@ -1,0 +1,184 @@
+"""Run an op on tensors as its kernel, or in its plain form."""
+
+import collections
+import functools
+import logging
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from loopgrad import plain
+from loopgrad.compiler.modes import Mode, current_mode
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.bridge.arguments import check_arguments, common_device
+from loopgrad.interop.bridge.entry import call_with_tensors
+from loopgrad.interop.bridge.graph_op import is_observed
+from loopgrad.interop.kernels.kernel import CACHE_SIZE
+from loopgrad.interop.runtime.devices import jax_device
+from loopgrad.interop.runtime.process import is_forked
+from loopgrad.plain.costs import held_values, is_quicker
+
+Op = Callable[..., Any]  # as its kernel
+Arguments = dict[str, Any]
+
+_AT_ONCE = 2  # An op's further signatures wait until their plain runs have paid for a compile.
+_MOST_SIGNATURES = 4096
+# Each has a kernel for backward too, and all should stay in the bridge's caches.
+_MOST_COMPILED = CACHE_SIZE // 2
+_FEWEST_BYTES_WEIGHED, _SHARE_OF_FREE_MEMORY = 1 << 26, 1 / 8
+_JAX_DEVICES = ("cpu", "cuda", "meta")
+
+
+@dataclass
+class _Price:
+    """What one op's compiles have cost, in seconds of a first call."""
+
+    count: int = 0
+    seconds: float = 0
+
+
+@dataclass(eq=False)
+class _Tab:
+    """The calls that have one signature."""
+
+    spent: float = 0  # seconds, on plain runs
+    was_checkpointed_plain: bool | None = None  # in the latest checkpoint
+    checkpoints: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # yet to run again
+
+
+_prices: collections.defaultdict[Op, _Price] = collections.defaultdict(_Price)
+_compiled: collections.OrderedDict[_Tab, None] = collections.OrderedDict()  # the latest last
+
+
+@functools.lru_cache(_MOST_SIGNATURES)
+def _tab(signature: Hashable) -> _Tab:
+    return _Tab()
+
+
+def call(op: Op, arguments: Arguments) -> Tensor:
+    """The arguments are tensors, and settings as Python values."""
+    if torch.compiler.is_dynamo_compiling():
+        from loopgrad.interop.bridge.dynamo import call_in_graph
+
+        return call_in_graph(_call, op, (), arguments)
+    return _call(op, (), arguments)
+
+
+def _call(op: Op, _: Sequence[Any], arguments: Arguments) -> Tensor:
+    tensors, mode = [x for x in arguments.values() if isinstance(x, Tensor)], current_mode()
+    if internals.is_leaving_python() or not _jax_has(common_device(tensors), mode):
+        return _run_plain(op, arguments)
+    if is_observed(tensors):
+        is_plain = mode == "plain" or (mode == "auto" and _has_dynamic_image(tensors))
+        return _run_plain(op, arguments) if is_plain else call_with_tensors(op, (), arguments)
+    checkpoint = internals.checkpoint_hook()
+    if mode != "auto" and checkpoint is None:
+        return (
+            _run_plain(op, arguments) if mode == "plain" else call_with_tensors(op, (), arguments)
+        )
+    try:
+        tab = _tab((op, *[_summary(x) for x in arguments.values()]))
+    except (TypeError, RuntimeError):  # The bridge says what is wrong with it.
+        return call_with_tensors(op, (), arguments)
+    is_plain = mode == "plain" or (mode == "auto" and _prefers_plain(op, arguments, tab))
+    if checkpoint is not None:
+        is_plain = _as_in_forward(tab, checkpoint, is_plain)
+    return _timed_plain(op, arguments, tab) if is_plain else _timed_kernel(op, arguments, tab)
+
+
+def _summary(x: Any) -> Hashable:
+    return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
+
+
+def _jax_has(device: torch.device, mode: Mode) -> bool:
+    if mode == "auto" and (is_forked() or (device.type == "cuda" and not _jax_has_card(device))):
+        return False
+    return device.type in _JAX_DEVICES
+
+
+@functools.cache
+def _jax_has_card(device: torch.device) -> bool:
+    try:
+        return jax_device(device) is not None
+    except RuntimeError as error:
+        logging.getLogger("loopgrad").warning("loopgrad's ops will run as plain torch. %s", error)
+        return False
+
+
+def _has_dynamic_image(tensors: list[Tensor]) -> bool:
+    """`torch.compile` then makes one graph of the plain form, where XLA would compile each size."""
+    return any(internals.is_dynamic(size) for x in tensors for size in x.shape[1:])
+
+
+def _prefers_plain(op: Op, arguments: Arguments, tab: _Tab) -> bool:
+    if tab in _compiled or torch.are_deterministic_algorithms_enabled():
+        return False
+    if is_quicker(op.__name__, arguments):
+        return True
+    price = _prices[op]
+    return price.count >= _AT_ONCE and tab.spent < price.seconds and _fits(op, arguments)
+
+
+def _fits(op: Op, arguments: Arguments) -> bool:
+    """Whether there is ample memory for what the plain form holds and the kernel does not."""
+    first = next(iter(arguments.values()))
+    size = held_values(op.__name__, arguments) * max(4, first.itemsize)
+    if size < _FEWEST_BYTES_WEIGHED or first.is_meta:
+        return True
+    if not first.is_cuda:
+        return size < _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(first.device) - torch.cuda.memory_allocated(first.device)
+    return size < _SHARE_OF_FREE_MEMORY * (torch.cuda.mem_get_info(first.device)[0] + cached)
+
+
+def _as_in_forward(tab: _Tab, checkpoint: Any, is_plain: bool) -> bool:
+    """A checkpoint runs the op again in backward, and must find the same tensors saved."""
+    if tab.was_checkpointed_plain is None or not (tab.checkpoints or internals.in_backward()):
+        tab.was_checkpointed_plain = is_plain
+    if not internals.in_backward():
+        tab.checkpoints.add(checkpoint)
+    return tab.was_checkpointed_plain
+
+
+def _timed_plain(op: Op, arguments: Arguments, tab: _Tab) -> Tensor:
+    start = time.perf_counter()
+    if internals.is_profiling() and current_mode() == "auto":
+        with internals.profiled(f"loopgrad::{op.__name__} (plain)"):
+            y = _run_plain(op, arguments)
+    else:
+        y = _run_plain(op, arguments)
+    # Neither clock sees backward, which adds more to a plain step than to a compile.
+    tab.spent += (1 + y.requires_grad) * (time.perf_counter() - start)
+    return y
+
+
+def _timed_kernel(op: Op, arguments: Arguments, tab: _Tab) -> Tensor:
+    start, is_new = time.perf_counter(), _compiled.pop(tab, True)
+    y = call_with_tensors(op, (), arguments)
+    _compiled[tab] = None
+    if is_new:
+        price, seconds = _prices[op], time.perf_counter() - start
+        # A kernel from a cache must not make the next one look cheap.
+        price.count, price.seconds = price.count + 1, max(seconds, 0.9 * price.seconds)
+        if len(_compiled) > _MOST_COMPILED:
+            _compiled.popitem(last=False)[0].spent = 0
+    return y
+
+
+def _run_plain(op: Op, arguments: Arguments) -> Tensor:
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    device = common_device(list(tensors.values()))
+    check_arguments(op, (), arguments)
+    arguments = arguments | {
+        name: x.to(device) for name, x in tensors.items() if x.device != device
+    }
+    form = getattr(plain, op.__name__)
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        form = torch.autocast(device.type, enabled=False)(form)  # The op has cast what it casts.
+    return form(**arguments).contiguous()

@@ -1,0 +1,48 @@
+"""Each op in plain torch, under its kernel's name, and with its kernel's arguments and checks.
+
+A check returns settings for the present sizes. A form takes the batch and the image's sizes from
+its tensors instead, so that an exported one keeps them dynamic.
+"""
+
+from loopgrad.plain.density import kde
+from loopgrad.plain.layouts import (
+    channel_shuffle,
+    depth_to_space,
+    pad,
+    pixel_shuffle,
+    pixel_unshuffle,
+    space_to_depth,
+)
+from loopgrad.plain.sampling import deform_conv2d, grid_sample
+from loopgrad.plain.tables import (
+    expand_patches,
+    merge_tiles,
+    remap,
+    split_tiles,
+    table_conv,
+    table_max_pool,
+)
+from loopgrad.plain.windows import correlation, fold, local_conv, locally_connected, unfold
+
+__all__ = [
+    "channel_shuffle",
+    "correlation",
+    "deform_conv2d",
+    "depth_to_space",
+    "expand_patches",
+    "fold",
+    "grid_sample",
+    "kde",
+    "local_conv",
+    "locally_connected",
+    "merge_tiles",
+    "pad",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "remap",
+    "space_to_depth",
+    "split_tiles",
+    "table_conv",
+    "table_max_pool",
+    "unfold",
+]

@@ -1,0 +1,19 @@
+"""The density estimate, from the whole matrix of samples by points."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from loopgrad.ops.density import check_kde
+from loopgrad.plain.arguments import cast, checked, promoted
+
+
+def kde(samples: Tensor, points: Tensor, bandwidth: Tensor) -> Tensor:
+    checked(check_kde, samples, points, bandwidth)
+    dtype, (samples, points) = promoted(samples=samples, points=points)
+    bandwidth = cast(bandwidth.reshape(()), points.dtype)
+    scale = math.sqrt(0.5) / (bandwidth * torch.where(bandwidth > 0, 1, math.nan))
+    # Past the clamp the bell is zero, and a derivative could overflow.
+    z = ((points[:, None] - samples) * scale).clamp(-30, 30)
+    return cast(torch.exp(-z * z).mean(1) * (scale / math.sqrt(math.pi)), dtype)

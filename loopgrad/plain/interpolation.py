@@ -1,0 +1,52 @@
+"""Read images between their pixels, as `ops/pieces/interpolation.py` does.
+
+Torch's `grid_sample` would scale each coordinate and scale it back. Its rounding then picks the
+slope at a whole pixel, which is where offsets and flows start out.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loopgrad.ops.pieces.interpolation import Interpolation
+
+Taps = list[tuple[Tensor, Tensor]]  # each tap's row in `rows_of(images)`, and its weight
+
+
+def with_zeros_around(x: Tensor, how: Interpolation) -> Tensor:
+    """(batch, channels, *sizes), with the border that `interpolate` needs."""
+    return F.pad(x, [how.width] * 2 * (x.ndim - 2))
+
+
+def rows_of(images: Tensor) -> Tensor:
+    """(batch, channels, *sizes) as (batch * pixels, channels)."""
+    return images.flatten(2).transpose(1, 2).flatten(0, 1).contiguous()
+
+
+def taps_at(sizes: Sequence[int], coordinates: Sequence[Tensor], how: Interpolation) -> Taps:
+    """For coordinates (batch, points), in images whose `sizes` count their borders."""
+    width, like = how.width, coordinates[0]
+    first, shares = torch.arange(like.shape[0], device=like.device)[:, None], []
+    for size, coordinate in zip(sizes, coordinates, strict=True):
+        below = coordinate.detach().floor()
+        start = below + (width - (width - 1) // 2)
+        first = first * size + torch.where(start > 0, start, 0).clamp(max=size - width).long()
+        shares.append(how.weights(coordinate - below))  # type: ignore[arg-type]
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    steps = itertools.product(*([i * stride for i in range(width)] for stride in strides))
+    return [
+        ((first + sum(step)).flatten(), functools.reduce(torch.mul, factors).reshape(-1, 1))
+        for step, factors in zip(steps, itertools.product(*shares), strict=True)
+    ]
+
+
+def interpolate(images: Tensor, coordinates: Sequence[Tensor], how: Interpolation) -> Tensor:
+    """Read (batch, channels, *sizes) at coordinates (batch, points): (batch, points, channels)."""
+    rows, taps = rows_of(images), taps_at(images.shape[2:], coordinates, how)
+    total = functools.reduce(torch.add, (rows.index_select(0, i) * weight for i, weight in taps))
+    return total.reshape(*coordinates[0].shape, images.shape[1])

@@ -1,0 +1,140 @@
+"""Which way an op goes in "auto", and what the profiler calls it."""
+
+import collections
+import itertools
+import types
+
+import jax.numpy as jnp
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import loopgrad as lg
+from checks import assert_same, randn, strict
+from loopgrad import choice
+
+
+@pytest.fixture
+def auto(monkeypatch):
+    """Each call takes a second by the clock, and a compile is priced at ten."""
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(choice, "time", clock)
+    monkeypatch.setattr(choice, "_prices", collections.defaultdict(lambda: choice._Price(0, 10)))
+    monkeypatch.setattr(choice, "_compiled", collections.OrderedDict())
+    choice._tab.cache_clear()
+    with lg.mode("auto"):
+        yield
+
+
+def op(x):
+    return lg.correlation(x, x, 1)
+
+
+def is_compiled(size, fn=op):
+    return fn(randn(1, 2, size)).grad_fn.name().startswith("loopgrad::")
+
+
+def test_two_shapes_compile_at_once_and_a_third_when_it_has_paid(auto):
+    assert [is_compiled(n) for n in (3, 4, 5, 6, 3)] == [True, True, False, False, True]
+    assert [is_compiled(5) for _ in range(6)] == [False] * 4 + [True] * 2
+
+
+def test_thousands_of_shapes_compile_nothing_and_are_forgotten(auto):
+    assert is_compiled(3) and is_compiled(4)
+    assert not any(map(is_compiled, range(5, choice._MOST_SIGNATURES + 100)))
+    assert choice._tab.cache_info().currsize == choice._MOST_SIGNATURES
+
+
+def test_a_kernel_that_may_have_been_dropped_has_to_pay_again(auto, monkeypatch):
+    monkeypatch.setattr(choice, "_MOST_COMPILED", 2)
+    assert [is_compiled(n) for n in (3, 4, *[5] * 8)][-1]
+    assert is_compiled(4) and not is_compiled(3)
+
+
+def test_deterministic_algorithms_take_no_clock(auto):
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert all(map(is_compiled, (3, 4, 5)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_plain_form_that_would_fill_the_memory_is_not_used(auto, monkeypatch):
+    def density(x):
+        return lg.kde(x.flatten(), x.flatten(), 1.0)
+
+    assert [is_compiled(n, density) for n in (3, 4, 5)] == [True, True, False]
+    monkeypatch.setattr(choice, "_FEWEST_BYTES_WEIGHED", 0)
+    monkeypatch.setattr(choice, "_SHARE_OF_FREE_MEMORY", 1e-12)
+    assert is_compiled(5, density)
+
+
+def test_a_checkpoint_finds_the_same_way_in_backward_and_still_gets_its_kernel(auto):
+    def twice(x):
+        return checkpoint(op, checkpoint(op, x, use_reentrant=False)[:, :2], use_reentrant=False)
+
+    def reference(x):
+        with lg.mode("plain"):
+            return op(op(x)[:, :2])
+
+    assert is_compiled(3) and is_compiled(4) and not is_compiled(5, twice)
+    for _ in range(4):
+        assert_same(twice, reference, randn(1, 2, 5))
+    assert is_compiled(5, twice)
+    with lg.mode("plain"):
+        y = twice(randn(1, 2, 5))
+    y.sum().backward()
+
+
+def test_a_device_that_jax_lacks_gets_the_plain_form(monkeypatch):
+    monkeypatch.setattr(choice, "_JAX_DEVICES", ())
+    assert not is_compiled(3)
+
+
+def test_a_forked_worker_gets_the_plain_form(auto, monkeypatch):
+    monkeypatch.setattr("loopgrad.interop.runtime.process._forked_from_runtime", True)
+    assert not is_compiled(3)
+
+
+def test_torch_compile_makes_one_plain_graph_for_sizes_that_change(auto):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    fast = torch.compile(op, backend=counter, fullgraph=True)
+    assert "loopgrad::correlation" in names_in(lambda: fast(randn(2, 2, 5)).sum().backward())
+    for size in range(6, 10):
+        assert "loopgrad::kernel" not in names_in(lambda n=size: fast(randn(2, 2, n)))
+    assert counter.frame_count == 2
+
+
+def names_in(step):
+    with torch.profiler.profile() as profile:
+        step()
+    return {event.key: event.count for event in profile.key_averages()}
+
+
+def ramp(x):
+    return torch.stack([t * row.sin() for t, row in enumerate(x)])
+
+
+@pytest.mark.parametrize("name", ["correlation", "tanh", "ramp", "recorded ramp"])
+def test_the_profiler_and_the_graph_have_each_name(name, request):
+    if name == "recorded ramp":
+        request.getfixturevalue("recorded_first")
+    name, x = name.split()[-1], randn(8, 2, 3)
+    fn = {"correlation": op, "tanh": lg.from_jax(jnp.tanh), "ramp": strict(ramp)}[name]
+    assert fn(x).grad_fn.name() == f"loopgrad::{name}Backward"
+    names = names_in(lambda: fn(x).sum().backward())
+    assert names[f"loopgrad::{name}"] == names[f"loopgrad::{name}Backward"] == 1
+    fn(x.detach())
+    assert names_in(lambda: fn(x.detach()))[f"loopgrad::{name}"] == 1
+
+
+def test_the_profiler_says_when_an_op_has_gone_plain(auto):
+    assert "loopgrad::correlation (plain)" in names_in(lambda: [*map(is_compiled, (3, 4, 5))])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_anomaly_mode_names_the_function():
+    with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="loopgrad::sqrt"):
+        lg.from_jax(jnp.sqrt)(-randn(3).abs()).sum().backward()
