@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from loopgrad.compiler.choice.planner import Planner
 from loopgrad.compiler.elements.control import hooks
 from loopgrad.compiler.elements.plan import Plan
 from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
+from loopgrad.compiler.errors import start_of
 from loopgrad.compiler.graphs.export import call_in_export
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.layers import compile_layer
@@ -67,6 +68,11 @@ class Compiled:
         if torch.compiler.is_dynamo_compiling():  # Dynamo cannot make a method.
             return functools.partial(self, instance)
         return MethodType(self, instance)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` asks a `forward` for it."""
+        return start_of(self.py_func).code
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         rebuild = functools.partial(compile, strict=True) if self.strict else compile

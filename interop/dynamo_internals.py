@@ -17,6 +17,9 @@ from torch._guards import CompileContext
 # Has Dynamo run a function on fake tensors, with pytrees in and out, and not read its code.
 nonstrict_trace = _dynamo.nonstrict_trace
 
+# Unlike a call that is disabled, it can say why.
+graph_break = _dynamo.graph_break
+
 
 def pinned_local(frame: Any, name: str) -> Any:
     """A local of a frame that Dynamo is tracing. The graph is guarded on that very object."""
@@ -44,6 +47,11 @@ def graphs_of_frame() -> int:
     """How many graphs the frame that is being traced has had before this one."""
     number = CompileContext.current_compile_id()
     return (number and number.frame_compile_id) or 0
+
+
+def root_module(frame: Any) -> str:
+    """The name of the module in which the graph that is being traced has begun."""
+    return _output(frame).root_tx.f_globals.get("__name__", "")
 
 
 def may_break(frame: Any) -> bool:

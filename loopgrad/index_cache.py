@@ -29,7 +29,7 @@ def resolve(index: Any, x: Any, channels_last: bool) -> Any:
         return sys.modules["torch"].as_tensor(index, device=x.device)
     if not _has_values(index):
         return index.to(x.device) if is_tensor(index) and is_tensor(x) else index
-    pixels = math.prod(map(int, x.shape[1:-1] if channels_last else x.shape[2:]))
+    pixels = _pixels(x, slice(1, -1) if channels_last else slice(2, None))
     if not is_tensor(index):
         index = numeric_array("index", index)
     elif index.is_cuda and is_tensor(x) and x.is_cuda and _is_in_range(index, pixels):
@@ -45,6 +45,15 @@ def resolve(index: Any, x: Any, channels_last: bool) -> Any:
     fixed = FixedIndex.of(checked, pixels)
     known.append((index.detach().clone() if is_tensor(index) else index.copy(), fixed))
     return fixed
+
+
+def _pixels(x: Any, axes: slice) -> int:
+    if not is_tensor(x):
+        return math.prod(map(int, x.shape[axes]))
+    from loopgrad.interop.torch_internals import outside_jit_trace
+
+    with outside_jit_trace():
+        return math.prod(map(int, x.shape[axes]))
 
 
 def _beside(x: Any, index: np.ndarray) -> Any:

@@ -108,6 +108,14 @@ class _Function:
         self.takes_training = "training" in inspect.signature(apply).parameters
         self.__name__ = name_of(apply if isinstance(model, dict | list | tuple) else type(model))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A tree's structure may not survive a pickle, where the model's own classes do."""
+        blanks = [jax.random.key_data(jax.random.key(0, impl=impl)) for impl in self._streams]
+        return _Function, (self._apply, self.model(blanks))
+
+    def __deepcopy__(self, memo: Any) -> "_Function":
+        return self  # It never changes, and its copy would compile again.
+
     def __call__(self, arrays: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         model = self.model(arrays)
         before = [*filter(_is_array, jax.tree.leaves(model))]

@@ -56,7 +56,7 @@ class Attempt:
         """Whether the tracer has failed for its size, or for values that a transform hides."""
         if (reading := self._reading) is None:
             return False
-        is_hidden = reading.builder.state.has_jax_arrays or is_transformed()
+        is_hidden = reading.builder.state.is_for_a_graph or is_transformed()
         return is_hidden or isinstance(error, OverBudget) or reading.values > _LARGE
 
     @property

@@ -37,12 +37,16 @@ _FEW_CALLS, _MOST_CALLS = 5_000, 300_000
 _MOST_GRAPHS = 4
 
 # By token, the tensors that a call reads beside its arguments. Dynamo makes them inputs.
+# Beside them stands its result, with a hole for each tensor.
 _held = types.ModuleType("held")
 _pending = threading.local()
 
 
 def call_in_graph(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`compiled(*args, **kwargs)` as one node, or else as a graph break."""
+    comptime(_look_around)
+    if _latest()[0]:
+        return torch.compiler.disable(compiled.__call__)(*args, **kwargs)
     leaves = tree_leaves((args, kwargs))
     if any(isinstance(leaf, np.ndarray) for leaf in leaves):
         return _outside(compiled, "a NumPy array is passed to it")(*args, **kwargs)
@@ -52,18 +56,18 @@ def call_in_graph(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if cause is None:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)] + getattr(_held, token)
         comptime(_describe)
-        token, cause, written, template = _latest()
+        token, cause, written = _latest()
     if cause is not None:
         return _outside(compiled, cause)(*args, **kwargs)
     _, *outputs = loop(token, tensors)
     for i in written[::-1]:
         tensors[i].copy_(outputs.pop())
-    return _filled(template, outputs)
+    return _filled(getattr(_held, f"{token}_result"), outputs)
 
 
 def _outside(compiled: Any, cause: str) -> Any:
-    reason = f"A function under loopgrad.compile cannot be part of the graph, because {cause}."
-    return torch.compiler.disable(compiled.__call__, reason=reason)
+    dynamo.graph_break(msg=f"A function under loopgrad.compile is no node, because {cause}.")
+    return torch.compiler.disable(compiled.__call__)
 
 
 def _encode(leaf: Any) -> Any:
@@ -84,14 +88,19 @@ def _latest() -> tuple[Any, ...]:
     return _pending.answer
 
 
+def _look_around(frame: Any) -> None:
+    """After a break in the caller, Dynamo starts again in our own frames, to no gain."""
+    is_alone = dynamo.root_module(frame).startswith("loopgrad.compiler")
+    is_restless = dynamo.graphs_of_frame() >= _MOST_GRAPHS
+    _pending.answer = ((is_alone or is_restless) and dynamo.may_break(frame),)
+
+
 def _begin(frame: Any) -> None:
     """Find what the call reads, and have the graph guard all of it."""
     compiled, skeleton = tree_map(decode, dynamo.pinned_local(frame, "skeleton"))
     planner, token = compiled._chooser.planner, f"call_{uuid.uuid4().hex}"
     _pending.call = planner, skeleton
     try:
-        if dynamo.graphs_of_frame() >= _MOST_GRAPHS and dynamo.may_break(frame):
-            raise NoOutline("its caller keeps being compiled again")
         state = _walk(planner, skeleton, names := set[str]())
         if state.has_jax_arrays:
             raise NoOutline("it reads a JAX array")
@@ -147,7 +156,8 @@ def _describe(frame: Any) -> None:
     node.wanted = [x.requires_grad and node.has_grad for x in fakes]
     node.written, node.others = found.written, without_tensors(result)
     template = tree_map(lambda y: _TENSOR if isinstance(y, Tensor) else y, result)
-    _pending.answer = token, None, tuple(found.written), template
+    setattr(_held, f"{token}_result", template)
+    _pending.answer = token, None, tuple(found.written)
 
 
 def _outline(
@@ -177,4 +187,4 @@ def _check(found: Outline, fakes: list[Tensor]) -> None:
 
 
 def _refuse(error: Exception) -> None:
-    _pending.answer = None, str(error), (), None
+    _pending.answer = None, str(error), ()

@@ -1,4 +1,4 @@
-"""Find out what a call gives and what it writes, from a run on fake tensors that leaves no trace."""
+"""Find out what a call gives and writes, from a run on fake tensors that leaves no trace."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

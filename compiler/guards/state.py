@@ -12,7 +12,7 @@ from torch import Tensor
 
 from loopgrad.compiler.guards.reach import Reach
 from loopgrad.interop.bridge.op import is_concrete
-from loopgrad.interop.torch_internals import outside_transforms
+from loopgrad.interop.torch_internals import is_fake, outside_transforms
 
 
 class NewName(BaseException):
@@ -53,6 +53,11 @@ class State:
     @property
     def has_jax_arrays(self) -> bool:
         return any(about.is_jax for about in self.described)
+
+    @property
+    def is_for_a_graph(self) -> bool:
+        """Whether its plan may run where no value can be read, as under `jax.jit` or an export."""
+        return self.has_jax_arrays or any(map(is_fake, self.arrays))
 
     def value(self, position: int) -> Tensor | None:
         """A copy of an input on the CPU, unless a transform hides its values."""

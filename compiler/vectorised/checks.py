@@ -117,7 +117,7 @@ def grow(lessons: Lessons, rooms: dict[Hashable, int]) -> None:
 
 
 def fitted(read: Callable[[], Reading]) -> Reading:
-    """A reading whose rooms hold this call's data. For JAX, which may hide that, they hold any."""
+    """A reading whose rooms hold this call's data. For a graph, which hides that, they hold any."""
     while (reading := read()).builder.guessed:
         b = reading.builder
         bounds = {
@@ -125,12 +125,12 @@ def fitted(read: Callable[[], Reading]) -> Reading:
             for k, n in b.lessons.bounds.items()
             if k in b.guessed and n > b.lessons.rooms.get(k, 0)
         }
-        if b.state.has_jax_arrays and bounds:
+        if b.state.is_for_a_graph and bounds:
             b.lessons.rooms |= bounds
             continue
         checks = [x for x in reading.program.checks if x.room is not None]
         numbers = Probe(reading.program, checks)(b.state) if checks else None
-        if numbers is None and b.state.has_jax_arrays:
+        if numbers is None and b.state.is_for_a_graph:
             raise Unfit("a loop's length has no bound")
         if not any(numbers or ()):
             break

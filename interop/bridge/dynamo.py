@@ -31,7 +31,8 @@ def call_in_graph(
     """`entry(fn, args, kwargs)`, without a graph break."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     arguments = tree_map(lambda leaf: _encode(leaf, tensors), (args, kwargs))
-    result = _call(encode_object(entry), encode_object(fn), arguments)
+    call = _call_in_export if torch.compiler.is_exporting() else _call
+    result = call(encode_object(entry), encode_object(fn), arguments)
     return tree_map(_restore, result, is_leaf=_is_stand_in)
 
 
@@ -87,6 +88,21 @@ def decode(leaf: Any) -> Any:
 @nonstrict_trace
 def _call(entry: str, name: str, arguments: Any) -> Any:
     return _untraced(entry, name, arguments)
+
+
+@torch.compiler.allow_in_graph
+def _call_in_export(entry: str, name: str, arguments: Any) -> Any:
+    """A strict export cannot hold the pytrees of `nonstrict_trace`."""
+    return _untraced(entry, name, _thawed(arguments))
+
+
+def _thawed(tree: Any) -> Any:
+    """A graph's arguments come in frozen lists and dicts, which JAX takes for leaves."""
+    if isinstance(tree, dict):
+        return {key: _thawed(item) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [*map(_thawed, tree)]
+    return tuple(map(_thawed, tree)) if type(tree) is tuple else tree
 
 
 @torch.compiler.disable

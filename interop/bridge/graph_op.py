@@ -90,7 +90,7 @@ def _for_export(token: str, recipe: _Recipe, kernel: AnyKernel) -> str:
             "with torch.export, and import loopgrad where the program runs."
         )
     try:
-        function = portable.serialised(kernel, recipe.passed)
+        function = portable.serialised(kernel)
     except Exception as error:
         warnings.warn(
             f"The exported program will run in this process only, because jax.export cannot "
@@ -99,7 +99,7 @@ def _for_export(token: str, recipe: _Recipe, kernel: AnyKernel) -> str:
         )
         return token
     kinds = [(rank, str(dtype).removeprefix("torch.")) for rank, dtype in recipe.kinds]
-    about = {"format": _FORMAT, "name": name, "passed": recipe.passed, "kinds": kinds}
+    about = {"format": _FORMAT, "name": name, "kinds": kinds}
     return f"{token} {json.dumps(about | {'function': function})}"
 
 
@@ -120,8 +120,8 @@ def _restored(stored: str) -> _Recipe:
     if about["format"] != _FORMAT:
         raise RuntimeError("A newer loopgrad has exported this program. Upgrade loopgrad.")
     kinds = tuple((rank, getattr(torch, dtype)) for rank, dtype in about["kinds"])
-    passed = tuple(about["passed"])
-    call = portable.restored(about["function"], about["name"], passed)
+    call = portable.restored(about["function"], about["name"])
+    passed = (True,) * len(call.leaves)
     return _Recipe(call, (), passed, kinds, Width.WIDE if call.x64 else Width.NARROW)
 
 

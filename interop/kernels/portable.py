@@ -1,74 +1,46 @@
-"""A kernel as text, by which it travels inside an exported program."""
+"""A kernel's function as text, by which it travels inside an exported program."""
 
 import base64
 import contextlib
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from loopgrad.interop.kernels.call import Call, Results, flatten
-from loopgrad.interop.kernels.derivations import Derivation, Flags, spread
 from loopgrad.interop.kernels.sketch import AnyKernel
 from loopgrad.interop.settings import entered
-from loopgrad.interop.specs import Flat, Spec, Specs, spec_of_result
+from loopgrad.interop.specs import Spec, Specs
 from loopgrad.interop.torch_internals import is_dynamic, size_hint
 
 _PLATFORMS = "cpu", "cuda"
 
 
-def serialised(kernel: AnyKernel, passed: Flags) -> str:
-    """A function of the `passed` inputs, with its VJP and for both platforms where JAX can."""
-    specs = tuple(compress(kernel.inputs, passed))
-    whole = _function(kernel.call, kernel.derivations, kernel.inputs)
+def serialised(kernel: AnyKernel) -> str:
+    """With its VJP, and for both platforms, where JAX can do that."""
+    if kernel.derivations:
+        raise NotImplementedError("the graph takes its derivative")
+    jitted = jax.jit(flatten(kernel.call, kernel.inputs, Results()))
 
-    def fn(*arrays: Any) -> Sequence[Any]:
-        pairs = zip(spread(arrays, passed), kernel.inputs, strict=True)
-        return whole(*(_zeros(spec) if x is None else x for x, spec in pairs))
-
-    def attempt(platforms: Sequence[str], orders: int) -> bytes:
+    def attempt(platforms: Sequence[str], orders: int) -> str:
         with entered(kernel.target, kernel.width):
-            jitted = jax.jit(fn)
-            return jax.export.export(jitted, platforms=platforms)(*_abstract(specs)).serialize(
-                orders
-            )
+            exported = jax.export.export(jitted, platforms=platforms)(*_abstract(kernel.inputs))
+            return base64.b64encode(exported.serialize(orders)).decode()
 
     own = ["cuda" if kernel.target.device.type == "cuda" else "cpu"]
-    for platforms, orders in ((_PLATFORMS, 1), (own, 1)):
+    for platforms in (_PLATFORMS, own):
         with contextlib.suppress(Exception):
-            return base64.b64encode(attempt(platforms, orders)).decode()
-    return base64.b64encode(attempt(own, 0)).decode()
+            return attempt(platforms, 1)
+    return attempt(own, 0)
 
 
-def restored(text: str, name: str, passed: Flags) -> Call:
-    """The call that `serialised` has stored, with the inputs of its kernel."""
+def restored(text: str, name: str) -> Call:
+    """The call that `serialised` has stored."""
     exported = jax.export.deserialize(bytearray(base64.b64decode(text)))
-
-    def fn(*arrays: Any) -> Any:
-        return exported.call(*compress(arrays, passed))
-
-    is_wide = any(x.dtype.itemsize >= 8 for x in (*exported.in_avals, *exported.out_avals))
-    tree = jax.tree.structure(((0,) * len(passed), {}))
-    return Call(fn, tree, (None,) * len(passed), is_wide, name)
-
-
-def _function(call: Call, derivations: tuple[Derivation, ...], inputs: Specs) -> Flat:
-    if not derivations:
-        return flatten(call, inputs, Results())
-    derivation = derivations[-1]
-    parent = _function(call, derivations[:-1], derivation.parent_inputs(inputs)[0])
-
-    def needed(*arrays: Any) -> list[Any]:
-        outputs = parent(*arrays)
-        return [*compress(outputs, derivation.needed(tuple(map(spec_of_result, outputs))))]
-
-    return derivation.function(needed, None)
-
-
-def _zeros(spec: Spec) -> Any:
-    return jnp.zeros(tuple(map(size_hint, spec.shape)), spec.aval().dtype)
+    count, avals = len(exported.in_avals), (*exported.in_avals, *exported.out_avals)
+    is_wide = any(x.dtype.itemsize >= 8 for x in avals)
+    tree = jax.tree.structure(((0,) * count, {}))
+    return Call(exported.call, tree, (None,) * count, is_wide, name)
 
 
 def _abstract(specs: Specs) -> list[Any]:

@@ -41,7 +41,7 @@ def table_conv(x: Tensor, taps: TapTable, weight: Tensor, bias: Tensor | None = 
 
 def table_max_pool(x: Tensor, taps: TapTable) -> Tensor:
     checked(check_table_max_pool, x, taps)
-    if x.is_floating_point() and x.shape[1] > 0:
+    if x.is_floating_point() and checked(lambda x: x.shape[1] > 0, x):
         return cast(F.max_pool2d(_expanded(x, taps), taps.kernel_size), x.dtype)
     return cast(_read_taps(x, taps, (0, 1, 2, 3)).flatten(4).amax(4), x.dtype)
 

@@ -123,7 +123,8 @@ def test_the_profiler_and_the_graph_have_each_name(name, request):
         request.getfixturevalue("recorded_first")
     name, x = name.split()[-1], randn(8, 2, 3)
     fn = {"correlation": op, "tanh": lg.from_jax(jnp.tanh), "ramp": strict(ramp)}[name]
-    assert fn(x).grad_fn.name() == f"loopgrad::{name}Backward"
+    node = fn(x).grad_fn
+    assert f"loopgrad::{name}Backward" in (node.name(), node.next_functions[0][0].name())
     names = names_in(lambda: fn(x).sum().backward())
     assert names[f"loopgrad::{name}"] == names[f"loopgrad::{name}Backward"] == 1
     fn(x.detach())

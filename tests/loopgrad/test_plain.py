@@ -120,7 +120,7 @@ def flow(x):
 
 
 def test_an_images_sizes_may_be_dynamic_too():
-    sizes = (({axis: torch.export.Dim.DYNAMIC for axis in (0, 2, 3)},),)
+    sizes = ((dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),),)
     program = torch.export.export(Model(flow), (torch.randn(3, 2, 6, 7),), dynamic_shapes=sizes)
     x = torch.randn(2, 2, 9, 5)
     torch.testing.assert_close(program.module()(x), plain(flow)(x))

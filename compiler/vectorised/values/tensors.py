@@ -23,6 +23,7 @@ from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import compute
 from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.interop.specs import JAX_DTYPES, dense_strides
+from loopgrad.interop.torch_internals import is_fake
 
 SHARED = "a tensor that may have two names is changed in place"
 _WIDEST_WINDOW, _MOST_TAPS = 7, 81
@@ -121,7 +122,7 @@ def lift(b: Builder, x: Any) -> Any:
         return x
     if position not in b.inputs:
         about = b.state.described[position]
-        is_plain = about.is_jax or type(x) in (Tensor, torch.nn.Parameter)
+        is_plain = about.is_jax or type(x) in (Tensor, torch.nn.Parameter) or is_fake(x)
         if not is_plain or 0 in about.shape or about.dtype.is_complex:
             raise Unfit(f"`{b.state.paths[position]}` is empty, complex or of a subclass")
         given, buffer = ir.value(about.dtype, about.shape), Buffer(about.shape, about.dtype, ())

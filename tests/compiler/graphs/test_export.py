@@ -56,7 +56,7 @@ def test_jit_trace():
 def test_a_branch_on_data_travels_as_a_jax_program_and_says_so(monkeypatch):
     model, sizes = Peaks(), [{0: torch.export.Dim.AUTO}]
     with pytest.warns(
-        lg.CompileWarning, match="needs a tensor's values(.|\n)*loopgrad is imported"
+        lg.CompileWarning, match=r"needs a tensor's values(.|\n)*loopgrad is imported"
     ):
         program = torch.export.export(model, (torch.randn(6),), dynamic_shapes=sizes)
     monkeypatch.setattr(graph_op, "_recipes", {})
@@ -76,5 +76,5 @@ def test_a_shape_from_data_is_refused_with_both_causes():
         def forward(self, x):
             return torch.stack([v for v in x if v > 0])
 
-    with pytest.raises(lg.CompileError, match="as plain torch(.|\n)*Nor can it be compiled"):
+    with pytest.raises(lg.CompileError, match=r"as plain torch(.|\n)*Nor can it be compiled"):
         torch.export.export(Positives(), (torch.randn(6),))

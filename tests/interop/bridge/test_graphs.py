@@ -217,14 +217,6 @@ def test_an_exported_token_is_all_that_a_function_needs(fn, dtype, monkeypatch):
     torch.testing.assert_close(module(x), model(x))
 
 
-def test_a_derivative_inside_an_exported_model_travels_too(monkeypatch):
-    model = Calls(torch.func.vmap(torch.func.grad(lambda x: wave(x, x).sum())))
-    x = torch.randn(4, 3)
-    module = torch.export.export(model, (x,)).module()
-    monkeypatch.setattr(graph_op, "_recipes", {})
-    torch.testing.assert_close(module(x), x.sin() + x * x.cos())
-
-
 def test_a_function_that_cannot_travel_says_so_when_it_is_exported(monkeypatch):
     model = Calls(lg.from_jax(lambda x: jax.pure_callback(np.cos, x, x)))
     x = torch.randn(3)

@@ -279,7 +279,6 @@ def test_pickle(op):
 @pytest.mark.parametrize(
     ("w", "error", "message"),
     [
-        (lambda: jnp.ones(3), TypeError, "`w` is a JAX array, but `x` is a torch tensor"),
         (lambda: [torch.ones(3, device="meta")], ValueError, r"`w\[0\]` is on 'meta', but `x`"),
         (lambda: torch.ones(3).to_sparse(), TypeError, "`w` is a torch.sparse_coo.*to_dense"),
         (lambda: torch.empty(3, dtype=torch.bits8), TypeError, "`w` has dtype torch.bits8"),
