@@ -18,7 +18,7 @@ from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.layers import compile_layer
 from loopgrad.compiler.recorded.record.watch import running_watch
 from loopgrad.interop.naming import pickled_name, public
-from loopgrad.interop.torch_internals import is_leaving_python
+from loopgrad.interop.torch_internals import dynamo_callback, is_leaving_python
 
 
 @public
@@ -83,11 +83,11 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if torch.compiler.is_exporting():
-                return self.py_func(*args, **kwargs)
             from loopgrad.compiler.graphs.dynamo import call_in_graph
 
             return call_in_graph(self, args, kwargs)
+        if dynamo_callback():  # Dynamo has given up on this frame, but would compile those below.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_tracing():
             return hooks.callee(current(), self)(*args, **kwargs)
         if (watch := running_watch()) is not None:

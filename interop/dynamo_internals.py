@@ -21,6 +21,12 @@ nonstrict_trace = _dynamo.nonstrict_trace
 graph_break = _dynamo.graph_break
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Where Dynamo traces `torch.compiler.is_exporting`, torch 2.11 always says yes."""
+    return torch.compiler.is_exporting()
+
+
 def pinned_local(frame: Any, name: str) -> Any:
     """A local of a frame that Dynamo is tracing. The graph is guarded on that very object."""
     variable = frame.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()

@@ -27,6 +27,9 @@ jit_is_tracing = torch._C._is_tracing
 is_profiling = torch._C._autograd._profiler_enabled
 profiled = torch._C._profiler._RecordFunctionFast
 
+# Set inside `torch.compile`, also where it runs a frame without tracing it.
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
 # Fake tensors, `make_fx` and FLOP counters see dispatched ops only.
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -153,12 +156,12 @@ def is_leaving_python() -> bool:
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
     """There a size is a tensor, and each use of it as a number gets a warning."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    state, set_state = torch._C._get_tracing_state(), torch._C._set_tracing_state  # type: ignore[attr-defined]
+    set_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        set_state(state)
 
 
 def in_backward() -> bool:

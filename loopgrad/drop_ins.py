@@ -1,6 +1,7 @@
 """Ops with the signatures, results and errors of their namesakes in `torch.nn.functional`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from loopgrad.dispatch import Array, Sizes, autocast, dispatch
 from loopgrad.interop.naming import public
@@ -120,7 +121,7 @@ def grid_sample(
     )
 
 
-def _window(kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> dict[str, Sizes]:
+def _window(kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> dict[str, Any]:
     return {
         "kernel_size": kernel_size,
         "dilation": dilation,

@@ -132,7 +132,9 @@ class _Function:
     def model(self, arrays: Sequence[Any]) -> Any:
         pairs = zip(arrays, self._streams, strict=True)
         rest = (x if impl is None else jax.random.wrap_key_data(x, impl=impl) for x, impl in pairs)
-        return self._tree.unflatten([next(rest) if x is None else x for x in self._others])
+        return jax.tree.unflatten(
+            self._tree, [next(rest) if x is None else x for x in self._others]
+        )
 
 
 def _is_array(leaf: Any) -> bool:

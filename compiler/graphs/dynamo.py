@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from loopgrad.compiler.choice.planner import LOCK, Planner
 from loopgrad.compiler.errors import CompileError
-from loopgrad.compiler.graphs.node import Node, loop, nodes, without_tensors
+from loopgrad.compiler.graphs.node import Form, Node, loop, nodes, without_tensors
 from loopgrad.compiler.graphs.outline import NoOutline, Outline, outline, plain_run, traced_run
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
@@ -26,11 +26,10 @@ from loopgrad.interop import dynamo_internals as dynamo
 from loopgrad.interop.bridge.dynamo import decode, encode_object
 from loopgrad.interop.dynamo_internals import comptime
 from loopgrad.interop.runtime.progress import logger
-from loopgrad.interop.specs import Spec
 from loopgrad.interop.torch_internals import is_func_wrapper, share_storage, tree_leaves, tree_map
 
 _TENSOR = "\0loopgrad tensor"
-_ATOMS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_ATOMS = (bool, int, float, str, type(None), slice, range, torch.dtype, torch.device)
 # A fake call takes about a tenth of a millisecond, and the compiler reads a long loop sooner.
 _FEW_CALLS, _MOST_CALLS = 5_000, 300_000
 # Dynamo gives up on a frame at its eighth graph. A graph break keeps the rest of it compiled.
@@ -44,6 +43,8 @@ _pending = threading.local()
 
 def call_in_graph(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`compiled(*args, **kwargs)` as one node, or else as a graph break."""
+    if dynamo.is_exporting():
+        return compiled.py_func(*args, **kwargs)
     comptime(_look_around)
     if _latest()[0]:
         return torch.compiler.disable(compiled.__call__)(*args, **kwargs)
@@ -59,9 +60,10 @@ def call_in_graph(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         token, cause, written = _latest()
     if cause is not None:
         return _outside(compiled, cause)(*args, **kwargs)
-    _, *outputs = loop(token, tensors)
-    for i in written[::-1]:
-        tensors[i].copy_(outputs.pop())
+    on = ([x for x in tensors if x.device.type != "cpu"] or tensors)[0]
+    _, *outputs = loop(token, on.detach(), tensors)
+    for i, values in zip(written, outputs[len(outputs) - len(written) :], strict=True):
+        tensors[i].copy_(values)
     return _filled(getattr(_held, f"{token}_result"), outputs)
 
 
@@ -150,9 +152,7 @@ def _describe(frame: Any) -> None:
     result = tree_map(lambda y: int(y) if isinstance(y, torch.SymInt) else y, found.result)
     outputs = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
     outputs += [fakes[i] for i in found.written]
-    node.inputs, node.outputs = (
-        [(Spec(tuple(x.shape), x.dtype), x.device) for x in each] for each in (fakes, outputs)
-    )
+    node.inputs, node.outputs = [*map(Form.of, fakes)], [*map(Form.of, outputs)]
     node.wanted = [x.requires_grad and node.has_grad for x in fakes]
     node.written, node.others = found.written, without_tensors(result)
     template = tree_map(lambda y: _TENSOR if isinstance(y, Tensor) else y, result)

@@ -7,10 +7,10 @@ hold. That call's autograd graph is kept for a second operator, which runs it ba
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,19 +25,49 @@ from loopgrad.interop.settings import autocast_dtypes
 from loopgrad.interop.specs import Spec
 
 
+class Form(NamedTuple):
+    """A dense tensor without its values. Its sizes may be symbolic."""
+
+    spec: Spec
+    device: torch.device
+    order: Sequence[int]  # of its axes in memory, so that a view of it works as it does in eager
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Form":
+        order = sorted(range(x.ndim), key=lambda axis: -internals.size_hint(x.stride(axis)))
+        return cls(Spec(tuple(x.shape), x.dtype), x.device, order)
+
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        return torch.empty_permuted(shape, self.order, dtype=self.spec.dtype, device=self.device)
+
+
+def _fakes(forms: Iterable[Form]) -> list[Tensor]:
+    return [form.empty(form.spec.shape) for form in forms]
+
+
+def _copies(tensors: Iterable[Tensor], forms: Iterable[Form]) -> list[Tensor]:
+    """Inductor may write over a tensor that it takes to be its own, though a kept graph reads it."""
+    pairs = zip(tensors, forms, strict=True)
+    return [form.empty(x.shape).copy_(x.detach().to_dense()) for x, form in pairs]
+
+
 @dataclass
 class Node:
     """One call in one graph. Its tensors are the arguments', and then those of `state`."""
 
     run: Callable[[Sequence[Tensor]], Any]  # given the arguments' tensors
     state: State  # of all but the arguments' tensors; the graph's guard keeps it current
-    inputs: list[tuple[Spec, torch.device]] = field(default_factory=list)
+    inputs: list[Form] = field(default_factory=list)
     wanted: list[bool] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
-    outputs: list[tuple[Spec, torch.device]] = field(default_factory=list)  # with the written last
+    outputs: list[Form] = field(default_factory=list)  # with the written last
     others: Any = None  # the result, with `...` for each tensor
     has_grad: bool = field(default_factory=torch.is_grad_enabled)
     autocast: tuple[Any, ...] = field(default_factory=autocast_dtypes)
+
+    @property
+    def differentiable(self) -> list[bool]:
+        return [form.spec.differentiable for form in self.outputs]
 
 
 # A graph may outlive everything else that knows its function, so nodes stay.
@@ -56,8 +86,11 @@ def without_tensors(result: Any) -> Any:
     mutates_args=(),
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),
 )
-def loop(token: str, tensors: list[Tensor]) -> list[Tensor]:
-    """A ticket for backward, the results, and the new values of the tensors that are written."""
+def loop(token: str, on: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """A ticket for backward, the results, and the new values of the tensors that are written.
+
+    By `on`, a checkpoint finds the device whose random state it has to restore.
+    """
     node = nodes[token]
     with _as_in_eager(node):
         outputs, leaves = _call(node, tensors)
@@ -65,8 +98,7 @@ def loop(token: str, tensors: list[Tensor]) -> list[Tensor]:
     if any(node.wanted):
         _kept[number] = outputs, leaves
         weakref.finalize(ticket.untyped_storage(), _kept.pop, number).atexit = False
-    # Inductor may write over a tensor that it takes to be its own, though the kept graph reads it.
-    return [ticket, *(y.detach().clone(memory_format=torch.contiguous_format) for y in outputs)]
+    return [ticket, *_copies(outputs, node.outputs)]
 
 
 def _call(node: Node, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -82,7 +114,7 @@ def _call(node: Node, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]
     if without_tensors(result) != node.others:
         raise _unforeseen(node, without_tensors(result), node.others)
     outputs += [given[i] for i in node.written]
-    for y, (spec, _) in zip(outputs, node.outputs, strict=True):
+    for y, (spec, *_) in zip(outputs, node.outputs, strict=True):
         sizes = zip(y.shape, spec.shape, strict=False)
         is_same = (y.dtype, y.ndim) == (spec.dtype, len(spec.shape))
         if not is_same or any(isinstance(b, int) and a != b for a, b in sizes):
@@ -111,10 +143,8 @@ def _as_in_eager(node: Node) -> Iterator[None]:
 
 
 @loop.register_fake
-def _(token: str, tensors: list[Tensor]) -> list[Tensor]:
-    outputs = nodes[token].outputs
-    fakes = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec, device in outputs]
-    return [torch.empty((), dtype=torch.int64, device="cpu"), *fakes]
+def _(token: str, on: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    return [torch.empty((), dtype=torch.int64, device="cpu"), *_fakes(nodes[token].outputs)]
 
 
 @torch.library.custom_op(
@@ -129,22 +159,19 @@ def _loop_backward(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list
             "hook has copied its ticket. Let the hook return a 0-d integer tensor as it is."
         )
     outputs, leaves = _kept[int(ticket)]
-    floats = compress(outputs, [spec.differentiable for spec, _ in node.outputs])
+    floats = compress(outputs, node.differentiable)
     pairs = [(y, g) for y, g in zip(floats, cotangents, strict=True) if y.requires_grad]
     leaves = [*compress(leaves, node.wanted)]
-    if not pairs:
-        return [x.new_zeros(x.shape) for x in leaves]
     with internals.above_autograd():
-        ys, gs = zip(*pairs, strict=True)
+        ys, gs = zip(*pairs or [(leaves[0], torch.zeros_like(leaves[0]))], strict=True)
         gradients = torch.autograd.grad(ys, leaves, gs, retain_graph=True, materialize_grads=True)
-    return [g.detach().to_dense().clone(memory_format=torch.contiguous_format) for g in gradients]
+    return _copies(gradients, compress(node.inputs, node.wanted))
 
 
 @_loop_backward.register_fake
 def _(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list[Tensor]:
     node = nodes[token]
-    inputs = compress(node.inputs, node.wanted)
-    return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec, device in inputs]
+    return _fakes(compress(node.inputs, node.wanted))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -152,10 +179,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(output[0])
 
 
-def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple[None, Any]:
+def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple[None, None, Any]:
     node = nodes[ctx.token]
-    given = [*compress(cotangents[1:], [spec.differentiable for spec, _ in node.outputs])]
-    return None, spread(_loop_backward(ctx.token, *ctx.saved_tensors, given), node.wanted)
+    given = [*compress(cotangents[1:], node.differentiable)]
+    return None, None, spread(_loop_backward(ctx.token, *ctx.saved_tensors, given), node.wanted)
 
 
 loop.register_autograd(_backward, setup_context=_remember)

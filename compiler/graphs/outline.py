@@ -102,7 +102,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _double(fake: Tensor) -> Tensor:
-    leaf = torch.empty(fake.shape, dtype=fake.dtype, device=fake.device)
+    leaf = torch.empty_like(fake.detach())
     return leaf.requires_grad_().clone() if fake.requires_grad else leaf
 
 

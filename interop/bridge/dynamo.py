@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.interop.bridge.arguments import from_numpy
-from loopgrad.interop.dynamo_internals import comptime, nonstrict_trace, pinned_local
+from loopgrad.interop.dynamo_internals import comptime, is_exporting, nonstrict_trace, pinned_local
 from loopgrad.interop.torch_internals import tree_leaves, tree_map
 
 # A graph holds tensors, numbers and strings. Any other object is named by a string with this
@@ -31,7 +31,7 @@ def call_in_graph(
     """`entry(fn, args, kwargs)`, without a graph break."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     arguments = tree_map(lambda leaf: _encode(leaf, tensors), (args, kwargs))
-    call = _call_in_export if torch.compiler.is_exporting() else _call
+    call = _call_in_export if is_exporting() else _call
     result = call(encode_object(entry), encode_object(fn), arguments)
     return tree_map(_restore, result, is_leaf=_is_stand_in)
 

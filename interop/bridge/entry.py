@@ -56,7 +56,8 @@ def call_with_tensors(
     if len(tensors) < len(leaves):
         if any(map(is_jax_array, leaves)):
             crossed = [as_argument(x, tensors) if is_jax_array(x) else x for x in leaves]
-            return call_with_tensors(fn, *tree.unflatten(crossed), name=name)
+            args, kwargs = tree.unflatten(crossed)
+            return call_with_tensors(fn, args, kwargs, name)
         leaves = [from_numpy(x, tensors) if isinstance(x, np.ndarray) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = tuple([None if isinstance(leaf, Tensor) else static(leaf) for leaf in leaves])
@@ -71,7 +72,8 @@ def call_with_tensors(
         check_arguments(fn, args, kwargs)
         device = common_device(tensors)
         moved = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return call_with_tensors(fn, *tree.unflatten(moved), name=name)
+        args, kwargs = tree.unflatten(moved)
+        return call_with_tensors(fn, args, kwargs, name)
     except Exception:
         check_arguments(fn, args, kwargs)
         raise

@@ -24,13 +24,14 @@ from loopgrad.bench.activations import Training
 from loopgrad.bench.floor import floor_s
 from loopgrad.bench.memory import peak_bytes
 from loopgrad.bench.stepper import Batch, Stepper, draw
-from loopgrad.bench.workload import Workload
+from loopgrad.bench.workload import Form, Workload
 from loopgrad.bench.workloads import WORKLOADS
+from loopgrad.compiler.modes import mode
 from loopgrad.interop.runtime import disk_cache
 
 OURS = "loopgrad"
 
-_COMPILED = ", compiled"
+_PLAIN, _COMPILED = "plain form", ", compiled"
 _ROUNDS, _FEWEST_ROUNDS, _SECONDS_PER_FORM = 9, 3, 8
 _FEWEST_STEPS = 3
 _SECONDS_PER_TURN, _MOST_SECONDS_PER_TURN = 0.1, 1.5
@@ -96,7 +97,7 @@ def _in_new_process(*job: Any) -> Any:
 
 def _run(cache: str, task: Callable[..., Any], name: str, scale: int, *args: Any) -> Any:
     torch.backends.cudnn.allow_tf32 = False  # Every form computes in float32.
-    os.environ[disk_cache.FOLDER_VARIABLE] = cache
+    os.environ.update({disk_cache.FOLDER_VARIABLE: cache, "LOOPGRAD_MODE": "compiled"})
     jax.config.update("jax_compilation_cache_dir", None)
     jax.config.update("jax_enable_compilation_cache", True)
     return task(WORKLOADS[name].scaled(scale), *args)
@@ -119,7 +120,12 @@ def prepare(workload: Workload, device: torch.device, compile_s: float) -> Prepa
     """
     first, *batches = draw(workload, device)
     ours, peers = workload.forms(device)
-    steps = {name: Stepper(form, batches) for name, form in {OURS: ours, **peers}.items()}
+    peers = peers | {_PLAIN: ours} if workload.is_op else peers
+
+    def stepper(name: str, form: Form) -> Stepper:
+        return Stepper(_in_plain_mode(form) if name == _PLAIN else form, batches)
+
+    steps = {name: stepper(name, form) for name, form in {OURS: ours, **peers}.items()}
     first_calls: dict[str, float] = {}
     first_calls[OURS], results = _first_call(steps[OURS], first)
     by_form = {OURS: results}
@@ -129,7 +135,7 @@ def prepare(workload: Workload, device: torch.device, compile_s: float) -> Prepa
     losses = _losses(steps, by_form, first) if workload.is_lossy else {}
     del by_form
     for plain, form in peers.items() if compile_s and workload.compile_peers else ():
-        name, step = plain + _COMPILED, Stepper(torch.compile(form), batches)
+        name, step = plain + _COMPILED, stepper(plain, torch.compile(form))
         try:
             with _time_limit(compile_s):
                 first_calls[name], theirs = _first_call(step, first)
@@ -142,6 +148,14 @@ def prepare(workload: Workload, device: torch.device, compile_s: float) -> Prepa
         steps[name] = step
     shapes = [tuple(x.shape) for x in first if torch.is_tensor(x)]
     return Prepared(workload, device, shapes, steps, first_calls, losses, results)
+
+
+def _in_plain_mode(form: Form) -> Form:
+    def run(*args: Any) -> Any:
+        with mode("plain"):
+            return form(*args)
+
+    return run
 
 
 def time_forms(prepared: Prepared) -> Row:

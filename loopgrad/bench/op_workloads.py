@@ -64,11 +64,9 @@ def _expand(device: torch.device) -> Forms:
 
 def _table_conv(device: torch.device) -> Forms:
     taps = TapTable.sphere(60, 60)
-    index = peers.pixel_index(taps, device)
-    patches, planes = index.transpose(1, 2).contiguous(), index.permute(2, 3, 0, 1).contiguous()
+    patches = peers.pixel_index(taps, device).transpose(1, 2).contiguous()
     return lambda x, weight: ops.table_conv(x, taps, weight), {
         "conv2d": partial(peers.table_conv_by_conv2d, patches=patches),
-        "matmul": partial(peers.table_conv_by_matmul, planes=planes),
     }
 
 
@@ -108,7 +106,7 @@ def _remap(device: torch.device) -> Forms:
 def _local(name: str, x: tuple[int, ...], size: int, groups: int = 1) -> Workload:
     kernel = (size,) * len(x[2:])
     kernels = x[0], *(groups,) * (groups > 1), math.prod(x[2:]), *kernel
-    others = [peers.local_conv_by_unfold] * (len(kernel) == 2) + [peers.local_conv_by_shifts]
+    others = [peers.local_conv_by_unfold] * (len(kernel) == 2)
     forms = _beside(ops.local_conv, *others, groups=groups)
     return Workload(name, normal(x, kernels), forms, 2, _flops(*x, *kernel))
 
@@ -153,7 +151,6 @@ OPS = [
         normal(*[(4, 64, 48, 64)] * 2),
         _beside(
             ops.correlation,
-            peers.correlation_by_shifts,
             peers.correlation_by_unfold,
             max_displacement=4,
         ),
@@ -172,7 +169,6 @@ OPS = [
         normal((1, 3, *_PHOTO)),
         _beside(
             ops.split_tiles,
-            peers.split_by_index_select,
             peers.split_by_gather,
             size=256,
             overlap=32,

@@ -1,7 +1,6 @@
 """The plain torch forms that the ops are measured against."""
 
 import functools
-import itertools
 import math
 from typing import Any
 
@@ -36,11 +35,6 @@ def expand_by_gather(x: Tensor, patches: Tensor) -> Tensor:
 
 def table_conv_by_conv2d(x: Tensor, weight: Tensor, patches: Tensor) -> Tensor:
     return F.conv2d(expand_by_gather(x, patches), weight, stride=weight.shape[2:])
-
-
-def table_conv_by_matmul(x: Tensor, weight: Tensor, planes: Tensor) -> Tensor:
-    """`planes` is `pixel_index` as (kernel height, kernel width, height, width)."""
-    return _filter_columns(read_by_gather(x, planes), weight)
 
 
 def _filter_columns(columns: Tensor, weight: Tensor) -> Tensor:
@@ -79,26 +73,10 @@ def remap_by_embedding_bag(x: Tensor, weights: Tensor, index: Tensor) -> Tensor:
     return sums.T.contiguous().view(*x.shape[:2], *index.shape[:-1])
 
 
-def _shifted(x: Tensor, reach: int) -> list[Tensor]:
-    """A view of the zero-padded images for each tap."""
-    sizes = x.shape[2:]
-    padded = F.pad(x, [reach] * 2 * len(sizes))
-    cuts = ([slice(i, i + n) for i in range(2 * reach + 1)] for n in sizes)
-    return [padded[:, :, *box] for box in itertools.product(*cuts)]
-
-
 def local_conv_by_unfold(x: Tensor, kernels: Tensor, groups: int) -> Tensor:
     size = kernels.shape[-1]
     windows = F.unfold(x, size, padding=size // 2).unflatten(1, (groups, -1, size * size))
     return (windows * kernels.view(len(x), groups, 1, -1, size * size).mT).sum(3).view_as(x)
-
-
-def local_conv_by_shifts(x: Tensor, kernels: Tensor, groups: int) -> Tensor:
-    batch, _, *sizes = x.shape
-    by_tap = kernels.view(batch * groups, math.prod(sizes), -1).mT.contiguous().unflatten(2, sizes)
-    views = _shifted(x.view(batch * groups, -1, *sizes), kernels.shape[-1] // 2)
-    terms = (view * weights for view, weights in zip(views, by_tap.split(1, 1), strict=True))
-    return sum(terms, torch.zeros(())).view_as(x)
 
 
 def unshared_by_unfold(x: Tensor, weight: Tensor) -> Tensor:
@@ -115,10 +93,6 @@ def unshared_by_views(x: Tensor, weight: Tensor) -> Tensor:
 def _by_position(columns: Tensor, weight: Tensor) -> Tensor:
     y = torch.bmm(weight.flatten(3).flatten(0, 1), columns)
     return y.permute(2, 1, 0).contiguous().unflatten(2, weight.shape[:2])
-
-
-def correlation_by_shifts(a: Tensor, b: Tensor, max_displacement: int) -> Tensor:
-    return torch.stack([(a * view).mean(1) for view in _shifted(b, max_displacement)], 1)
 
 
 def correlation_by_unfold(a: Tensor, b: Tensor, max_displacement: int) -> Tensor:
@@ -156,12 +130,6 @@ def _flat_tiles(shape: tuple[int, ...], size: int, overlap: int, device: torch.d
     pixels = (rows[:, None, None, :, None] * w + cols[:, None, None]).flatten(0, 1)
     weights = (down[:, None, None, :, None] * across[:, None, None]).flatten(0, 1)
     return pixels + h * w * torch.arange(channels, device=device)[:, None, None], weights
-
-
-def split_by_index_select(x: Tensor, size: int, overlap: int) -> Tensor:
-    rows, cols = (_along(n, size, overlap, x.device)[0] for n in x.shape[2:])
-    grid = x.index_select(2, rows.flatten()).index_select(3, cols.flatten())
-    return grid.view(*x.shape[:2], *rows.shape, *cols.shape).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 
 def split_by_gather(x: Tensor, size: int, overlap: int) -> Tensor:

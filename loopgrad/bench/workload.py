@@ -21,6 +21,7 @@ class Workload:
     batched: int = 0  # how many inputs, from the first, have the batch that `--scale` multiplies
     flops: int = 0  # of a step's multiplications and additions, at scale 1
     compile_peers: bool = True
+    is_op: bool = False  # Its plain form is one more peer.
     is_loop: bool = False  # Its peer is an eager loop, and each step has new data.
     is_lossy: bool = False  # Its forms are `Training`s, and our gradient is approximate.
 

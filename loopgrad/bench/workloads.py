@@ -1,5 +1,6 @@
 """Every row of the benchmark: the ops, the bridge, compiled loops and saved activations."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -99,7 +100,7 @@ def _saved(codec: str) -> Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        *OPS,
+        *(replace(op, is_op=True) for op in OPS),
         Workload("overhead", normal((8,)), _overhead, compile_peers=False),
         Workload("layer_expand", normal(SPHERE_IMAGES), _layer_expand, 1, compile_peers=False),
         Workload(

@@ -31,12 +31,13 @@ def rows_of(images: Tensor) -> Tensor:
 def taps_at(sizes: Sequence[int], coordinates: Sequence[Tensor], how: Interpolation) -> Taps:
     """For coordinates (batch, points), in images whose `sizes` count their borders."""
     width, like = how.width, coordinates[0]
-    first, shares = torch.arange(like.shape[0], device=like.device)[:, None], []
+    first = torch.arange(like.shape[0], device=like.device)[:, None]
+    shares: list[Sequence[Tensor]] = []
     for size, coordinate in zip(sizes, coordinates, strict=True):
         below = coordinate.detach().floor()
         start = below + (width - (width - 1) // 2)
         first = first * size + torch.where(start > 0, start, 0).clamp(max=size - width).long()
-        shares.append(how.weights(coordinate - below))  # type: ignore[arg-type]
+        shares.append(how.weights(coordinate - below))
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     steps = itertools.product(*([i * stride for i in range(width)] for stride in strides))
     return [

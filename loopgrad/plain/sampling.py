@@ -1,5 +1,6 @@
 """The ops that read at places that come from data."""
 
+import functools
 import math
 from typing import Any
 
@@ -89,7 +90,7 @@ class _TorchsKernel(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         (x, grid), how, wanted = ctx.saved_tensors, ctx.how, ctx.needs_input_grad[:2]
         if torch.is_grad_enabled():
-            pull_back = torch.func.vjp(lambda *both: _by_gathers(*both, how), x, grid)[1]
+            pull_back = torch.func.vjp(functools.partial(_by_gathers, how=how), x, grid)[1]
             return *pull_back(cotangent), None
         aten = torch.ops.aten
         kernel = aten.grid_sampler_2d_backward if x.ndim == 4 else aten.grid_sampler_3d_backward

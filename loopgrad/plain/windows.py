@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,8 @@ def _views(x: Tensor, window: Window) -> list[Tensor]:
         [slice(i, i + 1 - span or None, stride) for i in range(0, span, dilation)]
         for span, stride, dilation in zip(window.spans, window.stride, window.dilation, strict=True)
     ]
-    return [padded[..., *box] for box in itertools.product(*cuts)]
+    boxes: Iterable[Any] = itertools.product([...], *cuts)
+    return [padded[box] for box in boxes]
 
 
 def _columns(x: Tensor, window: Window) -> Tensor:

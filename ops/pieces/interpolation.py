@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,7 @@ class Interpolation:
     """Along each axis, a point blends `width` pixels in a row."""
 
     width: int
-    weights: Callable[[Array], Sequence[Array]]  # from the point's fraction of a pixel
+    weights: Callable[[Any], Sequence[Any]]  # from a fraction of a pixel, in either framework
 
 
 def _cubic(t: Array) -> Sequence[Array]:

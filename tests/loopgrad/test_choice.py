@@ -32,7 +32,8 @@ def op(x):
 
 
 def is_compiled(size, fn=op):
-    return fn(randn(1, 2, size)).grad_fn.name().startswith("loopgrad::")
+    y = fn(randn(1, 2, size))
+    return y.grad_fn.name().startswith("loopgrad::")
 
 
 def test_two_shapes_compile_at_once_and_a_third_when_it_has_paid(auto):
@@ -123,11 +124,11 @@ def test_the_profiler_and_the_graph_have_each_name(name, request):
         request.getfixturevalue("recorded_first")
     name, x = name.split()[-1], randn(8, 2, 3)
     fn = {"correlation": op, "tanh": lg.from_jax(jnp.tanh), "ramp": strict(ramp)}[name]
-    node = fn(x).grad_fn
+    node = (y := fn(x)).grad_fn
     assert f"loopgrad::{name}Backward" in (node.name(), node.next_functions[0][0].name())
     names = names_in(lambda: fn(x).sum().backward())
     assert names[f"loopgrad::{name}"] == names[f"loopgrad::{name}Backward"] == 1
-    fn(x.detach())
+    assert fn(x.detach()).shape == y.shape
     assert names_in(lambda: fn(x.detach()))[f"loopgrad::{name}"] == 1
 
 

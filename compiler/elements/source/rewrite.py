@@ -82,7 +82,7 @@ def _magic_cells() -> Iterator[str]:
     for _, _, lines, _ in [x for x in reversed(linecache.cache.values()) if len(x) == 4]:
         if lines and lines[0].startswith("get_ipython().run_cell_magic("):
             call: Any = ast.parse(lines[0], mode="eval").body
-            yield from (x.value for x in call.args[2:] if isinstance(x, ast.Constant))
+            yield from (str(x.value) for x in call.args[2:] if isinstance(x, ast.Constant))
 
 
 def _from_text(code: CodeType, text: str) -> Definition | None:

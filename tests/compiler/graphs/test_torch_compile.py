@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import loopgrad as lg
 from checks import assert_same, randn, strict
@@ -189,6 +190,21 @@ def test_without_gradients(context):
         y = whole(lambda x: op(x) + 1)(x)
     assert not y.requires_grad
     torch.testing.assert_close(y, sweep(x) + 1)
+
+
+def test_a_result_keeps_its_layout():
+    def columns(x):
+        return sweep(x).T
+
+    op = strict(columns)
+    assert_same(whole(lambda x: op(x).T.view(-1)), lambda x: sweep(x).view(-1), randn(3, 6))
+
+
+def test_inside_a_checkpoint():
+    def model(op):
+        return lambda x: checkpoint(lambda x: op(x.cos()).sin(), x, use_reentrant=False)
+
+    assert_same(whole(model(strict(sweep))), model(sweep), randn(3, 6))
 
 
 def test_under_autocast():
