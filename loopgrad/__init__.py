@@ -32,6 +32,12 @@ from loopgrad.functional import (
 from loopgrad.interop.foreign.op import foreign
 from loopgrad.interop.runtime import process as _process
 from loopgrad.ops.taps import TapTable
+from loopgrad.sampling import (
+    correlation_lookup,
+    deformable_attention,
+    neighborhood_attention,
+    splat,
+)
 
 if TYPE_CHECKING:
     from loopgrad import nn
@@ -48,7 +54,9 @@ __all__ = [
     "channel_shuffle",
     "compile",
     "correlation",
+    "correlation_lookup",
     "deform_conv2d",
+    "deformable_attention",
     "depth_to_space",
     "expand_patches",
     "explain",
@@ -62,6 +70,7 @@ __all__ = [
     "locally_connected",
     "merge_tiles",
     "mode",
+    "neighborhood_attention",
     "nn",
     "pad",
     "pixel_shuffle",
@@ -69,6 +78,7 @@ __all__ = [
     "remap",
     "saved_activations",
     "space_to_depth",
+    "splat",
     "split_tiles",
     "table_conv",
     "table_max_pool",

@@ -178,20 +178,29 @@ def locally_connected(
 
 @public
 def correlation(
-    a: Array, b: Array, max_displacement: Sizes, *, step: Sizes = 1, channels_last: bool = False
+    a: Array,
+    b: Array,
+    max_displacement: int | Sequence[Sizes],
+    *,
+    step: Sizes = 1,
+    groups: int = 1,
+    channels_last: bool = False,
 ) -> Array:
     """The cost volume: the mean over channels of `a` times `b`, for each displacement of `b`.
 
     Both are (batch, channels, *spatial), and `b` is padded with zeros. The result has a channel
     for each displacement from `-max_displacement` to `max_displacement`, in strides of `step`,
-    with the last axis varying fastest.
+    with the last axis varying fastest. An axis may have a pair `(low, high)` instead. With `groups`,
+    each run of channels has a volume of its own, and those follow one another.
 
     >>> a = torch.zeros(2, 32, 24, 40)
     >>> correlation(a, a, 4).shape
     torch.Size([2, 81, 24, 40])
+    >>> correlation(a, a, (0, (-11, 0)), groups=8).shape
+    torch.Size([2, 96, 24, 40])
     """
     channels = Channels(channels_last, ("a", "b"))
-    settings = {"max_displacement": max_displacement, "step": step}
+    settings = {"max_displacement": max_displacement, "step": step, "groups": groups}
     return dispatch(cost_volume.correlation, {"a": a, "b": b}, channels, **settings)
 
 

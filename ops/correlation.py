@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,48 +9,81 @@ import jax
 from jax import Array
 
 from loopgrad.ops.pieces.by_images import bilinear_by_images
-from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial, per_axis
+from loopgrad.ops.pieces.checks import (
+    check_divides,
+    check_entries,
+    check_shape,
+    check_spatial,
+    is_sequence,
+    per_axis,
+    whole_number,
+)
 from loopgrad.ops.pieces.dtypes import promote, widen
+from loopgrad.ops.pieces.images import reshape_images
 from loopgrad.ops.pieces.shifts import match_windows
-from loopgrad.ops.pieces.window import Window
+from loopgrad.ops.pieces.window import Displacements, Window
 
 
-def correlation(
-    a: Array, b: Array, max_displacement: int | Sequence[int], step: int | Sequence[int] = 1
-) -> Array:
+def correlation(a: Array, b: Array, max_displacement: Any, step: Any, groups: int) -> Array:
     """The kernel of `loopgrad.correlation`."""
-    return _correlate(a, b, check_correlation(a, b, max_displacement, step))
+    return _correlate(a, b, check_correlation(a, b, max_displacement, step, groups), groups)
 
 
-def check_correlation(a: Array, b: Array, max_displacement: Any, step: Any) -> Window:
+def check_correlation(a: Array, b: Array, max_displacement: Any, step: Any, groups: int) -> Window:
     check_spatial("a", a)
     check_shape("b", b, a.shape, f"`a` has shape {a.shape}")
     if a.shape[1] == 0:
         raise ValueError(f"`a` has shape {a.shape}, so no channels to average. Pass at least one.")
+    check_divides("`groups`", whole_number("groups", groups), "a", a.shape[1])
     rank = a.ndim - 2
-    reach = per_axis("max_displacement", max_displacement, rank, least=0)
-    steps = per_axis("step", step, rank)
-    if any(far % each for far, each in zip(reach, steps, strict=True)):
+    ranges, steps = _ranges(max_displacement, rank), per_axis("step", step, rank)
+    axes = [*zip(ranges, steps, strict=True)]
+    if any(end % each for ends, each in axes for end in ends):
         raise ValueError(
             f"`max_displacement` is {max_displacement}, which `step` {step} does not divide. "
             "Make it a multiple of the step."
         )
-    kernel = tuple(2 * far // each + 1 for far, each in zip(reach, steps, strict=True))
+    kernel = tuple((high - low) // each + 1 for (low, high), each in axes)
     check_entries(kernel)
-    return Window(a.shape[2:], kernel, (1,) * rank, steps, reach)
+    return Displacements(a.shape[2:], kernel, (1,) * rank, steps, tuple(-low for low, _ in ranges))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _correlate(a: Array, b: Array, window: Window) -> Array:
+def _ranges(reach: Any, rank: int) -> list[tuple[int, int]]:
+    """The least and the greatest displacement along each axis."""
+    if not is_sequence(reach):
+        far = whole_number("max_displacement", reach, 0)
+        return [(-far, far)] * rank
+    if len(reach) != rank:
+        raise ValueError(
+            f"`max_displacement` is {reach!r}, but there are {rank} spatial axes. "
+            "Pass one int, or an int or a (low, high) pair for each axis."
+        )
+    return [_range(f"max_displacement[{i}]", each) for i, each in enumerate(reach)]
+
+
+def _range(name: str, reach: Any) -> tuple[int, int]:
+    if not is_sequence(reach):
+        return -whole_number(name, reach, 0), reach
+    ends = [whole_number(f"{name}[{i}]", end, None) for i, end in enumerate(reach)]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError(f"`{name}` is {reach!r}. Pass a pair (low, high), with the lesser first.")
+    return ends[0], ends[1]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _correlate(a: Array, b: Array, window: Window, groups: int) -> Array:
     a, b = promote(a=a, b=b)
-    work = (2 * a.shape[1] + window.taps) * math.prod(window.sizes)
-    return bilinear_by_images(_Match(window), a, b, work=work)
+    work = (2 * a.shape[1] + groups * window.taps) * math.prod(window.sizes)
+    return bilinear_by_images(_Match(window, groups), a, b, work=work)
 
 
 @dataclass(frozen=True)
 class _Match:
     window: Window
+    groups: int
 
     def __call__(self, a: Array, b: Array) -> Array:
-        sums = match_windows(self.window, widen(b)[:, None], widen(a)[:, None])[:, 0]
-        return (sums * (1 / a.shape[1])).astype(a.dtype)
+        window, groups, channels = self.window, self.groups, a.shape[1] // self.groups
+        grouped = (reshape_images(widen(x), groups, channels, *window.sizes) for x in (b, a))
+        sums = reshape_images(match_windows(window, *grouped), groups * window.taps, *window.sizes)
+        return (sums * (1 / channels)).astype(a.dtype)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from loopgrad.ops.pieces.borders import with_borders
 from loopgrad.ops.pieces.by_images import by_images
-from loopgrad.ops.pieces.checks import check_choice, check_shape, check_spatial, like_torch
+from loopgrad.ops.pieces.checks import check_choice, check_image_axes, check_shape, like_torch
 from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
 from loopgrad.ops.pieces.interpolation import (
@@ -41,10 +41,8 @@ def grid_sample(
 def check_grid_sample(input: Array, grid: Array, mode: str, padding_mode: str) -> None:
     check_choice("mode", mode, *MODES)
     check_choice("padding_mode", padding_mode, "zeros", "border", "reflection")
-    check_spatial("input", input)
+    check_image_axes("input", input)
     batch, _, *sizes = input.shape
-    if len(sizes) > 3 or 0 in sizes:
-        raise ValueError(f"`input` has shape {input.shape}. Give it 1 to 3 non-empty spatial axes.")
     points = (*grid.shape[1:-1], *(1,) * len(sizes))[: len(sizes)]
     check_shape("grid", grid, (batch, *points, len(sizes)), f"`input` has shape {input.shape}")
     if input.dtype != grid.dtype or not jnp.issubdtype(input.dtype, jnp.floating):

@@ -77,8 +77,8 @@ def _through_array(x: Array, index: Array, weights: Array | None) -> Array:
     x, weights = promote(x=x, weights=weights)
     *shape, taps = index.shape
     shares = jnp.where(inside, widen(weights), np.nan)
-    tables = (fence(table.reshape(math.prod(shape), taps).T) for table in (shares, index))
-    y = multilinear.apply(_Weighted(pixels), flat_planes(widen(x)), *tables)
+    shares, index = (table.reshape(math.prod(shape), taps) for table in (shares, index))
+    y = multilinear.apply(_Weighted(pixels), flat_planes(widen(x)), shares[None], index)
     return reshape_images(y, x.shape[1], *shape).astype(x.dtype)
 
 
@@ -86,8 +86,8 @@ def _through_array(x: Array, index: Array, weights: Array | None) -> Array:
 class _Weighted:
     """The sampler, with a table that all planes share.
 
-    Slots: x (batch, channels, pixels), weights (taps, points) and y (batch, channels, points). The
-    parameter is the index, shaped as the weights.
+    Slots: x (batch, channels, pixels), weights (1, points, taps) and y (batch, channels, points).
+    The parameter is the index, (points, taps).
     """
 
     pixels: int

@@ -46,7 +46,7 @@ def _fakes(forms: Iterable[Form]) -> list[Tensor]:
 
 
 def _copies(tensors: Iterable[Tensor], forms: Iterable[Form]) -> list[Tensor]:
-    """Inductor may write over a tensor that it takes to be its own, though a kept graph reads it."""
+    """Inductor may write over a tensor that it takes for its own, though a kept graph reads it."""
     pairs = zip(tensors, forms, strict=True)
     return [form.empty(x.shape).copy_(x.detach().to_dense()) for x, form in pairs]
 

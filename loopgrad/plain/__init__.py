@@ -4,7 +4,9 @@ A check returns settings for the present sizes. A form takes the batch and the i
 its tensors instead, so that an exported one keeps them dynamic.
 """
 
+from loopgrad.plain.attention import deformable_attention, neighborhood_attention
 from loopgrad.plain.density import kde
+from loopgrad.plain.grid_sample import grid_sample
 from loopgrad.plain.layouts import (
     channel_shuffle,
     depth_to_space,
@@ -13,7 +15,7 @@ from loopgrad.plain.layouts import (
     pixel_unshuffle,
     space_to_depth,
 )
-from loopgrad.plain.sampling import deform_conv2d, grid_sample
+from loopgrad.plain.sampling import correlation_lookup, deform_conv2d, splat
 from loopgrad.plain.tables import (
     expand_patches,
     merge_tiles,
@@ -27,7 +29,9 @@ from loopgrad.plain.windows import correlation, fold, local_conv, locally_connec
 __all__ = [
     "channel_shuffle",
     "correlation",
+    "correlation_lookup",
     "deform_conv2d",
+    "deformable_attention",
     "depth_to_space",
     "expand_patches",
     "fold",
@@ -36,11 +40,13 @@ __all__ = [
     "local_conv",
     "locally_connected",
     "merge_tiles",
+    "neighborhood_attention",
     "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
     "remap",
     "space_to_depth",
+    "splat",
     "split_tiles",
     "table_conv",
     "table_max_pool",

@@ -13,6 +13,8 @@ _HELD: dict[str, Callable[[Any], float]] = {
     "remap": lambda a: math.prod((*a.x.shape[:2], *getattr(a.index, "shape", ()))),
     "locally_connected": lambda a: 2 * a.x.numel() * math.prod(a.weight.shape[2 - a.x.ndim :]),
     "deform_conv2d": lambda a: 6 * a.input.numel() * math.prod(a.weight.shape[2:]),
+    "deformable_attention": lambda a: 2 * a.weights.numel() * math.prod(a.value.shape[-1:]),
+    "neighborhood_attention": lambda a: 3 * a.k.numel() * _taps(a.size, a.q.ndim - 3),
 }
 
 # By op, whether torch's own kernel wins on a CPU. `docs/performance.md` has the figures.
@@ -22,6 +24,11 @@ _QUICKER: dict[str, Callable[[Any], bool]] = {}
 def held_values(op: str, arguments: dict[str, Any]) -> float:
     """The arguments are not checked yet, so a rule may not fail on any shape."""
     return _HELD[op](SimpleNamespace(**arguments)) if op in _HELD else 0
+
+
+def _taps(size: Any, rank: int) -> float:
+    sizes = size if isinstance(size, tuple) else (size,) * rank
+    return math.prod(n for n in sizes if isinstance(n, int))
 
 
 def is_quicker(op: str, arguments: dict[str, Any]) -> bool:

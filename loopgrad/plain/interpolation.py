@@ -28,6 +28,30 @@ def rows_of(images: Tensor) -> Tensor:
     return images.flatten(2).transpose(1, 2).flatten(0, 1).contiguous()
 
 
+def near(coordinate: Tensor, size: int, width: int) -> Tensor:
+    """Move a point that is far outside, or NaN, to just outside. There it has a fraction."""
+    reach = width // 2 + 1
+    return torch.where(coordinate > -reach, coordinate.clamp(max=size + reach - 1), -reach)
+
+
+def boxes_at(
+    sizes: Sequence[int], coordinates: Sequence[Tensor], widths: Sequence[int]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The flat pixels of a box around each point, whether each is inside, and the fractions.
+
+    The images have no border, and the coordinates are (batch, points).
+    """
+    index = torch.zeros_like(coordinates[0], dtype=torch.int64)[..., None]
+    inside, fractions = index == 0, []
+    for size, coordinate, width in zip(sizes, coordinates, widths, strict=True):
+        below, steps = coordinate.detach().floor(), torch.arange(width, device=index.device)
+        pixels = below.long()[..., None, None] + (steps - (width - 1) // 2)
+        index = (index[..., None] * size + pixels.clamp(min=0).clamp(max=size - 1)).flatten(2)
+        inside = (inside[..., None] & (pixels >= 0) & (pixels < size)).flatten(2)
+        fractions.append(coordinate - below)
+    return index, inside, fractions
+
+
 def taps_at(sizes: Sequence[int], coordinates: Sequence[Tensor], how: Interpolation) -> Taps:
     """For coordinates (batch, points), in images whose `sizes` count their borders."""
     width, like = how.width, coordinates[0]

@@ -1,23 +1,73 @@
 """The ops that read at places that come from data."""
 
-import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from loopgrad.interop.bridge.op import is_transformed, is_untraced
+from loopgrad.interop.bridge.op import is_untraced
+from loopgrad.ops.correlation_lookup import check_correlation_lookup
 from loopgrad.ops.deform_conv import check_deform_conv2d
-from loopgrad.ops.grid_sample import MODES, Sample, check_grid_sample
 from loopgrad.ops.pieces.interpolation import LINEAR
-from loopgrad.plain.arguments import add_bias, cast, checked, constant, promoted, widen
-from loopgrad.plain.interpolation import interpolate, with_zeros_around
+from loopgrad.ops.splat import check_splat
+from loopgrad.plain.arguments import add_bias, cast, checked, constant, promoted
+from loopgrad.plain.interpolation import (
+    boxes_at,
+    interpolate,
+    near,
+    rows_of,
+    taps_at,
+    with_zeros_around,
+)
 
-# As ATen numbers them.
-_ATEN_MODES, _ATEN_PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+# Of the volume of all pairs, this many values are made at once.
+_MOST_PAIRS = 1 << 22
+
+
+def splat(x: Tensor, flow: Tensor) -> Tensor:
+    checked(check_splat, x, flow)
+    dtype, (x, flow) = promoted(x=x, flow=flow)
+    (batch, channels, *sizes), width = x.shape, LINEAR.width
+    coordinates = []
+    for axis, size in enumerate(sizes):
+        pixels = torch.arange(size, device=x.device)[:, *(None,) * (len(sizes) - 1 - axis)]
+        coordinates.append(near(flow[:, -1 - axis] + pixels, size, width).flatten(1))
+    padded, values = [size + 2 * width for size in sizes], rows_of(x)
+    rows = values.new_zeros(batch * math.prod(padded), channels)
+    for index, weight in taps_at(padded, coordinates, LINEAR):
+        rows = rows.scatter_add(0, index[:, None].expand_as(values), values * weight)
+    inner = rows.reshape(batch, *padded, channels)[:, *(slice(width, -width),) * len(sizes)]
+    return cast(inner.movedim(x.ndim - 1, 1), dtype)
+
+
+def correlation_lookup(a: Tensor, b: Tensor, coordinates: Tensor, radius: Any) -> Tensor:
+    widths = checked(check_correlation_lookup, a, b, coordinates, radius)
+    dtype, (a, b, coordinates) = promoted(a=a, b=b, coordinates=coordinates)
+    sizes, places = b.shape[2:], coordinates.flatten(2)
+    nearby = [near(places[:, -1 - i], sizes[i], width) for i, width in enumerate(widths)]
+    index, inside, fractions = boxes_at(sizes, nearby, widths)
+    left, right = a.flatten(2).transpose(1, 2) / a.shape[1], b.flatten(2)
+    if is_untraced(a):
+        step = max(1, _MOST_PAIRS // max(1, right[:, 0].numel()))
+        pieces = zip(left.split(step, 1), index.split(step, 1), strict=True)
+        dots = torch.cat([_picked(some @ right, at) for some, at in pieces], 1)
+    else:
+        dots = _picked(left @ right, index)
+    volume = torch.where(inside, dots, 0).reshape(*dots.shape[:2], *widths)
+    for axis, (fraction, width) in enumerate(zip(fractions, widths, strict=True), 2):
+        share = fraction[..., *(None,) * len(widths)]
+        low, high = (volume.narrow(axis, start, width - 1) for start in (0, 1))
+        volume = low * (1 - share) + high * share
+    y = volume.flatten(2).transpose(1, 2)
+    return cast(y.reshape(*y.shape[:2], *a.shape[2:]), dtype)
+
+
+def _picked(volume: Tensor, index: Tensor) -> Tensor:
+    """`volume.gather(2, index)`, which would keep the volume for backward."""
+    batch, points, pixels = volume.shape
+    tops = torch.arange(batch * points, device=volume.device).reshape(batch, points, 1) * pixels
+    return volume.flatten().index_select(0, (index + tops).flatten()).reshape(index.shape)
 
 
 def deform_conv2d(
@@ -58,67 +108,3 @@ def deform_conv2d(
     y = by_group.permute(0, 3, 1, 2, 4).flatten(3) @ matrices.permute(0, 3, 2, 1).flatten(1, 2)
     y = y.transpose(2, 3).reshape(batch, weight.shape[0], *positions)
     return cast(add_bias(y, bias), dtype)
-
-
-def grid_sample(
-    input: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool | None
-) -> Tensor:
-    checked(check_grid_sample, input, grid, mode, padding_mode)
-    how, x, grid = Sample(mode, padding_mode, bool(align_corners)), widen(input), widen(grid)
-    torch_has_it = x.ndim == 4 or (x.ndim == 5 and mode != "bicubic")
-    if not torch_has_it or is_transformed():
-        y = _by_gathers(x, grid, how)
-    elif not is_untraced(x):
-        y = F.grid_sample(x, grid, mode, padding_mode, how.aligned)
-    elif x.is_cuda or (x.is_cpu and grid.detach().sum().isfinite()):
-        y = _TorchsKernel.apply(x, grid, how)
-    else:
-        y = _by_gathers(x, grid, how)
-    return cast(y, input.dtype)
-
-
-class _TorchsKernel(torch.autograd.Function):
-    """Torch 2.11 has no second derivative of its kernel, so that one is taken by gathers."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, grid: Tensor, how: Sample) -> Tensor:
-        ctx.save_for_backward(x, grid)
-        ctx.how = how
-        return F.grid_sample(x, grid, how.mode, how.padding, how.aligned)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        (x, grid), how, wanted = ctx.saved_tensors, ctx.how, ctx.needs_input_grad[:2]
-        if torch.is_grad_enabled():
-            pull_back = torch.func.vjp(functools.partial(_by_gathers, how=how), x, grid)[1]
-            return *pull_back(cotangent), None
-        aten = torch.ops.aten
-        kernel = aten.grid_sampler_2d_backward if x.ndim == 4 else aten.grid_sampler_3d_backward
-        numbers = _ATEN_MODES.index(how.mode), _ATEN_PADDINGS.index(how.padding)
-        return *kernel(cotangent, x, grid, *numbers, how.aligned, wanted), None
-
-
-def _by_gathers(x: Tensor, grid: Tensor, how: Sample) -> Tensor:
-    sizes, kernel = x.shape[2:], MODES[how.mode]
-    points = grid.flatten(1, -2)
-    coordinates = [_coordinate(points[..., -1 - i], size, how) for i, size in enumerate(sizes)]
-    if how.border is None:
-        padded = with_zeros_around(x, kernel)
-    else:
-        padded = x
-        for axis, size in enumerate(sizes, 2):
-            table = np.pad(np.arange(int(size)), kernel.width, how.border)
-            padded = padded.index_select(axis, constant(table, x))
-    y = interpolate(padded, coordinates, kernel).transpose(1, 2)
-    return y.reshape(*x.shape[:2], *grid.shape[1:-1])
-
-
-def _coordinate(unit: Tensor, size: int, how: Sample) -> Tensor:
-    place = (unit + 1) * ((size - 1) / 2) if how.aligned else (unit + 1) * (size / 2) - 0.5
-    if how.padding == "reflection":
-        low, span = (0, size - 1) if how.aligned else (-0.5, size)
-        within = (place - low).abs() % (2 * span) if span else 0 * place.nan_to_num()
-        place = low + torch.where(within < span, within, 2 * span - within)
-    if how.padding != "zeros" and how.mode != "bicubic":
-        place = torch.where(place > 0, torch.where(place < size - 1, place, size - 1), 0)
-    return place.round() if how.mode == "nearest" else place

@@ -29,10 +29,11 @@ def local_conv(x: Tensor, kernels: Tensor, stride: Any, dilation: Any, groups: i
     return cast(y.flatten(1, 2), dtype)
 
 
-def correlation(a: Tensor, b: Tensor, max_displacement: Any, step: Any) -> Tensor:
-    window = checked(check_correlation, a, b, max_displacement, step)
+def correlation(a: Tensor, b: Tensor, max_displacement: Any, step: Any, groups: int) -> Tensor:
+    window = checked(check_correlation, a, b, max_displacement, step, groups)
     dtype, (a, b) = promoted(a=a, b=b)
-    return cast(torch.stack([(a * view).mean(1) for view in _views(b, window)], 1), dtype)
+    a, views = _in_groups(a, groups), _views(_in_groups(b, groups), window)
+    return cast(torch.stack([(a * view).mean(2) for view in views], 2).flatten(1, 2), dtype)
 
 
 def locally_connected(
@@ -76,7 +77,10 @@ def _in_groups(x: Tensor, groups: int) -> Tensor:
 
 def _views(x: Tensor, window: Window) -> list[Tensor]:
     """What each tap reads from the last axes."""
-    padded = F.pad(x, [pad for pad in window.padding[::-1] for _ in range(2)])
+    amounts = [pad for pads in window.margins[::-1] for pad in pads]
+    padded = F.pad(x, [max(pad, 0) for pad in amounts])
+    if min(amounts) < 0:
+        padded = F.pad(padded, [min(pad, 0) for pad in amounts])
     cuts = [
         [slice(i, i + 1 - span or None, stride) for i in range(0, span, dilation)]
         for span, stride, dilation in zip(window.spans, window.stride, window.dilation, strict=True)

@@ -35,6 +35,13 @@ def check_spatial(name: str, x: Array) -> None:
         )
 
 
+def check_image_axes(name: str, x: Array) -> None:
+    """Require a batch, channels, and one to three spatial axes that have pixels."""
+    check_spatial(name, x)
+    if x.ndim > 5 or 0 in x.shape[2:]:
+        raise ValueError(f"`{name}` has shape {x.shape}. Give it 1 to 3 non-empty spatial axes.")
+
+
 def check_shape(name: str, x: Array | None, wanted: tuple[int, ...], reason: str) -> None:
     """Require an exact shape, for a `reason` that follows "but". None passes."""
     if x is not None and x.shape != wanted:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,26 +50,52 @@ def first_pixel(coordinate: Array, size: int, width: int) -> tuple[Array, Array]
     return start.astype(np.int32), coordinate - below
 
 
+def near(coordinate: Array, size: Any, width: int) -> Array:
+    """Move a point that is far outside, or NaN, to just outside. There it has a fraction."""
+    reach = width // 2 + 1
+    return jnp.where(coordinate > -reach, jnp.minimum(coordinate, size + reach - 1), -reach)
+
+
+def boxes_at(
+    sizes: Sequence[int], coordinates: Sequence[Array], widths: Sequence[int]
+) -> tuple[Sampler, Array, list[Array]]:
+    """The sampler of a box of pixels around each point, each box's first pixel, and the fractions.
+
+    The `sizes` count a border of `widths`, which coordinates do not count. It holds all the pixels
+    of a point that is outside, so that none needs a bounds check of its own.
+    """
+    check_entries(sizes)
+    first, fractions = jnp.zeros((), np.int32), []
+    for size, coordinate, width in zip(sizes, coordinates, widths, strict=True):
+        start, fraction = first_pixel(coordinate, size, width)
+        first = first * size + start
+        fractions.append(fence(fraction))
+    offsets = np.ravel_multi_index(tuple(np.indices(widths)), sizes).ravel()
+    return Sampler(math.prod(sizes), tuple(offsets.tolist())), first, fractions
+
+
+def taps_at(
+    sizes: Sequence[int],
+    coordinates: Sequence[Array],
+    how: Interpolation,
+    scale: Array | None = None,
+) -> tuple[Sampler, Array, Array]:
+    """A sampler, with its weights and its first rows, for coordinates (..., points, samples)."""
+    sampler, first, fractions = boxes_at(sizes, coordinates, [how.width] * len(sizes))
+    shares = [*map(how.weights, fractions), *([] if scale is None else [[scale]])]
+    weights = [functools.reduce(jnp.multiply, factors) for factors in itertools.product(*shares)]
+    return sampler, jnp.stack(weights), first
+
+
 def interpolate(
     images: Array, coordinates: Sequence[Array], how: Interpolation, scale: Array | None = None
 ) -> Array:
     """Read (..., *sizes, channels) at coordinates (..., points), giving (..., points, channels).
 
-    The images have a border of `how.width` pixels, which coordinates do not count. It holds all
-    the pixels of a point that is outside, so that none needs a bounds check of its own.
+    The images have a border of `how.width` pixels, as for `boxes_at`.
     """
-    rank, width = len(coordinates), how.width
-    sizes = images.shape[-1 - rank : -1]
-    check_entries(sizes)
-    first, shares = jnp.zeros((), np.int32), []
-    for size, coordinate in zip(sizes, coordinates, strict=True):
-        start, fraction = first_pixel(coordinate, size, width)
-        first = first * size + start
-        shares.append(how.weights(fence(fraction)))
-    if scale is not None:
-        shares.append([scale])
-    weights = [functools.reduce(jnp.multiply, factors) for factors in itertools.product(*shares)]
-    offsets = np.ravel_multi_index(tuple(np.indices((width,) * rank)), sizes).astype(np.int32)
-    index = fence(first)[None] + offsets.reshape(-1, *(1,) * first.ndim)
+    rank, samples = len(coordinates), [x[..., None] for x in coordinates]
+    scale = None if scale is None else scale[..., None]
+    sampler, weights, first = taps_at(images.shape[-1 - rank : -1], samples, how, scale)
     rows = lax.collapse(images, images.ndim - 1 - rank, images.ndim - 1)
-    return multilinear.apply(Sampler(rows.shape[-2]), rows, jnp.stack(weights), index)
+    return multilinear.apply(sampler, rows, weights, first)

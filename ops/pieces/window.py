@@ -56,8 +56,13 @@ class Window:
     @property
     def positions(self) -> Ints:
         """How many windows fit along each axis."""
-        axes = zip(self.sizes, self.padding, self.spans, self.stride, strict=True)
-        return tuple((size + 2 * pad - span) // stride + 1 for size, pad, span, stride in axes)
+        axes = zip(self.sizes, self.margins, self.spans, self.stride, strict=True)
+        return tuple((size + sum(pads) - span) // stride + 1 for size, pads, span, stride in axes)
+
+    @property
+    def margins(self) -> tuple[tuple[int, int], ...]:
+        """The zeros before and after each axis."""
+        return tuple((pad, pad) for pad in self.padding)
 
     def tables(self) -> list[np.ndarray]:
         """For each axis, the coordinate that is read: (taps, positions). It may lie outside."""
@@ -70,6 +75,15 @@ class Window:
         """The coordinates that the first position reads: (taps, axes)."""
         taps = np.indices(self.kernel).reshape(len(self.kernel), -1).T
         return taps * self.dilation - self.padding
+
+
+@dataclass(frozen=True)
+class Displacements(Window):
+    """There is a position for each pixel, whose window may lie to one side of it."""
+
+    @property
+    def margins(self) -> tuple[tuple[int, int], ...]:
+        return tuple((p, span - 1 - p) for p, span in zip(self.padding, self.spans, strict=True))
 
 
 @dataclass(frozen=True)

@@ -60,4 +60,23 @@ OPS = {
     "unfold": Op(lambda x: lg.unfold(x, 2, padding=(1, 0)), [(2, 1, 2, 3)]),
     "fold": Op(lambda x: lg.fold(x, (2, 3), 2), [(2, 8, 2)]),
     "grid_sample": Op(lg.grid_sample, [(2, 2, 3, 3), (2, 2, 2, 2)], 2, True),
+    "stereo_volume": Op(
+        lambda a, b: lg.correlation(a, b, (0, (-2, 0)), groups=2), [(2, 4, 2, 3)] * 2, 2
+    ),
+    "splat": Op(lg.splat, [(2, 2, 2, 3), (2, 2, 2, 3)], 2, True),
+    "correlation_lookup": Op(
+        lambda a, b, at: lg.correlation_lookup(a, b, at, (0, 1)),
+        [(2, 2, 1, 3), (2, 2, 2, 2), (2, 2, 1, 3)],
+        3,
+        True,
+    ),
+    "deformable_attention": Op(
+        lambda v, at, w: lg.deformable_attention(v, [(2, 2), (1, 2)], 0.5 + 0.3 * at, w),
+        [(2, 6, 2, 2), (2, 1, 2, 2, 2, 2), (2, 1, 2, 2, 2)],
+        3,
+        True,
+    ),
+    "neighborhood_attention": Op(
+        lambda q, k, v: lg.neighborhood_attention(q, k, v, 3), [(2, 4, 2, 2)] * 3, 3, True
+    ),
 }
