@@ -24,6 +24,7 @@ from loopgrad.bench.stepper import Stepper, draw
 from loopgrad.bench.workloads import WORKLOADS
 from loopgrad.interop.kernels.call import specialise
 from loopgrad.interop.kernels.kernel import Kernel
+from loopgrad.interop.saved import blocks
 from loopgrad.ops import codecs
 
 _BUDGETS = tomllib.loads(Path(__file__).with_name("budgets.toml").read_text(encoding="utf-8"))
@@ -80,6 +81,7 @@ def _prepare() -> None:
     warnings.simplefilter("ignore")
     # The benchmark compares results, and here the plain loops would take most of the time.
     mock.patch("loopgrad.compiler.choice.judge.can_rehearse", return_value=False).start()
+    blocks.GROUPS["cpu"] = blocks.GROUPS["cuda"]
     torch.set_num_threads(1)
 
 

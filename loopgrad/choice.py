@@ -16,7 +16,7 @@ from torch import Tensor
 from loopgrad import plain
 from loopgrad.compiler.modes import Mode, current_mode
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.bridge.arguments import check_arguments, common_device
+from loopgrad.interop.bridge.arguments import check_arguments, common_device, is_regular
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.graph_op import is_observed
 from loopgrad.interop.kernels.kernel import CACHE_SIZE
@@ -117,10 +117,10 @@ def _has_dynamic_image(tensors: list[Tensor]) -> bool:
 
 
 def _prefers_plain(op: Op, arguments: Arguments, tab: _Tab) -> bool:
-    if tab in _compiled or torch.are_deterministic_algorithms_enabled():
-        return False
     if is_quicker(op.__name__, arguments):
         return True
+    if tab in _compiled or torch.are_deterministic_algorithms_enabled():
+        return False
     price = _prices[op]
     return price.count >= _AT_ONCE and tab.spent < price.seconds and _fits(op, arguments)
 
@@ -174,10 +174,9 @@ def _timed_kernel(op: Op, arguments: Arguments, tab: _Tab) -> Tensor:
 def _run_plain(op: Op, arguments: Arguments) -> Tensor:
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     device = common_device(list(tensors.values()))
-    check_arguments(op, (), arguments)
-    arguments = arguments | {
-        name: x.to(device) for name, x in tensors.items() if x.device != device
-    }
+    if not all(is_regular(x) and x.device == device for x in tensors.values()):
+        check_arguments(op, (), arguments)
+        arguments = arguments | {name: x.to(device) for name, x in tensors.items()}
     form = getattr(plain, op.__name__)
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         form = torch.autocast(device.type, enabled=False)(form)  # The op has cast what it casts.

@@ -14,8 +14,7 @@ import torch
 from loopgrad import doctor, machine
 from loopgrad.bench import compare, plot, report
 from loopgrad.bench.measure import measure_in_new_process
-from loopgrad.bench.op_workloads import OPS
-from loopgrad.bench.workloads import WORKLOADS
+from loopgrad.bench.workloads import OPS, WORKLOADS
 from loopgrad.interop.runtime.devices import jax_device
 
 

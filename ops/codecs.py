@@ -69,10 +69,6 @@ def to_bfloat16(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), jnp.sign(x) * size, x).astype(jnp.bfloat16)
 
 
-def cast(x: Array, dtype: np.dtype) -> Array:
-    return x.astype(dtype)
-
-
 def pack(codes: Array, bits: int) -> Array:
     """Rows of codes as bytes. Each takes one code from each slice of its row, which vectorises."""
     slices = jnp.split(codes.astype(jnp.uint8), 8 // bits, 1)

@@ -38,7 +38,7 @@ def check_correlation(a: Array, b: Array, max_displacement: Any, step: Any, grou
     rank = a.ndim - 2
     ranges, steps = _ranges(max_displacement, rank), per_axis("step", step, rank)
     axes = [*zip(ranges, steps, strict=True)]
-    if any(end % each for ends, each in axes for end in ends):
+    if any((high if low == -high else high - low) % each for (low, high), each in axes):
         raise ValueError(
             f"`max_displacement` is {max_displacement}, which `step` {step} does not divide. "
             "Make it a multiple of the step."

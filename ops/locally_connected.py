@@ -19,8 +19,8 @@ from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import Gather
 from loopgrad.ops.pieces.window import Window
 
-# Enough elements for a batch of small matmuls to keep the cores busy.
-_COLUMNS_PER_BAND = 1 << 21
+# A band's columns, and its slice of the weights, stay in a CPU's cache.
+_COLUMNS_PER_BAND = 1 << 19
 
 
 def locally_connected(

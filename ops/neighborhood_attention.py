@@ -13,6 +13,7 @@ from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.checks import check_entries, check_shape, per_axis
 from loopgrad.ops.pieces.dtypes import check_real, promote, widen
 from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.permute import permute
 from loopgrad.ops.pieces.sampler import Sampler
 
 
@@ -79,5 +80,7 @@ def _attend(q: Array, k: Array, v: Array, axes: tuple[Axis, ...]) -> Array:
     first = first + jnp.zeros_like(queries[..., :1], np.int32)
     sampler = Sampler(rows, tuple((offsets * heads).tolist()))
     scores = multilinear.apply(sampler, keys, queries, first, slot=1) * q.shape[-1] ** -0.5
-    y = multilinear.apply(sampler, values, jax.nn.softmax(scores, 0), first)
+    # A CPU's reductions are slow along any axis but the last.
+    shares = permute(jax.nn.softmax(permute(scores[..., 0], (1, 2, 0))), (2, 0, 1))
+    y = multilinear.apply(sampler, values, shares[..., None], first)
     return reshape_images(y, *v.shape[1:]).astype(v.dtype)

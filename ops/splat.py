@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.pieces import multilinear
-from loopgrad.ops.pieces.by_images import by_images
+from loopgrad.ops.pieces.by_images import are_few, by_images
 from loopgrad.ops.pieces.checks import check_image_axes, check_shape
 from loopgrad.ops.pieces.dtypes import check_real, promote, widen
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
@@ -30,6 +30,8 @@ def check_splat(x: Array, flow: Array) -> None:
 @jax.jit
 def _splat(x: Array, flow: Array) -> Array:
     x, flow = promote(x=x, flow=flow)
+    if are_few(x.size):
+        return _spread(x, flow)
     return by_images(_spread, _spread, x, flow, work=2 * math.prod(x.shape[1:]))
 
 

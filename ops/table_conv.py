@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.blocking import entries_per_step, per_image, sum_in_steps
 from loopgrad.ops.pieces.checks import check_rank
-from loopgrad.ops.pieces.dtypes import add_bias, contract, promote
+from loopgrad.ops.pieces.dtypes import add_bias, contract, promote, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import FixedMap
 from loopgrad.ops.pieces.images import flat_planes, reshape, reshape_images
 from loopgrad.ops.taps import TapTable, check_image
+
+_MOST_PLANES = 32  # and no more than the result has, so that they take less memory
 
 
 def expand_patches(x: Array, taps: TapTable) -> Array:
@@ -85,7 +88,16 @@ class _TableConv:
     def _work(self, channels: int) -> int:
         return channels * self.reader.outputs
 
+    def _forward_by_planes(self, x: Array, weight: Array) -> Array:
+        """With few channels, as in a first layer, a CPU adds up a plane for each tap in one pass."""
+        read = self.reader.read(x).reshape(*x.shape[:2], -1, self.taps)
+        planes = fence(lax.collapse(read.transpose(0, 3, 1, 2), 1, 3))
+        terms = (planes[:, k, None] * weight[None, :, k, None] for k in range(planes.shape[1]))
+        return functools.reduce(jnp.add, terms)
+
     def _forward(self, x: Array, weight: Array, blocked: bool) -> Array:
+        if blocked and x.size and weight.shape[1] <= min(len(weight), _MOST_PLANES):
+            return self._forward_by_planes(widen(x), widen(weight))
         matrix = fence(weight.T)
 
         def one(image: Array) -> Array:

@@ -73,6 +73,11 @@ def check_arguments(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
             _check_static(name, leaf)
 
 
+def is_regular(tensor: Tensor) -> bool:
+    """Whether `check_tensor` would pass."""
+    return tensor.layout is torch.strided and not tensor.is_nested and tensor.dtype in JAX_DTYPES
+
+
 def check_tensor(name: str, tensor: Tensor) -> None:
     """Raise unless the tensor is dense, and of a dtype that can cross."""
     if tensor.layout is not torch.strided or tensor.is_nested:

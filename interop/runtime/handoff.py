@@ -13,6 +13,7 @@ from torch.utils.dlpack import to_dlpack
 
 from loopgrad.interop.runtime import disk_cache, recycling, streams
 from loopgrad.interop.runtime.devices import jax_device
+from loopgrad.interop.runtime.openmp import with_threads_asleep
 from loopgrad.interop.runtime.progress import working_on
 from loopgrad.interop.settings import Target
 from loopgrad.interop.specs import Flat, Specs, dense_strides
@@ -102,19 +103,25 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable
     supplies = [recycling.supply(aval, here) for aval in spares]
     if device.type == "cuda":
         return functools.partial(_run_on_cuda, compiled, jax_device(device), device.index)
-    return functools.partial(_run_on_cpu, compiled, jax_device(device), recycled, supplies)
+    run = with_threads_asleep(functools.partial(_until_done, compiled))
+    return functools.partial(_run_on_cpu, run, jax_device(device), recycled, supplies)
+
+
+def _until_done(compiled: Any, arrays: list[jax.Array]) -> tuple[Any, list[Any]]:
+    """Exporting an output waits until it is computed."""
+    results = compiled(*arrays)
+    return results, [*map(array_to_capsule, results)]
 
 
 def _run_on_cpu(
-    compiled: Any, cpu: Any, recycled: list[int], supplies: list[Any], tensors: Iterable[Tensor]
+    run: Any, cpu: Any, recycled: list[int], supplies: list[Any], tensors: Iterable[Tensor]
 ) -> tuple[Tensor, ...]:
     arrays = [supply() for supply in supplies] if supplies else []
     for tensor in tensors:
         # Naming the device also keeps a pinned tensor from going to JAX's CUDA backend.
         arrays.append(capsule_to_array(to_dlpack(exportable(tensor, _CPU_ALIGNMENT)), cpu, None))
-    results = compiled(*arrays)
-    # Exporting an output waits until it is computed.
-    outputs = tuple(map(capsule_to_tensor, map(array_to_capsule, results)))
+    results, capsules = run(arrays)
+    outputs = tuple(map(capsule_to_tensor, capsules))
     for i in recycled:
         recycling.watch(results[i], outputs[i])
     return outputs

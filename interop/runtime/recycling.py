@@ -53,7 +53,7 @@ def supply(aval: Any, sharding: Any) -> Callable[[], jax.Array]:
                 return array
         with jax.debug_nans(False), jax.debug_infs(False):  # It may hold any bits.
             array = allocate().block_until_ready()
-        _ask_for_huge_pages(array)
+        ask_for_huge_pages(array.unsafe_buffer_pointer(), array.nbytes)
         return array
 
     return spare
@@ -64,12 +64,11 @@ def clear() -> None:
     _dropped.clear()
 
 
-def _ask_for_huge_pages(array: jax.Array) -> None:
+def ask_for_huge_pages(start: int, size: int) -> None:
     """NumPy gives the same advice for its large arrays, and the system is free to ignore it."""
     if sys.platform == "linux":
-        start = array.unsafe_buffer_pointer()
         skipped = -start % mmap.PAGESIZE
-        length = ctypes.c_size_t((array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
+        length = ctypes.c_size_t((size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start + skipped), length, mmap.MADV_HUGEPAGE)
 
 

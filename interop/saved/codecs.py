@@ -8,15 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from loopgrad.interop.bridge.op import call
+from loopgrad.interop.saved.blocks import by_blocks
 from loopgrad.interop.saved.marks import Marks
 from loopgrad.interop.specs import JAX_DTYPES
 from loopgrad.ops import codecs as kernels
-from loopgrad.ops.codecs import GROUP
-
-# Each size compiles its own kernels. Past this many, sizes are rounded up to four per octave.
-_MOST_EXACT_SIZES = 32
-_exact_sizes: set[int] = set()
 
 # Rounding has its own stream, so that the model's random numbers stay those of an exact run.
 _draws = itertools.count()
@@ -44,24 +39,25 @@ class Quantised:
     bits: int
 
     def encode(self, tensor: Tensor) -> _Packed:
-        rows = _rows(tensor)
         seed = zlib.crc32(f"{torch.initial_seed()} {next(_draws)}".encode()) >> 1
-        arguments = rows, torch.full((), seed, dtype=torch.int32, device=rows.device), self.bits
-        if rows.is_cuda:
-            *parts, is_finite, bits = call(kernels.quantise_and_mark, arguments, {})
+        if tensor.is_cuda:
+            *parts, is_finite, bits = by_blocks(
+                kernels.quantise_and_mark, [tensor], self.bits, seed=seed
+            )
             return _Packed(tuple(parts), len(tensor), tensor.dtype, Marks(bits, is_finite))
-        *parts, is_finite = call(kernels.quantise, arguments, {})
+        *parts, is_finite = by_blocks(kernels.quantise, [tensor], self.bits, seed=seed)
         if not is_finite:
-            parts.append(call(kernels.mark_non_finite, (rows,), {}))
+            parts += by_blocks(kernels.mark_non_finite, [tensor])
         return _Packed(tuple(parts), len(tensor), tensor.dtype)
 
     def decode(self, packed: _Packed) -> Tensor:
         codes, scale, *marks = packed.parts
-        rows = call(kernels.dequantise, (codes, scale, JAX_DTYPES[packed.dtype]), {})
+        dtype = JAX_DTYPES[packed.dtype]
+        (rows,) = by_blocks(kernels.dequantise, [codes, scale], dtype)
         if packed.marks is not None and (bits := packed.marks.bits) is not None:
             marks = [bits]
         if marks:
-            rows = call(kernels.restore_non_finite, (rows, *marks), {})
+            (rows,) = by_blocks(kernels.restore_non_finite, [rows, *marks])
         return rows.view(-1)[: packed.size]
 
 
@@ -69,13 +65,11 @@ class BFloat16:
     """Floats in 16 bits each."""
 
     def encode(self, tensor: Tensor) -> _Packed:
-        part = tensor if tensor.itemsize <= 2 else call(kernels.to_bfloat16, (_rows(tensor),), {})
+        (part,) = [tensor] if tensor.itemsize <= 2 else by_blocks(kernels.to_bfloat16, [tensor])
         return _Packed((part,), len(tensor), tensor.dtype)
 
     def decode(self, packed: _Packed) -> Tensor:
         (rows,) = packed.parts
-        if packed.dtype == torch.float32:
-            rows = call(kernels.cast, (rows, JAX_DTYPES[packed.dtype]), {})
         return rows.view(-1)[: packed.size].to(packed.dtype)
 
 
@@ -86,7 +80,7 @@ class Lossless:
 
     def encode(self, tensor: Tensor) -> _Packed:
         if tensor.dtype == torch.bool:
-            part = call(kernels.pack, (_rows(tensor), 1), {})
+            (part,) = by_blocks(kernels.pack, [tensor], 1)
         else:
             least, greatest = torch.stack(torch.aminmax(tensor)).tolist()
             dtypes = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -99,7 +93,8 @@ class Lossless:
     def decode(self, packed: _Packed) -> Tensor:
         (part,) = packed.parts
         if packed.dtype == torch.bool:
-            return call(kernels.unpack, (part, 1), {}).view(-1)[: packed.size].view(torch.bool)
+            (rows,) = by_blocks(kernels.unpack, [part], 1)
+            return rows.view(-1)[: packed.size].view(torch.bool)
         return part.to(packed.dtype)
 
 
@@ -114,16 +109,3 @@ BUILT_IN: dict[str, Codec] = {
 def is_built_in(codec: Codec | None) -> bool:
     """Whether this is one of ours, which take and give flat tensors."""
     return isinstance(codec, Quantised | BFloat16 | Lossless)
-
-
-def _rows(flat: Tensor) -> Tensor:
-    """The values in groups, filled up with the last one, which widens no group's bounds."""
-    count = -(-len(flat) // GROUP)
-    if len(_exact_sizes) < _MOST_EXACT_SIZES:
-        _exact_sizes.add(count)
-    if count not in _exact_sizes:
-        unit = 1 << max(0, count.bit_length() - 3)
-        count = -(-count // unit) * unit
-    if missing := count * GROUP - len(flat):
-        flat = torch.cat([flat, flat[-1:].expand(missing)])
-    return flat.view(count, GROUP)

@@ -11,6 +11,7 @@ from torch import Tensor
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.op import is_concrete
 from loopgrad.interop.naming import public
+from loopgrad.interop.saved import heap
 from loopgrad.interop.saved.codecs import BUILT_IN, Codec, is_built_in
 from loopgrad.interop.saved.footprint import bytes_of, is_parameter, span
 from loopgrad.interop.saved.marks import Marks
@@ -28,6 +29,7 @@ class _Stored:
     def decode(self) -> Tensor:
         if self.codec is None:
             return self.packed
+        _count(*self.outline)
         tensor = self.codec.decode(self.packed)
         outline = _outline(tensor) if isinstance(tensor, Tensor) else None
         if outline != self.outline:
@@ -177,6 +179,7 @@ class Store:
         key = part, id(codec), values.shape, values.stride()
         stored = storage.copies.get(key)
         if stored is None:
+            _count(*_outline(values))
             packed: Any = values if codec is None else codec.encode(values)
             stored = storage.copies[key] = _Stored(codec, packed, _outline(values))
             if key not in storage.counted:
@@ -243,6 +246,11 @@ def _flat(tensor: Tensor, may_copy: bool) -> tuple[Tensor, tuple[Any, Any] | Non
 
 def _outline(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
+
+
+def _count(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+    if device.type == "cpu":
+        heap.count(shape.numel() * dtype.itemsize)
 
 
 def _words(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> str:

@@ -21,14 +21,14 @@ SPHERE_IMAGES = 32, 21, 60, 60
 _FLOPS_PER_TERM = 6
 
 
-def _beside(ours: Form, *others: Form, **settings: Any) -> Callable[[torch.device], Forms]:
+def beside(ours: Form, *others: Form, **settings: Any) -> Callable[[torch.device], Forms]:
     """Forms that take the same settings. `x_by_name` is listed as "name"."""
     named = {f.__name__.rpartition("_by_")[2]: partial(f, **settings) for f in others}
     return lambda device: (partial(ours, **settings), {**named})
 
 
 def _drop_in(name: str, op: str, inputs: Callable[[], list[Tensor]], **settings: Any) -> Workload:
-    forms = _beside(getattr(drop_ins, op), getattr(F, op), **settings)
+    forms = beside(getattr(drop_ins, op), getattr(F, op), **settings)
     return Workload(name, inputs, forms, batched=2 if op == "grid_sample" else 1)
 
 
@@ -38,15 +38,15 @@ def _warp(*shape: int) -> Callable[[], list[Tensor]]:
     def inputs() -> list[Tensor]:
         batch, _, *sizes = shape
         centres = torch.meshgrid([(2 * torch.arange(n) + 1) / n - 1 for n in sizes], indexing="ij")
-        moves = _off_kinks(batch, *sizes, len(sizes)) * 2 / torch.tensor(sizes[::-1])
+        moves = off_kinks(batch, *sizes, len(sizes)) * 2 / torch.tensor(sizes[::-1])
         return [torch.randn(shape), torch.stack(centres[::-1], -1) + moves]
 
     return inputs
 
 
-def _off_kinks(*shape: int) -> Tensor:
+def off_kinks(*shape: int, spread: Any = 1) -> Tensor:
     """Moves in pixels that are far from whole, where rounding decides which slope is taken."""
-    return torch.randn(shape).round() + 0.9 * torch.rand(shape) - 0.95
+    return (spread * torch.randn(shape)).round() + 0.9 * torch.rand(shape) - 0.95
 
 
 def _tiling(device: torch.device) -> Forms:
@@ -107,31 +107,31 @@ def _local(name: str, x: tuple[int, ...], size: int, groups: int = 1) -> Workloa
     kernel = (size,) * len(x[2:])
     kernels = x[0], *(groups,) * (groups > 1), math.prod(x[2:]), *kernel
     others = [peers.local_conv_by_unfold] * (len(kernel) == 2)
-    forms = _beside(ops.local_conv, *others, groups=groups)
-    return Workload(name, normal(x, kernels), forms, 2, _flops(*x, *kernel))
+    forms = beside(ops.local_conv, *others, groups=groups)
+    return Workload(name, normal(x, kernels), forms, 2, flops(*x, *kernel))
 
 
 def _deformation() -> list[Tensor]:
     x, mask, weight = normal((4, 64, 64, 64), (4, 9, 64, 64), (64, 64, 3, 3))()
-    return [x, _off_kinks(4, 18, 64, 64), mask, weight]
+    return [x, off_kinks(4, 18, 64, 64), mask, weight]
 
 
 def _deform(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor) -> Tensor:
     return ops.deform_conv2d(x, offset, weight, padding=1, mask=mask)
 
 
-def _flops(*sizes: int) -> int:
+def flops(*sizes: int) -> int:
     return _FLOPS_PER_TERM * math.prod(sizes)
 
 
 _FILTERS = normal(SPHERE_IMAGES, (40, 21, 3, 3))
 _PHOTO = 1500, 2000
 
-OPS = [
+OWN_OPS = [
     Workload("tiling", normal((64, 320, 15, 20)), _tiling, 1),
     Workload("expand", normal(SPHERE_IMAGES), _expand, 1),
-    Workload("table_conv", _FILTERS, _table_conv, 1, _flops(*SPHERE_IMAGES, 40, 9)),
-    Workload("table_conv_bilinear", _FILTERS, _bilinear_conv, 1, _flops(*SPHERE_IMAGES, 40, 9)),
+    Workload("table_conv", _FILTERS, _table_conv, 1, flops(*SPHERE_IMAGES, 40, 9)),
+    Workload("table_conv_bilinear", _FILTERS, _bilinear_conv, 1, flops(*SPHERE_IMAGES, 40, 9)),
     Workload("table_max_pool", normal((32, 40, 60, 60)), _table_max_pool, 1),
     Workload("remap", normal((16, 16, 128, 128), (128, 128, 4)), _remap, 1),
     _local("local_conv_k3", (1, 256, 24, 24), 3),
@@ -142,32 +142,32 @@ OPS = [
     Workload(
         "locally_connected",
         normal((32, 32, 32, 32), (30, 30, 32, 32, 3, 3)),
-        _beside(ops.locally_connected, peers.unshared_by_unfold, peers.unshared_by_views),
+        beside(ops.locally_connected, peers.unshared_by_unfold, peers.unshared_by_views),
         batched=1,
-        flops=_flops(32, 30, 30, 32, 32, 9),
+        flops=flops(32, 30, 30, 32, 32, 9),
     ),
     Workload(
         "correlation",
         normal(*[(4, 64, 48, 64)] * 2),
-        _beside(
+        beside(
             ops.correlation,
             peers.correlation_by_unfold,
             max_displacement=4,
         ),
         batched=2,
-        flops=_flops(4, 64, 48, 64, 81),
+        flops=flops(4, 64, 48, 64, 81),
     ),
     Workload(
         "deform_conv2d",
         _deformation,
-        _beside(_deform, peers.deform_by_grid_sample),
+        beside(_deform, peers.deform_by_grid_sample),
         batched=3,
-        flops=_flops(4, 64, 64, 64, 64, 9),
+        flops=flops(4, 64, 64, 64, 64, 9),
     ),
     Workload(
         "split_tiles",
         normal((1, 3, *_PHOTO)),
-        _beside(
+        beside(
             ops.split_tiles,
             peers.split_by_gather,
             size=256,
@@ -178,7 +178,7 @@ OPS = [
     Workload(
         "merge_tiles",
         normal((1, 63, 3, 256, 256)),
-        _beside(
+        beside(
             ops.merge_tiles,
             peers.merge_by_index_add,
             peers.merge_by_scatter_add,
@@ -188,8 +188,11 @@ OPS = [
         batched=1,
     ),
     Workload(
-        "kde", normal((50_000,), (256,)), _beside(ops.kde, peers.kde_by_broadcast, bandwidth=0.3), 1
+        "kde", normal((50_000,), (256,)), beside(ops.kde, peers.kde_by_broadcast, bandwidth=0.3), 1
     ),
+]
+
+DROP_INS = [
     _drop_in("pixel_shuffle", "pixel_shuffle", normal((16, 256, 48, 48)), upscale_factor=2),
     _drop_in("pixel_unshuffle", "pixel_unshuffle", normal((8, 3, 512, 512)), downscale_factor=4),
     _drop_in("channel_shuffle", "channel_shuffle", normal((64, 116, 28, 28)), groups=2),

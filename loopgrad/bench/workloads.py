@@ -12,7 +12,7 @@ from loopgrad.bench import peers, resnet
 from loopgrad.bench.activations import Training
 from loopgrad.bench.experts import EXPERTS
 from loopgrad.bench.loops import CASES, MODELS, Case, layers
-from loopgrad.bench.op_workloads import OPS, SPHERE_IMAGES
+from loopgrad.bench.op_workloads import DROP_INS, OWN_OPS, SPHERE_IMAGES
 from loopgrad.bench.workload import Form, Forms, Workload, normal
 from loopgrad.compiler.compiled import compile
 from loopgrad.interop.bridge.op import from_jax
@@ -97,10 +97,12 @@ def _saved(codec: str) -> Workload:
     return Workload(f"saved_{codec}", inputs, forms, compile_peers=False, is_lossy=True)
 
 
+OPS = [replace(op, is_op=True) for op in (*OWN_OPS, *SAMPLING, *DROP_INS)]
+
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        *(replace(op, is_op=True) for op in OPS),
+        *OPS,
         Workload("overhead", normal((8,)), _overhead, compile_peers=False),
         Workload("layer_expand", normal(SPHERE_IMAGES), _layer_expand, 1, compile_peers=False),
         Workload(

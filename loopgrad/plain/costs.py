@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from loopgrad.interop.bridge.op import is_transformed
+
 # By op, about how many values its plain form holds that its kernel does not.
 _HELD: dict[str, Callable[[Any], float]] = {
     "kde": lambda a: 4 * a.samples.numel() * a.points.numel(),
@@ -17,8 +19,13 @@ _HELD: dict[str, Callable[[Any], float]] = {
     "neighborhood_attention": lambda a: 3 * a.k.numel() * _taps(a.size, a.q.ndim - 3),
 }
 
-# By op, whether torch's own kernel wins on a CPU. `docs/performance.md` has the figures.
-_QUICKER: dict[str, Callable[[Any], bool]] = {}
+_DROP_INS = "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "pad", "unfold", "fold"
+# On fewer values than this, a drop-in's kernel cannot repay the bridge.
+_FEWEST_VALUES = 1 << 16
+# Torch copies as quickly as a kernel until its allocator takes fresh pages for each result.
+_MOST_BYTES_IN_HEAP = 32 << 20
+# By mode, from how many channels on our 2-D sampler is no slower than torch's.
+_FEWEST_CHANNELS = {"bilinear": 64, "bicubic": 8, "nearest": math.inf}
 
 
 def held_values(op: str, arguments: dict[str, Any]) -> float:
@@ -32,4 +39,13 @@ def _taps(size: Any, rank: int) -> float:
 
 
 def is_quicker(op: str, arguments: dict[str, Any]) -> bool:
-    return op in _QUICKER and _QUICKER[op](SimpleNamespace(**arguments))
+    """Whether torch's own kernel wins, as measured on a CPU."""
+    x = arguments.get("input")
+    if x is None or not x.is_cpu:
+        return False
+    if op == "grid_sample" and x.ndim == 4 and not is_transformed():
+        is_small = x.shape[1] * arguments["grid"].numel() < _FEWEST_VALUES
+        return is_small or x.shape[1] < _FEWEST_CHANNELS.get(arguments["mode"], 0)
+    if op == "channel_shuffle":
+        return x.nbytes <= _MOST_BYTES_IN_HEAP
+    return op in _DROP_INS and x.numel() < _FEWEST_VALUES

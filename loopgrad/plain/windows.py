@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loopgrad.interop.bridge.op import is_untraced
 from loopgrad.ops import unfolding
 from loopgrad.ops.correlation import check_correlation
 from loopgrad.ops.local_conv import check_local_conv
@@ -51,6 +52,8 @@ def unfold(input: Tensor, kernel_size: Any, dilation: Any, padding: Any, stride:
     window = checked(unfolding.check_unfold, input, kernel_size, dilation, padding, stride)
     has_batch = input.ndim == len(window.sizes) + 2
     x = widen(input) if input.is_floating_point() else input
+    if _is_torchs(x, window):
+        return cast(F.unfold(x, *_settings(window)), input.dtype)
     return cast(_columns(x, window) if has_batch else _columns(x[None], window)[0], input.dtype)
 
 
@@ -59,6 +62,8 @@ def fold(
 ) -> Tensor:
     settings = kernel_size, dilation, padding, stride
     window = checked(unfolding.check_fold, input, output_size, *settings)
+    if _is_torchs(input, window):
+        return cast(F.fold(widen(input), window.sizes, *_settings(window)), input.dtype)
     padded = [size + 2 * pad for size, pad in zip(window.sizes, window.padding, strict=True)]
     corners = np.indices(window.positions).reshape(len(padded), -1).T * window.stride
     places = window.offsets()[:, None] + corners + window.padding
@@ -69,6 +74,15 @@ def fold(
     sums = sums.scatter_add(-1, constant(index, values).expand_as(values), values)
     inner = (slice(pad, pad + size) for pad, size in zip(window.padding, window.sizes, strict=True))
     return cast(sums.reshape(*leading, *padded)[..., *inner], input.dtype)
+
+
+def _is_torchs(x: Tensor, window: Window) -> bool:
+    """Torch's kernel would tie an exported graph to its sizes, and has no rule for `vmap`."""
+    return len(window.sizes) == 2 and x.is_floating_point() and is_untraced(x)
+
+
+def _settings(window: Window) -> tuple[Any, ...]:
+    return window.kernel, window.dilation, window.padding, window.stride
 
 
 def _in_groups(x: Tensor, groups: int) -> Tensor:

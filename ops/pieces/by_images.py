@@ -19,9 +19,14 @@ from loopgrad.ops.pieces.fusion import fence
 Function = Callable[[Array, Array], Array]
 Shape = tuple[int, ...]
 
-# A bilinear op has few intermediates, so steps pay only once those of the whole batch near the
-# 32 MiB above which the allocator takes fresh pages from the system on each call.
+# An op with few intermediates gains from steps only once those of the whole batch near
+# the 32 MiB above which the allocator takes fresh pages from the system on each call.
 _MOST_AT_ONCE = 1 << 21
+
+
+def are_few(values: int) -> bool:
+    """Whether a batch whose intermediates have this many values gains nothing from steps."""
+    return isinstance(values, int) and values <= _MOST_AT_ONCE
 
 
 def by_images(fn: Function, at_once: Function, x: Array, parameter: Array, *, work: int) -> Array:
@@ -35,7 +40,7 @@ def by_images(fn: Function, at_once: Function, x: Array, parameter: Array, *, wo
 
 def bilinear_by_images(fn: Function, a: Array, b: Array, *, work: int) -> Array:
     """`by_images` for a function that is linear in each array, whose gradient needs the other."""
-    if isinstance(a.shape[0], int) and a.shape[0] * work <= _MOST_AT_ONCE:
+    if are_few(a.shape[0] * work):
         return fn(a, b)
     return multilinear.apply(_Bilinear(fn, (a.shape[1:], b.shape[1:]), work), a, b)
 

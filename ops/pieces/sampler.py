@@ -59,7 +59,8 @@ class Sampler:
 
     def _scatter(self, weights: Array, y: Array, first: Array) -> Array:
         zeros = jnp.zeros_like(y, shape=(self.rows, y.shape[1]))
-        return self._add_to(zeros, weights, y, first)
+        terms, at = weights[..., None] * y[None, :, None], zeros.at[self._index(first)]
+        return at.add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def _chain(self, x: Array, weights: Array, first: Array) -> Array:
         terms = (
@@ -70,8 +71,12 @@ class Sampler:
         return functools.reduce(jnp.add, terms)
 
     def _add_to(self, total: Array, weights: Array, y: Array, first: Array) -> Array:
-        terms, at = weights[..., None] * y[None, :, None], total.at[self._index(first)]
-        return at.add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
+        """With its reshape fused in, each term would divide to find its place. And XLA would copy
+        the terms to bring any other form of scatter into this one."""
+        terms, index = fence(weights[..., None] * y[None, :, None]), fence(self._index(first))
+        axes = lax.ScatterDimensionNumbers((1, 2), (), (0,))
+        flat = index.reshape(-1, 1), terms.reshape(-1, 1, y.shape[1])
+        return lax.scatter_add(total, *flat, axes, mode="promise_in_bounds")
 
     def _solve_tall(self, slot: int, a: Array, b: Array, first: Array) -> Array:
         """As one tall image, the batch needs no second index, and a step may end anywhere."""

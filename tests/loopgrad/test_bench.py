@@ -13,10 +13,9 @@ import checks
 from loopgrad import cli, doctor
 from loopgrad.bench import measure, memory, report
 from loopgrad.bench.loops import CASES
-from loopgrad.bench.op_workloads import OPS
 from loopgrad.bench.stepper import Stepper, draw
 from loopgrad.bench.workload import Workload, normal
-from loopgrad.bench.workloads import WORKLOADS
+from loopgrad.bench.workloads import OPS, WORKLOADS
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import loopgrad as lg
-from checks import assert_same, randn, strict
+from checks import assert_same, doubles, randn, strict
 from loopgrad import choice
 
 
@@ -86,6 +86,22 @@ def test_a_checkpoint_finds_the_same_way_in_backward_and_still_gets_its_kernel(a
     with lg.mode("plain"):
         y = twice(randn(1, 2, 5))
     y.sum().backward()
+
+
+@pytest.mark.skipif(not randn().is_cpu, reason="the rules are for a CPU")
+def test_a_drop_in_that_would_lose_uses_torchs_kernel_and_keeps_its_derivatives(auto):
+    def sample(x):
+        return lg.grid_sample(x, grid)
+
+    def is_ours(y):
+        return y.grad_fn.name().startswith("loopgrad::")
+
+    grid = randn(1, 32, 32, 2)
+    assert [is_ours(sample(randn(1, channels, 4, 4))) for channels in (3, 64)] == [False, True]
+    assert [is_ours(lg.pad(randn(size), (1, 1))) for size in (9, 1 << 16)] == [False, True]
+    assert not is_ours(lg.channel_shuffle(randn(1, 4, 1 << 16), 2))
+    args = doubles((1, 2, 3, 3), (1, 2, 2, 2))
+    assert torch.autograd.gradgradcheck(lg.grid_sample, args, check_fwd_over_rev=True)
 
 
 def test_a_device_that_jax_lacks_gets_the_plain_form(monkeypatch):

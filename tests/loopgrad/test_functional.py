@@ -70,6 +70,8 @@ def test_a_size_may_come_in_a_tensor(block):
 
 _ONES = torch.ones(2, 3, 3, 3)
 IMAGE_OPS = {
+    "splat": lambda x, **o: lg.splat(x, x.narrow(-1 if o else 1, 0, 2), **o),
+    "lookup": lambda x, **o: lg.correlation_lookup(x, -x, x.narrow(-1 if o else 1, 0, 2), 1, **o),
     "depth_to_space": lambda x, **o: lg.depth_to_space(x, (1, 3), "DCR", **o),
     "space_to_depth": lambda x, **o: lg.space_to_depth(x, 2, **o),
     "expand_patches": lambda x, **o: lg.expand_patches(x, TAPS, **o),

@@ -1,6 +1,8 @@
 import gc
+import platform
 import weakref
 
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,9 +12,9 @@ from torch import nn
 
 import checks
 import loopgrad as lg
-from checks import randn
+from checks import randn, run_python
 from loopgrad.bench.resnet import resnet18
-from loopgrad.interop.saved import codecs
+from loopgrad.interop.saved import blocks
 
 NAMES = ["int8", "int4", "int2", "bfloat16"]
 
@@ -249,12 +251,41 @@ def test_loopgrads_own_ops_and_a_second_derivative():
     assert F.cosine_similarity(gradient(model, lossy), gradient(model, penalty()), 0) > 0.999
 
 
-def test_sizes_that_keep_changing_share_kernels(monkeypatch):
-    monkeypatch.setattr(codecs, "_MOST_EXACT_SIZES", 0)
-    tensors = [activation(n) for n in range(66_000, 80_000, 1500)]
-    results = [saved("int8", x) for x in tensors]
-    assert len({store.stored_bytes for _, store in results}) == 1
-    torch.testing.assert_close([back for (back,), _ in results], tensors, rtol=0, atol=0.06)
+def test_a_new_size_compiles_nothing_and_stores_no_padding(caplog):
+    saved("int8", activation(2000))
+    with jax.log_compiles():
+        for size in (1025, 40_000, 140_000, 2_200_001):
+            (back,), store = saved("int8", x := activation(size))
+            torch.testing.assert_close(back, x, rtol=0, atol=0.06)
+            assert store.stored_bytes == -(-size // 512) * (512 + 16)
+    assert "Compiling" not in caplog.text
+
+
+def test_each_block_has_its_own_noise_and_any_block_may_be_infinite():
+    step = blocks.GROUPS[randn().device.type][0] * 512
+    x = activation(step).repeat(3)
+    x.detach()[step + 7] = torch.inf
+    ((back,), _) = saved("int4", x)
+    assert back[step + 7] == torch.inf and back.isfinite().sum() == len(x) - 1
+    assert not torch.equal(back[:step], back[-step:])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_the_process_really_takes_less_memory():
+    script = """
+        import contextlib, sys, torch, loopgrad as lg
+        from loopgrad.bench.memory import _high_water_mark
+        model = torch.nn.Sequential(*(torch.nn.GELU() for _ in range(100)))
+        def peak(size):
+            x = torch.randn(size, requires_grad=True)
+            with lg.saved_activations("int4") if sys.argv[1:] else contextlib.nullcontext():
+                loss = model(x).sum()
+            loss.backward()
+            return _high_water_mark()
+        print(-peak(2000) + [peak(2_000_000) for _ in range(3)][-1])
+    """
+    assert int(run_python("-c", script, "int4")) < 0.5 * int(run_python("-c", script))
 
 
 def test_a_codec_of_ones_own_is_counted():
