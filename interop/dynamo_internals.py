@@ -14,6 +14,8 @@ from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import NewGlobalVariable
 from torch._guards import CompileContext
 
+from loopgrad.interop.torch_internals import share_storage
+
 # Has Dynamo run a function on fake tensors, with pytrees in and out, and not read its code.
 nonstrict_trace = _dynamo.nonstrict_trace
 
@@ -38,6 +40,15 @@ def pinned_local(frame: Any, name: str) -> Any:
 def fakes_of_local(frame: Any, name: str) -> list[Tensor]:
     """What Dynamo has in place of a list of tensors."""
     return [proxy.node.meta["example_value"] for proxy in frame.get_local(name).as_proxy()]
+
+
+def are_inputs(frame: Any, name: str) -> list[bool]:
+    """For a list of tensors, whether each one's memory comes from outside the graph."""
+    inputs = [
+        node.meta.get("example_value") for node in _output(frame).graph.find_nodes(op="placeholder")
+    ]
+    outside = [x for x in inputs if isinstance(x, Tensor)]
+    return [any(share_storage(x, y) for y in outside) for x in fakes_of_local(frame, name)]
 
 
 def add_guard(holds: Callable[[], bool], text: str) -> None:

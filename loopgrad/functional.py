@@ -190,8 +190,8 @@ def correlation(
 
     Both are (batch, channels, *spatial), and `b` is padded with zeros. The result has a channel
     for each displacement from `-max_displacement` to `max_displacement`, in strides of `step`,
-    with the last axis varying fastest. An axis may have a pair `(low, high)` instead. With `groups`,
-    each run of channels has a volume of its own, and those follow one another.
+    with the last axis varying fastest. An axis may have a pair `(low, high)` instead. With
+    `groups`, each run of channels has a volume of its own, and those follow one another.
 
     >>> a = torch.zeros(2, 32, 24, 40)
     >>> correlation(a, a, 4).shape

@@ -55,7 +55,8 @@ def deformable_attention(value: Array, shapes: Any, locations: Array, weights: A
     for x and y, which span 0 to 1. The result is (batch, queries, heads * channels).
 
     >>> value, weights = torch.zeros(2, 20, 8, 32), torch.zeros(2, 100, 8, 2, 4)
-    >>> deformable_attention(value, [(4, 4), (2, 2)], torch.zeros(2, 100, 8, 2, 4, 2), weights).shape
+    >>> locations = torch.zeros(*weights.shape, 2)
+    >>> deformable_attention(value, [(4, 4), (2, 2)], locations, weights).shape
     torch.Size([2, 100, 256])
     """
     arrays = {"value": value, "locations": locations, "weights": weights}

@@ -43,7 +43,7 @@ def check_correlation_lookup(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _look_up(a: Array, b: Array, coordinates: Array, widths: tuple[int, ...]) -> Array:
-    """All of a point's displacements have one fraction, so the products are blended, and not `b`."""
+    """A point's displacements all have one fraction, so the products are blended, and not `b`."""
     a, b, coordinates = promote(a=a, b=b, coordinates=coordinates)
     padded = jnp.pad(widen(b), [(0, 0), (0, 0), *((width, width) for width in widths)])
     places = flat_planes(widen(coordinates))[:, ::-1, :, None]
@@ -54,7 +54,7 @@ def _look_up(a: Array, b: Array, coordinates: Array, widths: tuple[int, ...]) ->
     dots = multilinear.apply(sampler, *rows, first, slot=1)
     volume = reshape_images(dots.swapaxes(0, 1), *widths, first.shape[1])
     for axis, fraction in enumerate(fractions, 1):
-        low, high = (lax.slice_in_dim(volume, *ends, axis=axis) for ends in ((0, -1), (1, None)))
+        low, high = (lax.slice_in_dim(volume, i, j, 1, axis) for i, j in ((0, -1), (1, None)))
         share = jnp.expand_dims(fraction[..., 0], range(1, volume.ndim - 1))
         volume = fence(low * (1 - share) + high * share)
     displacements = math.prod(volume.shape[1:-1])

@@ -38,9 +38,9 @@ def check_deformable_attention(
         raise TypeError(f"`shapes` is {shapes!r}. Pass a (height, width) for each level.")
     levels = tuple(per_axis(f"shapes[{i}]", shape, 2) for i, shape in enumerate(shapes))
     batch, pixels, heads, _ = value.shape
-    if pixels != sum(map(math.prod, levels)):
+    if pixels != (total := sum(map(math.prod, levels))):
         raise ValueError(
-            f"`value` has {pixels} pixels, but `shapes` {levels} have {sum(map(math.prod, levels))}. "
+            f"`value` has {pixels} pixels, but `shapes` {levels} have {total}. "
             "Flatten each level, and join them in that order."
         )
     wanted = batch, weights.shape[1], heads, len(levels), weights.shape[4]

@@ -39,8 +39,8 @@ def check_neighborhood_attention(
 ) -> tuple[Axis, ...]:
     if q.ndim not in (4, 5, 6) or q.shape[-1] == 0:
         raise ValueError(
-            f"`q` has shape {q.shape}, but it needs (batch, *spatial, heads, channels), with one to "
-            "three spatial axes and at least one channel. Reshape it, keeping axes of size 1."
+            f"`q` has shape {q.shape}, but it needs (batch, *spatial, heads, channels), with one "
+            "to three spatial axes and at least one channel. Reshape it, keeping axes of size 1."
         )
     check_shape("k", k, q.shape, f"`q` has shape {q.shape}")
     check_shape("v", v, (*q.shape[:-1], *v.shape[-1:]), f"`q` has shape {q.shape}")

@@ -89,7 +89,7 @@ class _TableConv:
         return channels * self.reader.outputs
 
     def _forward_by_planes(self, x: Array, weight: Array) -> Array:
-        """With few channels, as in a first layer, a CPU adds up a plane for each tap in one pass."""
+        """With few channels, as in a first layer, a CPU adds a plane for each tap in one pass."""
         read = self.reader.read(x).reshape(*x.shape[:2], -1, self.taps)
         planes = fence(lax.collapse(read.transpose(0, 3, 1, 2), 1, 3))
         terms = (planes[:, k, None] * weight[None, :, k, None] for k in range(planes.shape[1]))

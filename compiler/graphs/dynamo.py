@@ -62,8 +62,8 @@ def call_in_graph(compiled: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return _outside(compiled, cause)(*args, **kwargs)
     on = ([x for x in tensors if x.device.type != "cpu"] or tensors)[0]
     _, *outputs = loop(token, on.detach(), tensors)
-    for i, values in zip(written, outputs[len(outputs) - len(written) :], strict=True):
-        tensors[i].copy_(values)
+    for (i, has_gradient), y in zip(written, outputs[len(outputs) - len(written) :], strict=True):
+        (tensors[i] if has_gradient else tensors[i].detach()).copy_(y)
     return _filled(getattr(_held, f"{token}_result"), outputs)
 
 
@@ -146,18 +146,19 @@ def _describe(frame: Any) -> None:
         if not fakes or any(map(is_func_wrapper, fakes)):
             raise NoOutline("it has no tensor, or is under torch.func")
         found = _outline(planner, _filled(skeleton, given), [*given, *node.state.arrays], fakes)
-        _check(found, fakes)
+        _check(found, fakes, dynamo.are_inputs(frame, "tensors"))
     except NoOutline as error:
         return _refuse(error)
     result = tree_map(lambda y: int(y) if isinstance(y, torch.SymInt) else y, found.result)
     outputs = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
+    node.differentiable = [y.requires_grad for y in outputs] + [*found.written.values()]
     outputs += [fakes[i] for i in found.written]
     node.inputs, node.outputs = [*map(Form.of, fakes)], [*map(Form.of, outputs)]
     node.wanted = [x.requires_grad and node.has_grad for x in fakes]
-    node.written, node.others = found.written, without_tensors(result)
+    node.written, node.others = [*found.written], without_tensors(result)
     template = tree_map(lambda y: _TENSOR if isinstance(y, Tensor) else y, result)
     setattr(_held, f"{token}_result", template)
-    _pending.answer = token, None, tuple(found.written)
+    _pending.answer = token, None, tuple(found.written.items())
 
 
 def _outline(
@@ -171,11 +172,13 @@ def _outline(
     return outline(planner, call, tensors, fakes, plain_run(planner, _MOST_CALLS))
 
 
-def _check(found: Outline, fakes: list[Tensor]) -> None:
+def _check(found: Outline, fakes: list[Tensor], are_inputs: list[bool]) -> None:
     if found.changes_objects:
         raise NoOutline("it sets an attribute, or changes a list or a dict")
     if found.returns_input:
         raise NoOutline("it returns one of its tensors, or a view of one")
+    if any(has_gradient and are_inputs[i] for i, has_gradient in found.written.items()):
+        raise NoOutline("it fills a buffer that is kept, whose history it may have to drop")
     pairs = itertools.product(found.written, range(len(fakes)))
     if any(i != j and share_storage(fakes[i], fakes[j]) for i, j in pairs):
         raise NoOutline("it writes to a tensor that shares its memory with another")

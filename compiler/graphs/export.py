@@ -8,7 +8,13 @@ from torch import Tensor
 from loopgrad.compiler.choice.chooser import Chooser
 from loopgrad.compiler.choice.planner import Planner
 from loopgrad.compiler.errors import CompileError, CompileWarning, refusal, start_of, warn
-from loopgrad.compiler.graphs.outline import NoOutline, outline, plain_run, with_fixed_sizes
+from loopgrad.compiler.graphs.outline import (
+    NEEDS_VALUES,
+    NoOutline,
+    outline,
+    plain_run,
+    with_fixed_sizes,
+)
 from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.modes import current_mode, mode
 from loopgrad.compiler.trees import Arguments
@@ -31,6 +37,8 @@ def call_in_export(planner: Planner, call: Arguments) -> Any:
         with mode("compiled"):
             result = Chooser(planner, strict=True).call(*with_fixed_sizes(call))
     except CompileError as error:
+        if not (cause.endswith(NEEDS_VALUES) or planner.through_numpy):
+            return planner.fn(*call[0], **call[1])  # Torch may manage, or else say why not.
         raise CompileError(f"{cause}\nNor can it be compiled without values: {error}") from None
     cure = f"It is exported as a JAX program, which runs where loopgrad is imported. {_CURE}"
     warn(str(refusal(cause, start_of(planner.fn), cure)), CompileWarning)

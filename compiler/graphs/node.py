@@ -30,11 +30,12 @@ class Form(NamedTuple):
 
     spec: Spec
     device: torch.device
-    order: Sequence[int]  # of its axes in memory, so that a view of it works as it does in eager
+    order: list[int]  # of its axes in memory, so that a view of it works as it does in eager
 
     @classmethod
     def of(cls, x: Tensor) -> "Form":
-        order = sorted(range(x.ndim), key=lambda axis: -internals.size_hint(x.stride(axis)))
+        strides = [*map(internals.size_hint, x.stride())]
+        order = sorted(range(x.ndim), key=lambda axis: -strides[axis])
         return cls(Spec(tuple(x.shape), x.dtype), x.device, order)
 
     def empty(self, shape: Sequence[int]) -> Tensor:
@@ -61,13 +62,10 @@ class Node:
     wanted: list[bool] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
     outputs: list[Form] = field(default_factory=list)  # with the written last
+    differentiable: list[bool] = field(default_factory=list)  # by output
     others: Any = None  # the result, with `...` for each tensor
     has_grad: bool = field(default_factory=torch.is_grad_enabled)
     autocast: tuple[Any, ...] = field(default_factory=autocast_dtypes)
-
-    @property
-    def differentiable(self) -> list[bool]:
-        return [form.spec.differentiable for form in self.outputs]
 
 
 # A graph may outlive everything else that knows its function, so nodes stay.
@@ -119,6 +117,9 @@ def _call(node: Node, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]
         is_same = (y.dtype, y.ndim) == (spec.dtype, len(spec.shape))
         if not is_same or any(isinstance(b, int) and a != b for a, b in sizes):
             raise _unforeseen(node, Spec(tuple(y.shape), y.dtype), spec)
+    for y, has_gradient in zip(outputs, node.differentiable, strict=True):
+        if y.grad_fn is not None and not has_gradient and not any(y is x for x in given):
+            raise _unforeseen(node, "a tensor with a gradient", "one without")
     return outputs, leaves
 
 
@@ -177,6 +178,8 @@ def _(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list[Tensor]:
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.token = inputs[0]
     ctx.save_for_backward(output[0])
+    constant = [not has_gradient for has_gradient in nodes[ctx.token].differentiable]
+    ctx.mark_non_differentiable(*compress(output[1:], constant))
 
 
 def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple[None, None, Any]:

@@ -20,6 +20,8 @@ from loopgrad.interop import torch_internals as internals
 
 Run = Callable[[Arguments], Any]
 
+NEEDS_VALUES = "its Python needs a tensor's values"
+
 
 class NoOutline(Exception):
     """Its text says why, and follows "because"."""
@@ -27,7 +29,7 @@ class NoOutline(Exception):
 
 class Outline(NamedTuple):
     result: Any  # with fake tensors
-    written: list[int]  # which of the tensors
+    written: dict[int, bool]  # which of the tensors, and whether each write passes a gradient
     changes_objects: bool
     returns_input: bool  # or a view of one
 
@@ -43,17 +45,18 @@ def outline(
         try:
             state = capture(planner.fn, planner.named(call), set())
             with lent(state, substitutes):
-                versions, before = _versions(doubles), effects.snapshot(state.objects)
+                marks, before = _marks(doubles), effects.snapshot(state.objects)
                 try:
                     result = run(call)
                 finally:
                     changes = effects.undo(state.objects, before, lambda *_: True)
         except (Exception, OverBudget, GivesWay) as error:
             raise NoOutline(_cause(error)) from error
-        pairs = enumerate(zip(versions, _versions(doubles), strict=True))
+        pairs = enumerate(zip(marks, _marks(doubles), strict=True))
+        written = {i: old[1] is not new[1] for i, (old, new) in pairs if old != new}
         results = [y for y in internals.tree_leaves(result) if isinstance(y, Tensor)]
         returns_input = any(internals.share_storage(x, y) for x in doubles for y in results)
-    return Outline(result, [i for i, (a, b) in pairs if a != b], bool(changes), returns_input)
+    return Outline(result, written, bool(changes), returns_input)
 
 
 def plain_run(planner: Planner, most_calls: int) -> Run:
@@ -95,7 +98,7 @@ def with_fixed_sizes(call: Arguments) -> Arguments:
 
 def _cause(error: BaseException) -> str:
     if internals.needs_values(error):
-        return "its Python needs a tensor's values"
+        return NEEDS_VALUES
     if isinstance(error, NoOutline | OverBudget | CompileError):
         return str(error)
     return f"on tensors without values it raises {error!r}"
@@ -106,8 +109,8 @@ def _double(fake: Tensor) -> Tensor:
     return leaf.requires_grad_().clone() if fake.requires_grad else leaf
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [*map(internals.version, tensors)]
+def _marks(tensors: Sequence[Tensor]) -> list[tuple[int, Any]]:
+    return [(internals.version(x), x.grad_fn) for x in tensors]
 
 
 class _Counter(TorchFunctionMode):

@@ -11,8 +11,7 @@ from loopgrad.interop.runtime.recycling import ask_for_huge_pages
 from loopgrad.ops.codecs import GROUP
 
 # By device, the groups in a small block and in a large one. The large one repays a call's own cost.
-GROUPS = {"cpu": (1 << 6, 1 << 11), "cuda": (1 << 9, 1 << 15)}
-_MOST_SMALL_BLOCKS = 4
+GROUPS = {"cpu": (1 << 8, 1 << 11), "cuda": (1 << 11, 1 << 15)}
 _OWN_MAPPING_BYTES = 32 << 20  # glibc keeps nothing larger in its heap.
 
 _compiled: set[Hashable] = set()
@@ -35,7 +34,7 @@ def by_blocks(
         made = call(kernel, (*blocks, *settings), {})
         return made if isinstance(made, tuple) else (made,)
 
-    step, other = (small, large) if count <= _MOST_SMALL_BLOCKS * small else (large, small)
+    step, other = (small, large) if count <= small else (large, small)
     kind = kernel, settings, first.device, *[(x.dtype, x.shape[1:]) for x in tensors]
     if kind not in _compiled:
         run(0, other)

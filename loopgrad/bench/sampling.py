@@ -1,4 +1,4 @@
-"""The rows of the sampling ops, and the forms in which their models' authors wrote them in torch."""
+"""The rows of the sampling ops, and the usual ways to write those in torch."""
 
 import itertools
 from functools import partial

@@ -13,6 +13,7 @@ from loopgrad.bench.activations import Training
 from loopgrad.bench.experts import EXPERTS
 from loopgrad.bench.loops import CASES, MODELS, Case, layers
 from loopgrad.bench.op_workloads import DROP_INS, OWN_OPS, SPHERE_IMAGES
+from loopgrad.bench.sampling import SAMPLING
 from loopgrad.bench.workload import Form, Forms, Workload, normal
 from loopgrad.compiler.compiled import compile
 from loopgrad.interop.bridge.op import from_jax

@@ -47,5 +47,5 @@ def is_quicker(op: str, arguments: dict[str, Any]) -> bool:
         is_small = x.shape[1] * arguments["grid"].numel() < _FEWEST_VALUES
         return is_small or x.shape[1] < _FEWEST_CHANNELS.get(arguments["mode"], 0)
     if op == "channel_shuffle":
-        return x.nbytes <= _MOST_BYTES_IN_HEAP
+        return x.numel() * x.itemsize <= _MOST_BYTES_IN_HEAP
     return op in _DROP_INS and x.numel() < _FEWEST_VALUES

@@ -72,7 +72,9 @@ def fold(
     values = widen(input).reshape(*leading, index.size)
     sums = values.new_zeros(*leading, math.prod(padded))
     sums = sums.scatter_add(-1, constant(index, values).expand_as(values), values)
-    inner = (slice(pad, pad + size) for pad, size in zip(window.padding, window.sizes, strict=True))
+    inner: Any = (
+        slice(pad, pad + size) for pad, size in zip(window.padding, window.sizes, strict=True)
+    )
     return cast(sums.reshape(*leading, *padded)[..., *inner], input.dtype)
 
 

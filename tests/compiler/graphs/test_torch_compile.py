@@ -192,6 +192,32 @@ def test_without_gradients(context):
     torch.testing.assert_close(y, sweep(x) + 1)
 
 
+def test_statistics_and_results_without_a_gradient_get_none():
+    def normed(x, norm):
+        with torch.no_grad():
+            norm.weight.mul_(0.5)
+        return torch.stack([norm(row) for row in x]), 2 * x.detach()
+
+    ours, plain = (torch.nn.BatchNorm1d(3, device=randn().device) for _ in range(2))
+    op, x = lg.compile(normed), randn(5, 4, 3)
+    fast = whole(lambda x: op(x, ours))
+    assert_same(lambda x: fast(x)[0], lambda x: normed(x, plain)[0], x)
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+    assert not fast(x)[1].requires_grad and not ours.running_mean.requires_grad
+
+
+def test_a_kept_buffer_still_forgets_its_history():
+    @strict
+    def fill(x):
+        for i in range(len(x)):
+            kept[i] = x[i] * x[i]
+        return kept.sum()
+
+    kept, fast = randn(4).detach(), whole(lambda x: fill(x.sin()), fullgraph=False)
+    for _ in range(3):
+        assert_same(fast, lambda x: x.sin().square().sum(), randn(4))
+
+
 def test_a_result_keeps_its_layout():
     def columns(x):
         return sweep(x).T

@@ -262,7 +262,7 @@ def test_a_new_size_compiles_nothing_and_stores_no_padding(caplog):
 
 
 def test_each_block_has_its_own_noise_and_any_block_may_be_infinite():
-    step = blocks.GROUPS[randn().device.type][0] * 512
+    step = blocks.GROUPS[randn().device.type][1] * 512
     x = activation(step).repeat(3)
     x.detach()[step + 7] = torch.inf
     ((back,), _) = saved("int4", x)
