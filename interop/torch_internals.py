@@ -156,6 +156,9 @@ def is_leaving_python() -> bool:
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
     """There a size is a tensor, and each use of it as a number gets a warning."""
+    if not jit_is_tracing():
+        yield
+        return
     state, set_state = torch._C._get_tracing_state(), torch._C._set_tracing_state  # type: ignore[attr-defined]
     set_state(None)
     try:

@@ -19,6 +19,7 @@ from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.arguments import check_arguments, common_device, is_regular
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.graph_op import is_observed
+from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.kernels.kernel import CACHE_SIZE
 from loopgrad.interop.runtime.devices import jax_device
 from loopgrad.interop.runtime.process import is_forked
@@ -72,16 +73,17 @@ def call(op: Op, arguments: Arguments) -> Tensor:
 
 def _call(op: Op, _: Sequence[Any], arguments: Arguments) -> Tensor:
     tensors, mode = [x for x in arguments.values() if isinstance(x, Tensor)], current_mode()
+    if is_in_graph := is_observed(tensors):
+        arguments = {name: _fixed(x) for name, x in arguments.items()}
     if internals.is_leaving_python() or not _jax_has(common_device(tensors), mode):
         return _run_plain(op, arguments)
-    if is_observed(tensors):
-        is_plain = mode == "plain" or (mode == "auto" and _has_dynamic_image(tensors))
-        return _run_plain(op, arguments) if is_plain else call_with_tensors(op, (), arguments)
+    if is_in_graph:
+        if mode == "auto" and _has_dynamic_image(tensors) and not is_transformed():
+            return _as_node(op, arguments)
+        return _as_told(op, arguments, mode)
     checkpoint = internals.checkpoint_hook()
     if mode != "auto" and checkpoint is None:
-        return (
-            _run_plain(op, arguments) if mode == "plain" else call_with_tensors(op, (), arguments)
-        )
+        return _as_told(op, arguments, mode)
     try:
         tab = _tab((op, *[_summary(x) for x in arguments.values()]))
     except (TypeError, RuntimeError):  # The bridge says what is wrong with it.
@@ -90,6 +92,40 @@ def _call(op: Op, _: Sequence[Any], arguments: Arguments) -> Tensor:
     if checkpoint is not None:
         is_plain = _as_in_forward(tab, checkpoint, is_plain)
     return _timed_plain(op, arguments, tab) if is_plain else _timed_kernel(op, arguments, tab)
+
+
+def _as_told(op: Op, arguments: Arguments, mode: Mode) -> Tensor:
+    return _run_plain(op, arguments) if mode == "plain" else call_with_tensors(op, (), arguments)
+
+
+def _as_node(op: Op, arguments: Arguments) -> Tensor:
+    """Leave the choice to each run of the graph.
+
+    XLA would compile for every size, and Inductor takes minutes over a dynamic plain form.
+    """
+    from loopgrad.compiler.graphs.node import call_as_node
+
+    names = [name for name, x in arguments.items() if isinstance(x, Tensor)]
+    settings = {name: None if name in names else x for name, x in arguments.items()}
+
+    def given(tensors: Sequence[Tensor]) -> Arguments:
+        return settings | dict(zip(names, tensors, strict=True))
+
+    return call_as_node(
+        op,
+        lambda tensors: _call(op, (), given(tensors)),
+        lambda fakes: _run_plain(op, given(fakes)),
+        [arguments[name] for name in names],
+    )
+
+
+def _fixed(setting: Any) -> Any:
+    """Tie the graph to a setting that has come from a dynamic size or number."""
+    if isinstance(setting, tuple):
+        return tuple(map(_fixed, setting))
+    if isinstance(setting, torch.SymInt | torch.SymFloat):
+        return int(setting) if isinstance(setting, torch.SymInt) else float(setting)
+    return setting
 
 
 def _summary(x: Any) -> Hashable:
@@ -112,7 +148,6 @@ def _jax_has_card(device: torch.device) -> bool:
 
 
 def _has_dynamic_image(tensors: list[Tensor]) -> bool:
-    """`torch.compile` then makes one graph of the plain form, where XLA would compile each size."""
     return any(internals.is_dynamic(size) for x in tensors for size in x.shape[1:])
 
 

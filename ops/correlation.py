@@ -73,17 +73,20 @@ def _range(name: str, reach: Any) -> tuple[int, int]:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _correlate(a: Array, b: Array, window: Window, groups: int) -> Array:
     a, b = promote(a=a, b=b)
-    work = (2 * a.shape[1] + groups * window.taps) * math.prod(window.sizes)
-    return bilinear_by_images(_Match(window, groups), a, b, work=work)
+    channels = a.shape[1] // groups
+    work = (2 * channels + window.taps) * math.prod(window.sizes)
+    match = functools.partial(bilinear_by_images, _Match(window), work=work)
+    if groups == 1:
+        return match(a, b)
+    # An image's groups are a batch too, and a CPU's steps then go over those.
+    grouped = (reshape_images(x, groups, channels, *window.sizes) for x in (a, b))
+    return reshape_images(jax.vmap(match)(*grouped), groups * window.taps, *window.sizes)
 
 
 @dataclass(frozen=True)
 class _Match:
     window: Window
-    groups: int
 
     def __call__(self, a: Array, b: Array) -> Array:
-        window, groups, channels = self.window, self.groups, a.shape[1] // self.groups
-        grouped = (reshape_images(widen(x), groups, channels, *window.sizes) for x in (b, a))
-        sums = reshape_images(match_windows(window, *grouped), groups * window.taps, *window.sizes)
-        return (sums * (1 / channels)).astype(a.dtype)
+        sums = match_windows(self.window, widen(b)[:, None], widen(a)[:, None])[:, 0]
+        return (sums * (1 / a.shape[1])).astype(a.dtype)

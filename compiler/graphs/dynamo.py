@@ -6,7 +6,6 @@ This module is imported on first use, since importing Dynamo takes a second or t
 import itertools
 import threading
 import types
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from loopgrad.compiler.choice.planner import LOCK, Planner
 from loopgrad.compiler.errors import CompileError
-from loopgrad.compiler.graphs.node import Form, Node, loop, nodes, without_tensors
+from loopgrad.compiler.graphs.node import Form, Node, loop, new_token, nodes, without_tensors
 from loopgrad.compiler.graphs.outline import NoOutline, Outline, outline, plain_run, traced_run
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
@@ -100,7 +99,7 @@ def _look_around(frame: Any) -> None:
 def _begin(frame: Any) -> None:
     """Find what the call reads, and have the graph guard all of it."""
     compiled, skeleton = tree_map(decode, dynamo.pinned_local(frame, "skeleton"))
-    planner, token = compiled._chooser.planner, f"call_{uuid.uuid4().hex}"
+    planner, token = compiled._chooser.planner, new_token()
     _pending.call = planner, skeleton
     try:
         state = _walk(planner, skeleton, names := set[str]())

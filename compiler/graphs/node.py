@@ -6,6 +6,7 @@ hold. That call's autograd graph is kept for a second operator, which runs it ba
 
 import contextlib
 import itertools
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -73,6 +74,26 @@ nodes: dict[str, Node] = {}
 
 _kept: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # the outputs and leaves of live calls
 _numbers = itertools.count()
+
+
+def call_as_node(
+    fn: Callable[..., Any],
+    run: Callable[[Sequence[Tensor]], Tensor],
+    outline: Callable[[Sequence[Tensor]], Tensor],
+    tensors: list[Tensor],
+) -> Tensor:
+    """For a function that reads only these tensors. `outline` gives its one result on fakes."""
+    node, token = Node(run, State(set(), fn), [*map(Form.of, tensors)], others=...), new_token()
+    with internals.on_fakes(tensors):
+        node.outputs = [Form.of(outline(_fakes(node.inputs)))]
+    node.wanted = [x.requires_grad and node.has_grad for x in tensors]
+    node.differentiable = [any(node.wanted) and node.outputs[0].spec.differentiable]
+    nodes[token] = node
+    return loop(token, tensors[0].detach(), tensors)[1]
+
+
+def new_token() -> str:
+    return f"call_{uuid.uuid4().hex}"
 
 
 def without_tensors(result: Any) -> Any:
@@ -151,8 +172,13 @@ def _(token: str, on: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 @torch.library.custom_op(
     "loopgrad::loop_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
-def _loop_backward(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list[Tensor]:
-    """The gradients of the wanted tensors, for a cotangent of each output that can have one."""
+def _loop_backward(
+    token: str, ticket: Tensor, cotangents: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
+    """The gradients of the wanted tensors, for a cotangent of each output that can have one.
+
+    `sizes` are the gradients'. A backward graph knows only the dynamic sizes that it is passed.
+    """
     node = nodes[token]
     if int(ticket) not in _kept:
         raise RuntimeError(
@@ -170,13 +196,16 @@ def _loop_backward(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list
 
 
 @_loop_backward.register_fake
-def _(token: str, ticket: Tensor, cotangents: list[Tensor]) -> list[Tensor]:
-    node = nodes[token]
-    return _fakes(compress(node.inputs, node.wanted))
+def _(token: str, ticket: Tensor, cotangents: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    node, rest = nodes[token], iter(sizes)
+    return [
+        form.empty([next(rest) for _ in form.order]) for form in compress(node.inputs, node.wanted)
+    ]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.token = inputs[0]
+    ctx.token, _, tensors = inputs
+    ctx.sizes = [size for x in compress(tensors, nodes[ctx.token].wanted) for size in x.shape]
     ctx.save_for_backward(output[0])
     constant = [not has_gradient for has_gradient in nodes[ctx.token].differentiable]
     ctx.mark_non_differentiable(*compress(output[1:], constant))
@@ -185,7 +214,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple[None, None, Any]:
     node = nodes[ctx.token]
     given = [*compress(cotangents[1:], node.differentiable)]
-    return None, None, spread(_loop_backward(ctx.token, *ctx.saved_tensors, given), node.wanted)
+    return (
+        None,
+        None,
+        spread(_loop_backward(ctx.token, *ctx.saved_tensors, given, ctx.sizes), node.wanted),
+    )
 
 
 loop.register_autograd(_backward, setup_context=_remember)

@@ -61,6 +61,13 @@ def planes(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
     return x.reshape(*x.shape[:2], *sizes).reshape(*x.shape[:2], math.prod(sizes))
 
 
+def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`x.index_select(axis, index)`, whose backward Inductor (torch 2.13) can miscompile."""
+    shape = [*x.shape]
+    shape[axis] = index.shape[0]
+    return x.gather(axis, index[:, *(None,) * (x.ndim - 1 - axis % x.ndim)].expand(shape))
+
+
 def copied(x: Tensor) -> Tensor:
     """Unlike `contiguous`, this never shares memory with `x`."""
     return x.clone(memory_format=torch.contiguous_format)

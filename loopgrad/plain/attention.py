@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loopgrad.ops.deformable_attention import check_deformable_attention
 from loopgrad.ops.neighborhood_attention import check_neighborhood_attention, neighbours
-from loopgrad.plain.arguments import cast, checked, constant, promoted
+from loopgrad.plain.arguments import cast, checked, constant, promoted, take
 from loopgrad.plain.grid_sample import grid_sample
 
 
@@ -38,7 +38,7 @@ def neighborhood_attention(q: Tensor, k: Tensor, v: Tensor, size: Any, dilation:
         return x.flatten(1, len(axes)).transpose(1, 2).contiguous()
 
     def windows(x: Tensor) -> Tensor:
-        read = by_head(x).index_select(2, index)
+        read = take(by_head(x), 2, index)
         return read.reshape(*read.shape[:2], len(firsts), len(offsets), x.shape[-1])
 
     scale = checked(lambda x: x.shape[-1] ** -0.5, q)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loopgrad.interop.bridge.op import is_transformed, is_untraced
 from loopgrad.ops.grid_sample import MODES, Sample, check_grid_sample
-from loopgrad.plain.arguments import cast, checked, constant, widen
+from loopgrad.plain.arguments import cast, checked, constant, take, widen
 from loopgrad.plain.interpolation import interpolate, with_zeros_around
 
 # As ATen numbers them.
@@ -65,7 +65,7 @@ def _by_gathers(x: Tensor, grid: Tensor, how: Sample) -> Tensor:
         padded = x
         for axis, size in enumerate(sizes, 2):
             table = np.pad(np.arange(int(size)), kernel.width, how.border)
-            padded = padded.index_select(axis, constant(table, x))
+            padded = take(padded, axis, constant(table, x))
     y = interpolate(padded, coordinates, kernel).transpose(1, 2)
     return y.reshape(*x.shape[:2], *grid.shape[1:-1])
 

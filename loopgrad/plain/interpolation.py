@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopgrad.ops.pieces.interpolation import Interpolation
+from loopgrad.plain.arguments import take
 
 Taps = list[tuple[Tensor, Tensor]]  # each tap's row in `rows_of(images)`, and its weight
 
@@ -73,5 +74,5 @@ def taps_at(sizes: Sequence[int], coordinates: Sequence[Tensor], how: Interpolat
 def interpolate(images: Tensor, coordinates: Sequence[Tensor], how: Interpolation) -> Tensor:
     """Read (batch, channels, *sizes) at coordinates (batch, points): (batch, points, channels)."""
     rows, taps = rows_of(images), taps_at(images.shape[2:], coordinates, how)
-    total = functools.reduce(torch.add, (rows.index_select(0, i) * weight for i, weight in taps))
+    total = functools.reduce(torch.add, (take(rows, 0, i) * weight for i, weight in taps))
     return total.reshape(*coordinates[0].shape, images.shape[1])

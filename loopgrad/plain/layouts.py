@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loopgrad.ops import padding, shuffles, tiling
 from loopgrad.ops.tiling import Order
-from loopgrad.plain.arguments import cast, checked, constant, copied, widen
+from loopgrad.plain.arguments import cast, checked, constant, copied, take, widen
 
 
 def depth_to_space(x: Tensor, block: Any, order: Order) -> Tensor:
@@ -45,7 +45,7 @@ def pad(input: Tensor, pad: Any, mode: str, value: Any) -> Tensor:
         return cast(F.pad(widen(input), pad, mode), input.dtype)
     for axis, (before, after) in enumerate(widths, -len(widths)):
         table = padding.sources(int(input.shape[axis]), before, after, mode)
-        input = input.index_select(axis, constant(table, input))
+        input = take(input, axis, constant(table, input))
     return input
 
 

@@ -53,7 +53,7 @@ def correlation_lookup(a: Tensor, b: Tensor, coordinates: Tensor, radius: Any) -
         pieces = zip(left.split(step, 1), index.split(step, 1), strict=True)
         dots = torch.cat([_picked(some @ right, at) for some, at in pieces], 1)
     else:
-        dots = _picked(left @ right, index)
+        dots = (left @ right).gather(2, index)
     volume = torch.where(inside, dots, 0).reshape(*dots.shape[:2], *widths)
     for axis, (fraction, width) in enumerate(zip(fractions, widths, strict=True), 2):
         share = fraction[..., *(None,) * len(widths)]

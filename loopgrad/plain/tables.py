@@ -22,6 +22,7 @@ from loopgrad.plain.arguments import (
     copied,
     planes,
     promoted,
+    take,
     widen,
 )
 
@@ -73,7 +74,7 @@ def split_tiles(x: Tensor, size: Any, overlap: Any) -> Tensor:
     lengths, tables = [length for length, _, _ in cuts], [tiling.tile_pixels(*cut) for cut in cuts]
     grid = (widen(x) if x.is_floating_point() else x).reshape(*x.shape[:2], *lengths)
     for axis, table in enumerate(tables, 2):
-        grid = grid.index_select(axis, constant(table.ravel(), x))
+        grid = take(grid, axis, constant(table.ravel(), x))
     grid = grid.reshape(*x.shape[:2], *(n for table in tables for n in table.shape))
     return cast(copied(grid.permute(_by_tile(len(cuts)))).flatten(1, len(cuts)), x.dtype)
 

@@ -114,13 +114,17 @@ def test_a_forked_worker_gets_the_plain_form(auto, monkeypatch):
     assert not is_compiled(3)
 
 
-def test_torch_compile_makes_one_plain_graph_for_sizes_that_change(auto):
+def test_torch_compile_makes_one_graph_for_sizes_that_change(auto):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     fast = torch.compile(op, backend=counter, fullgraph=True)
     assert "loopgrad::correlation" in names_in(lambda: fast(randn(2, 2, 5)).sum().backward())
     for size in range(6, 10):
-        assert "loopgrad::kernel" not in names_in(lambda n=size: fast(randn(2, 2, n)))
+        assert_same(fast, op, randn(2, 2, size))
+    assert "loopgrad::correlation (plain)" in names_in(lambda: fast(randn(2, 2, 10)))
+    for _ in range(10):
+        fast(randn(2, 2, 10))
+    assert "loopgrad::correlation" in names_in(lambda: fast(randn(2, 2, 10)))
     assert counter.frame_count == 2
 
 

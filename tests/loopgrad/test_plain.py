@@ -119,6 +119,16 @@ def flow(x):
     return lg.pixel_shuffle(lg.pad(x, (1, 1, 1, 1), "reflect"), 2)
 
 
+@pytest.mark.slow
+def test_inductor_gives_the_same_gradients_where_it_tiles_its_loops():
+    def op(x, offset, mask, weight):
+        return lg.deform_conv2d(x, offset, weight, padding=1, mask=mask)
+
+    torch.compiler.reset()
+    shapes = (2, 64, 32, 32), (2, 18, 32, 32), (2, 9, 32, 32), (8, 64, 3, 3)
+    assert_same(plain(torch.compile(op)), plain(op), *(randn(*s) for s in shapes), tol=1e-3)
+
+
 def test_an_images_sizes_may_be_dynamic_too():
     sizes = ((dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),),)
     program = torch.export.export(Model(flow), (torch.randn(3, 2, 6, 7),), dynamic_shapes=sizes)

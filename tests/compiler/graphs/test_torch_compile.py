@@ -218,6 +218,17 @@ def test_a_kept_buffer_still_forgets_its_history():
         assert_same(fast, lambda x: x.sin().square().sum(), randn(4))
 
 
+@pytest.mark.slow
+def test_inductor_with_a_dynamic_size_that_the_result_lacks():
+    def total(x):
+        return sweep(x).sum(0)
+
+    op = strict(total)
+    fast = whole(lambda x: op(x), "inductor")
+    for batch in (2, 3, 4):
+        assert_same(fast, total, randn(batch, 6))
+
+
 def test_a_result_keeps_its_layout():
     def columns(x):
         return sweep(x).T
