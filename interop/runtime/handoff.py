@@ -107,21 +107,22 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable
     return functools.partial(_run_on_cpu, run, jax_device(device), recycled, supplies)
 
 
-def _until_done(compiled: Any, arrays: list[jax.Array]) -> tuple[Any, list[Any]]:
-    """Exporting an output waits until it is computed."""
+def _until_done(compiled: Any, *arrays: jax.Array) -> Sequence[jax.Array]:
     results = compiled(*arrays)
-    return results, [*map(array_to_capsule, results)]
+    if results:
+        results[0].block_until_ready()
+    return results
 
 
 def _run_on_cpu(
-    run: Any, cpu: Any, recycled: list[int], supplies: list[Any], tensors: Iterable[Tensor]
+    compiled: Any, cpu: Any, recycled: list[int], supplies: list[Any], tensors: Iterable[Tensor]
 ) -> tuple[Tensor, ...]:
     arrays = [supply() for supply in supplies] if supplies else []
     for tensor in tensors:
         # Naming the device also keeps a pinned tensor from going to JAX's CUDA backend.
         arrays.append(capsule_to_array(to_dlpack(exportable(tensor, _CPU_ALIGNMENT)), cpu, None))
-    results, capsules = run(arrays)
-    outputs = tuple(map(capsule_to_tensor, capsules))
+    results = compiled(*arrays)
+    outputs = tuple(map(capsule_to_tensor, map(array_to_capsule, results)))
     for i in recycled:
         recycling.watch(results[i], outputs[i])
     return outputs

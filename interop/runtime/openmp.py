@@ -28,28 +28,28 @@ def _runtime() -> Any:
     return library if hasattr(library, "GOMP_parallel_start") else None
 
 
-def with_threads_asleep(run: Callable[[Any], _T]) -> Callable[[Any], _T]:
+def with_threads_asleep(run: Callable[..., _T]) -> Callable[..., _T]:
     """`run`, during which torch's threads sleep once it is known to be long."""
     omp, seconds = _runtime(), 0.0
 
-    def timed(argument: Any) -> _T:
+    def timed(*arguments: Any) -> _T:
         nonlocal seconds
         start = time.perf_counter()
-        result = run(argument)
+        result = run(*arguments)
         seconds = time.perf_counter() - start
         return result
 
-    def quiet(argument: Any) -> _T:
+    def quiet(*arguments: Any) -> _T:
         if seconds < _FEWEST_SECONDS or seconds < _SECONDS_PER_THREAD * torch.get_num_threads():
-            return timed(argument)
+            return timed(*arguments)
         if omp.omp_in_parallel():  # A finalizer or a callback has called an op.
-            return run(argument)
+            return run(*arguments)
         semaphore = (ctypes.c_long * _SEMAPHORE_WORDS)()
         omp.sem_init(semaphore, 0, 0)
         level = omp.omp_get_level()
         try:
             omp.GOMP_parallel_start(omp.sem_wait, semaphore, 0)
-            return timed(argument)
+            return timed(*arguments)
         finally:
             if omp.omp_get_level() > level:
                 for _ in range(omp.omp_get_num_threads() - 1):
