@@ -44,7 +44,7 @@ def test_the_demos_loop_is_the_same_layer():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiling_layer", "per_position_kernels", "keras_discriminator"])
 def test_an_example_learns(name, capsys):
-    runpy.run_path(EXAMPLES / f"{name}.py")["main"]()
+    runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]()
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
     assert last < first / 2
 
