@@ -135,17 +135,16 @@ def outside_saved_hooks() -> Iterator[None]:
         yield
 
 
-def saved_hooks_module() -> str | None:
-    """Where the hooks that pack saved tensors are from, if there are any."""
+def pack_hook() -> Any:
+    """The hook that packs saved tensors, if there is one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None else getattr(hooks[0], "__module__", "")
+    return None if hooks is None else hooks[0]
 
 
 def checkpoint_hook() -> Any:
     """Inside `torch.utils.checkpoint`, an object that lives as long as what is saved there."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    is_checkpoints = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-    return hooks[0] if is_checkpoints else None
+    hook = pack_hook()
+    return hook if getattr(hook, "__module__", "") == "torch.utils.checkpoint" else None
 
 
 def is_leaving_python() -> bool:

@@ -32,7 +32,7 @@ class History:
 
     def backward_would_raise(self, result: Any) -> bool:
         """Whether the run has overwritten a tensor that it had saved, as a recurrence may."""
-        if is_transformed() or internals.saved_hooks_module() is not None:
+        if is_transformed() or internals.pack_hook() is not None:
             return False
         tensors = (*internals.tree_leaves(result), *self._state.arrays)
         return saves.backward_would_raise(tensors, self._first_node)

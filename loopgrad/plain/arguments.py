@@ -36,6 +36,11 @@ def widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype.itemsize < 4 else x
 
 
+def widen_floats(x: Tensor) -> Tensor:
+    """For an op that only moves values, and whose backward adds them up."""
+    return widen(x) if x.is_floating_point() else x
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, which would leave a check in an exported graph even where it does nothing."""
     return x if x.dtype == dtype else x.to(dtype)

@@ -23,7 +23,7 @@ from loopgrad.plain.arguments import (
     planes,
     promoted,
     take,
-    widen,
+    widen_floats,
 )
 
 
@@ -57,7 +57,7 @@ def remap(x: Tensor, index: Tensor | FixedIndex, weights: Tensor | None = None) 
         inside = (index >= 0) & (index < x.shape[2])
         index = torch.where(inside, index, 0)
     if weights is None:
-        y = cast(_read(widen(x) if x.is_floating_point() else x, index), x.dtype)
+        y = cast(_read(widen_floats(x), index), x.dtype)
         if inside is None:
             return y
         if x.is_floating_point() or x.is_complex():
@@ -72,7 +72,7 @@ def remap(x: Tensor, index: Tensor | FixedIndex, weights: Tensor | None = None) 
 def split_tiles(x: Tensor, size: Any, overlap: Any) -> Tensor:
     cuts = checked(tiling.check_split_tiles, x, size, overlap)
     lengths, tables = [length for length, _, _ in cuts], [tiling.tile_pixels(*cut) for cut in cuts]
-    grid = (widen(x) if x.is_floating_point() else x).reshape(*x.shape[:2], *lengths)
+    grid = widen_floats(x).reshape(*x.shape[:2], *lengths)
     for axis, table in enumerate(tables, 2):
         grid = take(grid, axis, constant(table.ravel(), x))
     grid = grid.reshape(*x.shape[:2], *(n for table in tables for n in table.shape))
@@ -101,13 +101,12 @@ def _by_tile(rank: int) -> list[int]:
 
 def _read(x: Tensor, index: Tensor) -> Tensor:
     """`x[:, :, index]`, with a quicker backward."""
-    flat = index.reshape(1, 1, -1).expand(*x.shape[:2], -1)
-    return x.gather(2, flat).reshape(*x.shape[:2], *index.shape)
+    return take(x, 2, index.flatten()).reshape(*x.shape[:2], *index.shape)
 
 
 def _read_taps(x: Tensor, taps: TapTable, order: tuple[int, ...]) -> Tensor:
     """After the batch and the channels come the table's four axes, in this order."""
-    x = planes(widen(x) if x.is_floating_point() else x, taps.image_shape)
+    x = planes(widen_floats(x), taps.image_shape)
     if taps._weights is None:
         return _read(x, constant(taps._pixels.transpose(order), x))
     tables = (table.transpose(4, *order) for table in (taps._pixels, taps._weights))

@@ -17,7 +17,15 @@ from loopgrad.ops.correlation import check_correlation
 from loopgrad.ops.local_conv import check_local_conv
 from loopgrad.ops.locally_connected import check_locally_connected
 from loopgrad.ops.pieces.window import Window
-from loopgrad.plain.arguments import add_bias, cast, checked, constant, promoted, widen
+from loopgrad.plain.arguments import (
+    add_bias,
+    cast,
+    checked,
+    constant,
+    promoted,
+    widen,
+    widen_floats,
+)
 
 
 def local_conv(x: Tensor, kernels: Tensor, stride: Any, dilation: Any, groups: int) -> Tensor:
@@ -51,7 +59,7 @@ def locally_connected(
 def unfold(input: Tensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
     window = checked(unfolding.check_unfold, input, kernel_size, dilation, padding, stride)
     has_batch = input.ndim == len(window.sizes) + 2
-    x = widen(input) if input.is_floating_point() else input
+    x = widen_floats(input)
     if _is_torchs(x, window):
         return cast(F.unfold(x, *_settings(window)), input.dtype)
     return cast(_columns(x, window) if has_batch else _columns(x[None], window)[0], input.dtype)
