@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 READY_FOR_ALL := $(VENV)/.ready-for-all
 AUDIT := build/audit
+NEWEST := build/newest
+NEWEST_PYTHON := 3.15
 # The budgets hold for both. JAX 0.11 needs Python 3.12.
 AUDIT_JAX = $(shell $(PYTHON) -c 'import sys; print("0.11.2" if sys.version_info >= (3, 12) else "0.10.2")')
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
@@ -19,7 +21,7 @@ ifneq ($(HAS_CARD),0)
 EXTRAS := $(EXTRAS),cuda
 endif
 
-.PHONY: demo test test-all test-card-forms lint bench gpu-audit card torch
+.PHONY: demo test test-all test-newest test-card-forms lint bench gpu-audit card torch
 
 demo: $(READY)
 	$(BIN)/python examples/spherical_mnist.py $(ARGS)
@@ -29,6 +31,9 @@ test: $(READY)
 
 test-all: $(READY_FOR_ALL)
 	$(PYTEST) $(ARGS)
+
+test-newest: $(NEWEST)/.ready
+	$(NEWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --quick $(ARGS)
 
 test-card-forms: $(READY)
 	$(PYTEST) --quick --card-forms tests/ops tests/compiler/recorded tests/compiler/test_*.py $(ARGS)
@@ -61,6 +66,15 @@ $(READY): pyproject.toml
 
 $(READY_FOR_ALL): $(READY)
 	$(BIN)/pip install --quiet '$(JAX)' --editable '.[$(EXTRAS),tensorflow]'
+	touch $@
+
+# Where that Python is not installed, micromamba takes it from conda-forge.
+$(NEWEST)/.ready: pyproject.toml requirements-newest.txt
+	export PATH="$$PATH:$(CURDIR)/build/python/bin"; \
+	command -v python$(NEWEST_PYTHON) || micromamba create --quiet --yes \
+		--prefix "$(CURDIR)/build/python" --channel conda-forge python=$(NEWEST_PYTHON); \
+	test -x $(NEWEST)/bin/pip || python$(NEWEST_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --requirement requirements-newest.txt --editable '.[dev,examples]'
 	touch $@
 
 # XLA's compiler for CUDA, without the libraries that running on a card needs.

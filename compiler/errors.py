@@ -3,10 +3,11 @@
 import inspect
 import itertools
 import linecache
-import sys
 import warnings
 from types import CodeType
 from typing import Any, NamedTuple
+
+from loopgrad.interop.python_internals import frame_at
 
 
 class Site(NamedTuple):
@@ -54,7 +55,7 @@ def refusal(cause: str, site: Site | None, cure: str) -> CompileError:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's call."""
-    level, frame = 1, sys._getframe()
+    level, frame = 1, frame_at()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("loopgrad.", "torch.")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)

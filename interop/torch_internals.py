@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -66,6 +67,33 @@ is_view = Tensor._is_view
 
 # The compiler's own torch calls must not be intercepted as the user's are.
 without_torch_function = torch._C.DisableTorchFunction
+
+# Where torch's ops say that they come from: the classes that own them, and the modules in C.
+OP_OWNERS = "_VariableFunctionsClass.", "TensorBase."
+OP_MODULES = "torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"
+TENSOR_METHODS, TRANSFORMS = "torch._tensor", (
+    "torch._functorch.apis", "torch._functorch.vmap", "torch._functorch.eager_transforms",
+)  # fmt: skip
+
+# The names of torch's C functions that only ask about its state, and of those that are harmless
+# for another reason, such as the switches that a `with` block sets and sets back.
+QUESTIONS = re.compile("_?(cuda_)?(is|get|has|are|len|will)[_A-Z]")
+HARMLESS = re.compile(
+    "_?set_(grad_enabled|autocast|eval_frame)|autocast_..crement_nesting|clear_autocast_cache|"
+    "_log_api_usage_once|unwrap_if_dead|_(push|pop)_.*torch_function_stack|_infer_size|_parse_to|"
+    "_jit_get_operation|_cuda_(synchronize|emptyCache|exchangeDevice|maybeExchangeDevice)|"
+    "_autocast_supported_devices"
+)
+
+# A tensor's private attributes, which a function mode is asked for by these names.
+OF_AUTOGRAD, OF_MEMORY = ("_grad", "_grad_fn", "_version", "_base"), ("_typed_storage",)
+
+# The dicts in which a layer keeps its members, and its hooks.
+LAYER_PARTS = "_parameters", "_buffers", "_modules"
+LAYER_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+# Its library is linked to the OpenMP runtime whose threads torch uses.
+EXTENSION_FILE = torch._C.__file__
 
 
 class DispatchMode(TorchDispatchMode):

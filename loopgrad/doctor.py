@@ -5,8 +5,12 @@ import shutil
 
 import jax.numpy as jnp
 import torch
+from torch import Tensor
 
 from loopgrad import machine
+from loopgrad.compiler.choice.trial import REPORT
+from loopgrad.compiler.compiled import compile
+from loopgrad.compiler.modes import mode
 from loopgrad.interop.bridge.op import from_jax
 from loopgrad.interop.runtime import disk_cache
 
@@ -14,14 +18,15 @@ _OFF_FOR_JAXLIB = ("false", "False", "0")  # It takes any other spelling as true
 
 
 def examine() -> bool:
-    """Print versions, devices and a round trip on each. Return whether all of them work."""
+    """Print versions and devices, and try an op and two loops on each. Return whether all work."""
     for name, version in machine.versions().items():
         print(f"{name:9} {version}")
     healthy = True
     for device in machine.devices():
         try:
             _round_trip(device)
-            verdict = "values and gradients make the round trip"
+            _compile_loops(device)
+            verdict = "values and gradients make the round trip, and loops compile"
         except Exception as error:  # Whatever failed is the finding.
             healthy = False
             verdict = "FAILED\n" + "\n".join(f"  {line}" for line in str(error).splitlines())
@@ -38,6 +43,33 @@ def _round_trip(device: torch.device) -> None:
     (gradient,) = torch.autograd.grad(y.sum(), x)
     if not (torch.allclose(y, x.sin(), atol=1e-5) and torch.allclose(gradient, x.cos(), atol=1e-5)):
         raise RuntimeError("JAX and torch disagree on sin(x). Reinstall both in a new environment.")
+
+
+def _smooth(x: Tensor) -> Tensor:
+    """A recurrence over whole tensors, which is recorded."""
+    state, states = torch.zeros_like(x[0]), []
+    for row in x:
+        state = torch.tanh(0.5 * state + row)
+        states.append(state)
+    return torch.stack(states)
+
+
+def _scatter(x: Tensor) -> Tensor:
+    """A selection and an index from data, which are vectorised."""
+    out = x.new_zeros(4)
+    for row in x:
+        out[int(4 * row[0]) % 4] += row[row > 0.5].sum()
+    return out
+
+
+def _compile_loops(device: torch.device) -> None:
+    x = torch.linspace(0, 40, 64 * 128, device=device).frac().view(64, 128).requires_grad_()
+    for loop in _smooth, _scatter:
+        with mode("compiled"):
+            ours, plain = compile(loop, strict=True)(x), loop(x)
+        gradients = [torch.autograd.grad(y.sum(), x)[0] for y in (ours, plain)]
+        if not (torch.allclose(ours, plain, 1e-4, 1e-4) and torch.allclose(*gradients, 1e-4, 1e-4)):
+            raise RuntimeError(f"A compiled loop and the plain one disagree. {REPORT}")
 
 
 def _notes() -> list[str]:

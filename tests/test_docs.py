@@ -17,7 +17,7 @@ from sybil.parsers.markdown import PythonCodeBlockParser
 
 import loopgrad
 import passes
-from checks import run_source
+from checks import import_or_skip, run_source
 
 ROOT = Path(__file__).parents[1]
 SOURCE = "loopgrad", "compiler", "interop", "ops"
@@ -57,6 +57,9 @@ def test_pages(page):
     assert examples
     namespace = {"__name__": "page"}
     for example in examples:
+        for peer in ("flax.nnx", "onnxruntime"):
+            if peer.partition(".")[0] in example.parsed:
+                import_or_skip(peer)
         run_source(str(example.parsed), namespace)
 
 
@@ -93,3 +96,10 @@ def test_the_files_that_the_docs_name_exist():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for name in re.findall(r"[\w/]+\.py\b", page.read_text()):
             assert any(path.endswith(f"/{name.lstrip('/')}") for path in tracked), (page.name, name)
+
+
+def test_private_names_of_other_packages_are_used_in_the_modules_for_them():
+    private = re.compile(r"\b(jax|torch|sys|os|logging|importlib)(\.\w+)*\._(?!_)|partial_eval")
+    files = (file for folder in SOURCE for file in (ROOT / folder).rglob("*.py"))
+    users = {file.name for file in files if private.search(file.read_text())}
+    assert users == {f"{name}_internals.py" for name in ("jax", "torch", "dynamo", "python")}

@@ -2,19 +2,19 @@
 
 from types import FunctionType, MethodType
 
-PURE = frozenset((
-    "builtins", "math", "cmath", "itertools", "functools", "operator", "_operator", "_functools",
-    "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "typing", "enum", "copy",
-    "contextlib", "dataclasses", "types", "statistics", "fractions", "numpy", "scipy", "array",
-    "abc",
-))  # fmt: skip
+from loopgrad.interop.python_internals import PRIVATE_PURE
+
+PURE = PRIVATE_PURE | {
+    "builtins", "math", "cmath", "itertools", "functools", "operator", "collections", "bisect",
+    "heapq", "typing", "enum", "copy", "contextlib", "dataclasses", "types", "statistics",
+    "fractions", "numpy", "scipy", "array", "abc",
+}  # fmt: skip
 _IMPURE = frozenset((
     "open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
     "load", "save", "savez", "savez_compressed", "savetxt", "loadtxt", "genfromtxt", "fromfile",
     "tofile", "dump", "memmap", "seed", "rvs", "samples", "seterr", "set_printoptions", "help",
     "redirect_stdout", "redirect_stderr", "chdir", "methodcaller", "frompyfunc",
 ))  # fmt: skip
-TORCH_OWNERS = ("_VariableFunctionsClass.", "TensorBase.")
 _IN_PYTHON = (FunctionType, staticmethod, classmethod)  # overrides that `super()` has gone past
 
 

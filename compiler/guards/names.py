@@ -26,13 +26,14 @@ REFLECTION = frozenset((
     "getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter",
     "methodcaller", "asdict", "astuple",
 ))  # fmt: skip
+_WITH_LOOPS = ("loopgrad.bench.", "loopgrad.doctor")  # Their loops are compiled as a user's are.
 _ON_ANY_CLASS = ("__dict__", "__weakref__")
 
 
 @functools.cache
 def is_library(module: str | None) -> bool:
     """Whether a module's code is taken as given, and not read."""
-    if module is None or module.startswith("loopgrad.bench."):  # It holds loops to compile.
+    if module is None or module.startswith(_WITH_LOOPS):
         return False
     return module.partition(".")[0] in _LIBRARIES
 

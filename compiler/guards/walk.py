@@ -49,22 +49,21 @@ from loopgrad.compiler.guards.names import (
 from loopgrad.compiler.guards.reach import Reach, changeable_answers, is_cache
 from loopgrad.compiler.guards.state import Described, Globals, State, Table, cell_value
 from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.python_internals import FOREIGN_CALLERS, LOCKS
 from loopgrad.interop.specs import TORCH_DTYPES
-from loopgrad.interop.torch_internals import has_global_hooks
+from loopgrad.interop.torch_internals import LAYER_HOOKS, LAYER_PARTS, has_global_hooks
 
 _ATOMS = frozenset({int, str, bytes, type(None), range, type(...), torch.dtype, torch.device})
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
 _LISTINGS = frozenset((
     "parameters", "children", "buffers", "modules", "named_parameters", "named_children",
-    "named_buffers", "named_modules", "state_dict", "get_submodule", "apply", *_MODULE_PARTS,
+    "named_buffers", "named_modules", "state_dict", "get_submodule", "apply", *LAYER_PARTS,
 ))  # fmt: skip
 _CONTAINERS = (np.ndarray, list, collections.deque, dict, set, frozenset, functools.partial)
 _BARE = frozenset({tuple, *_CONTAINERS}) - {functools.partial}  # These can have no attributes.
 _DATA = frozenset({int, float, bool, str, Tensor})
 # A profile function is not told of calls into these.
-_UNWATCHED = ("numpy.random", "random", "ctypes", "_ctypes", "numba", "_cffi")
+_UNWATCHED = ("numpy.random", "random", "ctypes", "numba", *FOREIGN_CALLERS)
 _IN_PYTHON = ("torch.distributions", "torch.nn.utils")  # Their objects hold tensors.
 _layout = operator.attrgetter("shape", "dtype", "strides")
 
@@ -321,14 +320,14 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
     if state.reach is not None and has_hooks(layer):  # as `weight_norm` has
         if has_global_hooks():
             raise _unguardable(state, path, "is under a global hook", "Remove the hook.")
-        _walk(state, [[*attributes[part].values()] for part in _MODULE_HOOKS], f"{path}'s hooks")
+        _walk(state, [[*attributes[part].values()] for part in LAYER_HOOKS], f"{path}'s hooks")
         given = True
     settings = [n for n in attributes if n not in _MODULE_MACHINERY]
     inherited = inherited_names(kind)
     read = settings if given else _named(state, settings, inherited)
     _walk_named(state, attributes, read, f"{path}.")
     lists_all = given or not (_LISTINGS.isdisjoint(state.names) and _LISTINGS.isdisjoint(inherited))
-    for part in _MODULE_PARTS:
+    for part in LAYER_PARTS:
         members = attributes[part]
         state.objects.append(members)
         read = members if lists_all else _named(state, members, inherited)
@@ -338,7 +337,7 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
 
 
 def has_hooks(layer: torch.nn.Module) -> bool:
-    return any(map(vars(layer).get, _MODULE_HOOKS)) or has_global_hooks()
+    return any(map(vars(layer).get, LAYER_HOOKS)) or has_global_hooks()
 
 
 def _walk_object(state: State, value: Any, path: str) -> None:
@@ -379,7 +378,7 @@ def _walk_as_recorded(state: State, value: Any, path: str) -> bool:
         _part(state, value, path)
         added = (vars(base).get(name) for base in kind.__mro__ for name in state.names)
         _walk_items(state, sorted(filter(is_cache, added), key=id), path)
-    elif isinstance(value, torch.Generator) or module == "_thread" or _is_output(value):
+    elif isinstance(value, torch.Generator) or module == LOCKS or _is_output(value):
         _part(state, value, path)
     elif module.startswith(_UNWATCHED) or is_extension(kind):
         cause = f"is a {kind.__name__}, whose calls cannot be followed"

@@ -8,17 +8,10 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from loopgrad.ops.pieces.jax_internals import called_jaxpr
+
 Atom = Var | Literal
 Bind = Callable[[JaxprEqn, Sequence[Array]], Sequence[Array]]
-
-# The primitives that only call a jaxpr once derivatives have been taken, and where they hold it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 
 # Each of these only copies, if its result has the size and the dtype of its operand.
 _SAME_AT_SAME_SIZE = (
@@ -54,16 +47,15 @@ def run(
     return [*map(read, wanted)]
 
 
-def call(jaxpr: Any, args: Sequence[Array], how: Bind = bind) -> list[Array]:
-    """Run a jaxpr, open or closed, with the calls in it inlined."""
+def call(closed: ClosedJaxpr, args: Sequence[Array], how: Bind = bind) -> list[Array]:
+    """Run a jaxpr, with the calls in it inlined."""
 
     def inlining(equation: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
-        if (key := _CALLS.get(equation.primitive.name)) in equation.params:
-            return call(equation.params[key], operands, how)
-        return how(equation, operands)
+        inner = called_jaxpr(equation)
+        return how(equation, operands) if inner is None else call(inner, operands, how)
 
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-    known = dict(zip(jaxpr.constvars, consts, strict=True))
+    jaxpr = closed.jaxpr
+    known = dict(zip(jaxpr.constvars, closed.consts, strict=True))
     known.update(zip(jaxpr.invars, args, strict=True))
     return run(jaxpr.eqns, known, jaxpr.outvars, inlining)
 

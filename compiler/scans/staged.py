@@ -11,10 +11,11 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
 from loopgrad.compiler.scans import equations, rewrite
 from loopgrad.interop.kernels.derivations import spread, varying
+from loopgrad.ops.pieces.jax_internals import holds_any_jaxpr, pruned, register_pruning
 
 
 def staged(fn: Callable[..., Sequence[Array]], *args: Array) -> list[Array]:
@@ -27,17 +28,11 @@ def _bind(traced: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
     jaxpr = traced.jaxpr
     known: dict[Var, Array] = dict(zip(jaxpr.invars, args, strict=True))
     new = {x: i for i, x in enumerate(jaxpr.outvars) if isinstance(x, Var) and x not in known}
-    pruned, reads = _pruned(traced, [i in new.values() for i in range(len(jaxpr.outvars))])
+    smaller, reads = pruned(traced, [i in new.values() for i in range(len(jaxpr.outvars))])
     if new:
-        results = _staged_p.bind(*compress(args, reads), jaxpr=pruned)
+        results = _staged_p.bind(*compress(args, reads), jaxpr=smaller)
         known.update(zip(sorted(new, key=new.__getitem__), results, strict=True))
     return equations.run((), known, jaxpr.outvars, equations.bind)
-
-
-def _pruned(traced: ClosedJaxpr, needed: Sequence[bool]) -> tuple[ClosedJaxpr, list[bool]]:
-    """The function that gives the needed results alone, and which arguments it still takes."""
-    jaxpr, kept, reads = partial_eval.dce_jaxpr_consts(traced.jaxpr, needed)
-    return ClosedJaxpr(jaxpr, [*compress(traced.consts, kept)]), reads
 
 
 def _plain(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:
@@ -65,7 +60,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxp
     # A tangent that is always zero stays symbolic, since zero times infinity is NaN.
     reached = equations.downstream(linear.eqns, linear.jaxpr.invars[len(operands[0]) :])
     is_live = [isinstance(y, Var) and y in reached for y in linear.jaxpr.outvars]
-    linear, reads = _pruned(linear, is_live)
+    linear, reads = pruned(linear, is_live)
     pushed = spread(_bind(linear, [*compress([*operands[0], *operands[1]], reads)]), is_live)
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
     return outputs[:count], [z if t is None else t for t, z in zip(pushed, zeros, strict=True)]
@@ -73,13 +68,13 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxp
 
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr) -> Sequence[Any]:
     given = [type(c) is not ad.Zero for c in cotangents]
-    pruned, reads = _pruned(jaxpr, given)
+    smaller, reads = pruned(jaxpr, given)
     read = [*compress(args, reads)]
     is_linear = tuple(map(ad.is_undefined_primal, read))
 
     def backward(known: list[Array | None], known_cotangents: list[Array]) -> Sequence[Array]:
-        fn = varying(jaxpr_as_fun(pruned), known, is_linear)
-        return jax.linear_transpose(fn, *compress(pruned.in_avals, is_linear))(known_cotangents)
+        fn = varying(jaxpr_as_fun(smaller), known, is_linear)
+        return jax.linear_transpose(fn, *compress(smaller.in_avals, is_linear))(known_cotangents)
 
     if True not in is_linear:
         return [None] * len(args)
@@ -95,13 +90,13 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, jaxpr: ClosedJa
 
 
 def _drop_unused(needed: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    pruned, reads = _pruned(equation.params["jaxpr"], needed)
-    smaller = equation.replace(
+    smaller, reads = pruned(equation.params["jaxpr"], needed)
+    kept = equation.replace(
         invars=[*compress(equation.invars, reads)],
         outvars=[*compress(equation.outvars, needed)],
-        params={"jaxpr": pruned},
+        params={"jaxpr": smaller},
     )
-    return reads, smaller if any(needed) else None
+    return reads, kept if any(needed) else None
 
 
 _staged_p = Primitive("loopgrad_scans")
@@ -111,6 +106,7 @@ _staged_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 ad.primitive_jvps[_staged_p] = _jvp
 ad.primitive_transposes[_staged_p] = _transpose
 batching.primitive_batchers[_staged_p] = _batch
-partial_eval.dce_rules[_staged_p] = _drop_unused
+register_pruning(_staged_p, _drop_unused)
+holds_any_jaxpr(_staged_p)
 mlir.register_lowering(_staged_p, mlir.lower_fun(_rewritten))
 mlir.register_lowering(_staged_p, mlir.lower_fun(_plain), platform="cpu")

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from jax.interpreters import partial_eval
 from torch import Tensor
 
 from loopgrad.compiler.elements import plan as traced
@@ -41,6 +40,7 @@ from loopgrad.compiler.vectorised.passes import flow
 from loopgrad.compiler.vectorised.reading import Reading
 from loopgrad.compiler.vectorised.values.tensors import Traced
 from loopgrad.interop.specs import Spec
+from loopgrad.ops.pieces.jax_internals import pruned
 
 _STATEMENTS_PER_NODE = 6  # of the tracer's, for `forecast`
 
@@ -87,10 +87,10 @@ def make_plan(reading: Reading) -> Plan:
     with jax.enable_x64(jax.enable_x64.value if state.has_jax_arrays else has_64_bits):
         specs = (Spec(state.described[p].shape, state.described[p].dtype) for p in inputs)
         try:
-            jaxpr = jax.make_jaxpr(routine)(*(spec.aval() for spec in specs)).jaxpr
+            jaxpr = jax.make_jaxpr(routine)(*(spec.aval() for spec in specs))
         except NoRule as error:
             raise Unfit(f"an op has no rule for {error}") from None
-    is_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    is_read = pruned(jaxpr, [True] * len(jaxpr.out_avals))[1]
     writes = _writes(reading, {*itertools.compress(inputs, is_read)})
     entries = sum(x.values.size for x in statements if isinstance(x, ir.Known))
     nodes = len(statements) // _STATEMENTS_PER_NODE

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import torch
-from jax.interpreters import partial_eval
+from jax.extend.core import jaxpr_as_fun
 from torch import Tensor
 
 from loopgrad.interop.kernels.derivations import Derivation, Flags, Vjp
@@ -17,6 +17,7 @@ from loopgrad.interop.runtime import devices, handoff
 from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import Target, Width, entered
 from loopgrad.interop.specs import Flat, Specs, spec_of_result
+from loopgrad.ops.pieces.jax_internals import pruned
 
 # How many entries each cache of kernels keeps.
 CACHE_SIZE = 256
@@ -96,10 +97,8 @@ class Kernel:
 
     def _prune(self, needed: Flags) -> tuple[Flat, Flags]:
         """The function from the inputs that the needed outputs read to those outputs."""
-        jaxpr, constants, reads = partial_eval.dce_jaxpr_consts(self._traced.jaxpr, needed)
-        kept = list(compress(self._traced.consts, constants))
-
-        return functools.partial(jax.core.eval_jaxpr, jaxpr, kept), tuple(reads)
+        smaller, reads = pruned(self._traced, needed)
+        return jaxpr_as_fun(smaller), tuple(reads)
 
 
 def label_of(call: Any, derivations: tuple[Derivation, ...]) -> str:
@@ -120,8 +119,8 @@ def _vjp(parent: Kernel, wanted: Flags, given: Flags) -> Kernel:
 @functools.lru_cache(CACHE_SIZE)
 def _derive(parent: Kernel, derivation: Derivation, batch: int | None) -> Kernel:
     check_not_forked()
-    pruned, reads = parent._prune(derivation.needed(parent.outputs))
-    fn = derivation.function(lambda *inputs: pruned(*compress(inputs, reads)), batch)
+    function, reads = parent._prune(derivation.needed(parent.outputs))
+    fn = derivation.function(lambda *inputs: function(*compress(inputs, reads)), batch)
     inputs, _ = derivation.signature(parent.inputs, parent.outputs, batch)
     return Kernel(
         fn, inputs, parent.target, parent.width, parent.call, (*parent.derivations, derivation)

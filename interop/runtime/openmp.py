@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from loopgrad.interop.torch_internals import EXTENSION_FILE
+
 _T = TypeVar("_T")
 
 # Waking a thread again takes some tens of microseconds, which a short kernel cannot repay.
@@ -24,7 +26,7 @@ _SEMAPHORE_WORDS = 8
 @functools.cache
 def _runtime() -> Any:
     """The OpenMP and C libraries that torch is linked to, if it has GNU's interface."""
-    library = ctypes.CDLL(torch._C.__file__) if sys.platform == "linux" else None
+    library = ctypes.CDLL(EXTENSION_FILE) if sys.platform == "linux" else None
     return library if hasattr(library, "GOMP_parallel_start") else None
 
 

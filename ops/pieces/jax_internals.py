@@ -1,10 +1,23 @@
-"""Every private JAX name that loopgrad uses, each with its reason."""
+"""Every private JAX name and calling convention that loopgrad uses, each with its reason."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from jax._src import compilation_cache, config, core, xla_bridge
 from jax._src.lib import _jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.interpreters import partial_eval
+
+# The primitives that only call a jaxpr once derivatives have been taken, and where they hold it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
 
 # Inside `shard_map`, a primitive's operands must vary over the same mesh axes, or the gradient
 # of a replicated one misses its sum over devices.
@@ -43,3 +56,34 @@ def scan_operands(equation: Any, args: Sequence[Any]) -> list[list[Any]]:
     start = equation.params["num_consts"]
     stop = start + equation.params["num_carry"]
     return [list(args[:start]), list(args[start:stop]), list(args[stop:])]
+
+
+def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """The function that an equation calls, if it does no more than that."""
+    jaxpr = equation.params.get(_CALLS.get(equation.primitive.name, ""))
+    return jaxpr if jaxpr is None or isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def pruned(traced: ClosedJaxpr, needed: Sequence[bool]) -> tuple[ClosedJaxpr, list[bool]]:
+    """The function that gives the needed results alone, and which arguments it still takes."""
+    jaxpr, kept, reads = partial_eval.dce_jaxpr_consts(traced.jaxpr, needed)
+    return ClosedJaxpr(jaxpr, [*compress(traced.consts, kept)]), reads
+
+
+def register_pruning(
+    primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], tuple[list[bool], Any]]
+) -> None:
+    """`rule(needed, equation)` removes dead code. JAX 0.12 has a third argument between them."""
+    partial_eval.dce_rules[primitive] = lambda needed, *rest: rule(needed, rest[-1])
+
+
+def holds_any_jaxpr(primitive: Primitive) -> None:
+    """Let a primitive's jaxpr keep JAX's high-level ("hijax") primitives until it is lowered.
+
+    JAX would ask the primitive to expand them earlier. Its lowering rule does so by tracing.
+    """
+    primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+
+
+def is_on_one_device(lowering_context: Any) -> bool:
+    return getattr(lowering_context.module_context.axis_context, "num_devices", None) == 1

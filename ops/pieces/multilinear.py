@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from loopgrad.ops.pieces.jax_internals import vary_alike
+from loopgrad.ops.pieces.jax_internals import is_on_one_device, vary_alike
 
 
 class Form(Protocol):
@@ -130,7 +130,7 @@ def _batch(
 
 
 def _lower_for_cpu(ctx: Any, *others: Any, form: Form, slot: int) -> Any:
-    one_device = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
+    one_device = is_on_one_device(ctx)
     fixed_sizes = all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape)
 
     def kernel(*xs: Array) -> Array:

@@ -808,7 +808,7 @@ def object_of_an_extension_module():
 
 @falls_back
 def scripted_layer():
-    layer = torch.jit.script(linear())
+    layer = checks.scripted(linear())
     return lambda x: layer(x)
 
 

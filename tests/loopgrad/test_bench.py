@@ -187,7 +187,16 @@ def test_bad_arguments_stop_the_command_before_it_runs(arguments, message, capsy
 
 def test_doctor_on_a_sound_installation(capsys):
     assert cli.main(["doctor"]) == 0
-    assert "make the round trip" in capsys.readouterr().out
+    assert "make the round trip, and loops compile" in capsys.readouterr().out
+
+
+def test_doctor_fails_where_a_loop_does_not_compile(monkeypatch, capsys):
+    def broken(*_):
+        raise TypeError("JAX has changed")
+
+    monkeypatch.setattr("loopgrad.compiler.scans.staged._bind", broken)
+    assert cli.main(["doctor"]) == 1
+    assert "JAX has changed" in capsys.readouterr().out
 
 
 def test_doctor_reports_a_failure_and_a_driver_without_a_card(monkeypatch, capsys):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from flax import nnx
 
+import checks
 import loopgrad as lg
 
 
@@ -18,13 +18,6 @@ def batched(model, x):
 
 def mlp():
     return eqx.nn.MLP(3, 2, 4, 1, jnp.tanh, key=jax.random.key(0))
-
-
-class Normed(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.linear, self.norm = nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
 
 
 def normed(model, x, training):
@@ -51,6 +44,14 @@ def test_no_memory_is_shared_with_jax():
 
 
 def test_statistics_and_random_streams_advance_as_in_flax_and_are_not_trained():
+    nnx = checks.import_or_skip("flax.nnx")
+
+    class Normed(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.linear, self.norm = nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
     model, module = Normed(), lg.nn.JaxModule(normed, Normed())
     optimiser = torch.optim.AdamW(module.parameters(), 0.0)
     for training in (True, True, False):

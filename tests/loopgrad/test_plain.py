@@ -1,11 +1,10 @@
 """Every op's plain form: beside its kernel, under torch's transforms, and exported."""
 
-import onnxruntime
 import pytest
 import torch
 
 import loopgrad as lg
-from checks import assert_same, doubles, randn, run_python
+from checks import assert_same, doubles, import_or_skip, randn, run_python
 from op_cases import OPS, TAPS
 
 every_op = pytest.mark.parametrize("name", [name for name in OPS if "by_images" not in name])
@@ -103,6 +102,7 @@ def test_jit_trace_with_a_dynamic_batch(name):
 @pytest.mark.slow
 @every_op
 def test_onnx_with_a_dynamic_batch(name, tmp_path):
+    onnxruntime = import_or_skip("onnxruntime")
     model, args, file = Model(OPS[name].function).eval(), arguments(name, 7), tmp_path / "op.onnx"
     torch.onnx.export(model, arguments(name, 5), file, dynamic_shapes=dynamic_batch(name))
     session = onnxruntime.InferenceSession(file)
@@ -150,8 +150,10 @@ def test_an_exported_table_refuses_other_sizes(op):
 def test_an_index_that_is_an_input_stays_one():
     x, first, second = torch.randn(1, 2, 6), torch.tensor([0, 1]), torch.tensor([5, 2])
     module = torch.export.export(Model(lg.remap), (x, first)).module()
-    for exported in (module, torch.jit.trace(Model(lg.remap), (x, first))):
-        torch.testing.assert_close(exported(x, second), x[:, :, second])
+    torch.testing.assert_close(module(x, second), x[:, :, second])
+    if hasattr(torch.jit, "trace"):
+        traced = torch.jit.trace(Model(lg.remap), (x, first))
+        torch.testing.assert_close(traced(x, second), x[:, :, second])
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """Helpers that compare an op with a reference."""
 
 import functools
+import importlib
 import linecache
 import os
 import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +20,13 @@ MOVABLE = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, to
 
 
 strict = functools.partial(lg.compile, strict=True)  # No test may pass by falling back.
+
+
+def import_or_skip(name):
+    """For a peer that lags behind the newest Python or JAX. On older ones it has to import."""
+    if sys.version_info >= (3, 15):
+        return pytest.importorskip(name, exc_type=ImportError)
+    return importlib.import_module(name)
 
 
 def exact(*shape, dtype):
@@ -95,3 +104,10 @@ def assert_like_loop(loop, *args, op=None, tol=None):
 
 def _dot(x, weights):
     return (x * weights).sum()
+
+
+def scripted(fn):
+    """Torch has no TorchScript on Python 3.15."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no jit.script")
+    return torch.jit.script(fn)

@@ -9,14 +9,14 @@ from types import FunctionType, MethodType, ModuleType
 
 import torch
 
-from loopgrad.compiler.guards.libraries import PURE, TORCH_OWNERS, is_pure
+from loopgrad.compiler.guards.libraries import PURE, is_pure
 from loopgrad.compiler.guards.names import is_library
+from loopgrad.interop.torch_internals import OP_MODULES, OP_OWNERS, TENSOR_METHODS
 
 # Torch's own switches are many and new ones come, so here the harmless part is what is listed.
 _TORCH_MODULES = (
-    "torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._tensor",
-    "torch.functional", "torch.nn.functional", "torch.nn.init", "torch.nn.modules.utils",
-    "torch.nn.utils.rnn", "torch.distributions",
+    *OP_MODULES, TENSOR_METHODS, "torch.functional", "torch.nn.functional", "torch.nn.init",
+    "torch.nn.modules.utils", "torch.nn.utils.rnn", "torch.distributions",
 )  # fmt: skip
 _TORCH_NAMES = frozenset((
     "no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "autocast", "device", "Size",
@@ -51,7 +51,7 @@ def _may_call_in_torch(fn: object, owner: object, module: str, name: str) -> boo
         return True
     if name in ("__enter__", "__exit__"):
         name = type(owner).__name__
-    is_op = getattr(fn, "__qualname__", "").startswith(TORCH_OWNERS)
+    is_op = getattr(fn, "__qualname__", "").startswith(OP_OWNERS)
     is_listed = module.startswith(_TORCH_MODULES) or name in _TORCH_NAMES
     return is_op or is_listed or isinstance(owner, torch.Tensor | tuple)
 

@@ -6,7 +6,6 @@ branch.
 """
 
 import math
-import sys
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedFloat, TracedS
 from loopgrad.compiler.elements.tracing.stack import has_iterator_in_reach, user_frame
 from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site
+from loopgrad.interop.python_internals import frame_at
 from loopgrad.interop.torch_internals import without_torch_function
 
 UNSET = object()  # in place of a variable that has no value, or one that depends on the side
@@ -40,7 +40,7 @@ class Branch:
     is_masked = False
 
     def __init__(self, tracer: Tracer, names: tuple[str, ...]) -> None:
-        self._tracer, frame = tracer, sys._getframe(1)
+        self._tracer, frame = tracer, frame_at(1)
         self._site, self._names = Site(frame.f_code, frame.f_lasti), names
         self._held: list[Any] = []  # Each says that no part so far has cut the test short.
 

@@ -1,7 +1,6 @@
 """One execution of a `for` statement: one iteration at a time, or all of them as lanes."""
 
 import operator
-import sys
 import time
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from loopgrad.compiler.elements.tracing.proxy import Proxy
 from loopgrad.compiler.elements.tracing.stack import has_iterator_in_reach, user_frame
 from loopgrad.compiler.elements.tracing.tracer import Tracer
 from loopgrad.compiler.errors import Site
+from loopgrad.interop.python_internals import frame_at
 from loopgrad.interop.torch_internals import without_torch_function
 
 FEWEST_LANES = 4
@@ -36,7 +36,7 @@ class Running:
     """What rewritten code iterates over. While `as_lanes` is set, each item starts a pass."""
 
     def __init__(self, tracer: Tracer, iterable: Any, outline: tuple[Any, ...] | None) -> None:
-        frame = sys._getframe(1)
+        frame = frame_at(1)
         self._site = Site(frame.f_code, frame.f_lasti)
         self._tracer, self._iterable = tracer, iterable
         self._outline = None if outline is None else Outline(*outline)

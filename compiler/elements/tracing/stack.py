@@ -1,20 +1,20 @@
 """Where the user's code is, read from Python's call stack."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.guards.names import is_library
+from loopgrad.interop.python_internals import frame_at
 
 _MOST_LOOKED_INTO = 8
 
 
 def user_frame() -> FrameType:
     """The innermost Python frame of the user's. Keeping it would tie its variables in a cycle."""
-    frame: Any = sys._getframe(1)
+    frame: Any = frame_at(1)
     while frame is not None and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loopgrad.compiler.recorded.aten import Aten
 from loopgrad.compiler.trees import leaves
+from loopgrad.interop import torch_internals as internals
 
 SIZES = frozenset((
     "shape", "size", "numel", "__len__", "nbytes", "stride", "is_contiguous", "is_same_size",
@@ -21,13 +22,13 @@ PROPERTIES = frozenset((
 ))  # fmt: skip
 
 _OF_AUTOGRAD = frozenset((
-    "grad", "grad_fn", "_grad", "_grad_fn", "_version", "_base", "retain_grad", "retains_grad",
-    "register_hook", "register_post_accumulate_grad_hook", "backward", "detach_", "is_leaf",
+    "grad", "grad_fn", "retain_grad", "retains_grad", "register_hook", "backward", "detach_",
+    "register_post_accumulate_grad_hook", "is_leaf", *internals.OF_AUTOGRAD,
 ))  # fmt: skip
 _OF_MEMORY = frozenset((
     "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "storage",
-    "untyped_storage", "_typed_storage", "storage_offset", "share_memory_", "is_set_to", "apply_",
-    "map_", "map2_", "__reduce_ex__", "__deepcopy__", "is_pinned", "is_inference",
+    "untyped_storage", "storage_offset", "share_memory_", "is_set_to", "apply_", "map_", "map2_",
+    "__reduce_ex__", "__deepcopy__", "is_pinned", "is_inference", *internals.OF_MEMORY,
 ))  # fmt: skip
 _READS = frozenset(("tolist", "__repr__", "__float__", "__int__", "__index__", "__complex__"))
 _MAKERS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor", "new"))

@@ -19,6 +19,7 @@ from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.recorded.record import permitted
 from loopgrad.compiler.recorded.record.log import OUTSIDE, Stopped
 from loopgrad.compiler.recorded.record.sandbox import Sandbox
+from loopgrad.interop import python_internals as cpython
 from loopgrad.interop import torch_internals as internals
 
 Action = Callable[[FrameType], None] | None
@@ -74,7 +75,7 @@ class Watch:
         """The innermost instruction of the user's that is running."""
         if self.failure is not None:
             raise self.failure
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = cpython.frame_at(1)
         while frame is not None and id(frame.f_code) not in self._users:
             frame = frame.f_back
         return None if frame is None else Site(frame.f_code, frame.f_lasti)
@@ -120,18 +121,18 @@ class Watch:
     def _classify(self, frame: FrameType) -> tuple[CodeType, Action]:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         action: Action = None
-        if self._sandbox.is_cached(code) or code.co_name == "_find_and_load":
+        if self._sandbox.is_cached(code) or code is cpython.FINDS_MODULE:
             action = self._pause
         elif not is_library(module):
             self._users.add(id(code))
             self._guarded(self._sandbox.admit, code, frame.f_globals)
             if (name := permitted.hidden_call(code, self._sandbox.objects)) is not None:
                 self._refuse(name)
-        elif not permitted.may_run(module, code) or code is logging.Logger._log.__code__:
+        elif not permitted.may_run(module, code) or code is cpython.EMITS_LOG_MESSAGE:
             self._refuse(code.co_qualname if module != "logging" else "logging")
         elif module.startswith("loopgrad."):
             self._ours.add(id(code))
-        elif code.co_qualname == "_Environ.__getitem__":
+        elif code is cpython.READS_VARIABLE:
             action = self._note_variable
         elif code is logging.Logger.isEnabledFor.__code__:
             action = self._note_level
@@ -150,7 +151,7 @@ class Watch:
             raise
 
     def _note_variable(self, frame: FrameType) -> None:
-        name = frame.f_locals["key"]
+        name = cpython.argument(frame, 1)
         self.probes[name] = (ask := functools.partial(os.environ.get, name)), ask()
 
     def _note_level(self, frame: FrameType) -> None:
@@ -163,8 +164,8 @@ class Watch:
 
     def _pause(self, frame: FrameType) -> None:
         """An import, or a helper that is not cached yet, happens once. So it happens for real."""
-        is_import = frame.f_code.co_name == "_find_and_load"
-        if is_import and frame.f_locals["name"] in sys.modules:
+        is_import = frame.f_code is cpython.FINDS_MODULE
+        if is_import and cpython.argument(frame, 0) in sys.modules:
             return self._pause_unseen(frame)
         if any(isinstance(x, torch.Tensor) for x in frame.f_locals.values()):
             self.stop(f"`{frame.f_code.co_name}` would keep a tensor in its cache")

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import checks
 import loopgrad as lg
-from checks import assert_like_loop, assert_same, randn, strict
+from checks import assert_like_loop, assert_same, randn, scripted, strict
 from loopgrad.compiler.choice import forecast, planner, trial, verdict
 from loopgrad.interop.runtime import progress
 
@@ -108,9 +108,9 @@ def test_a_fault_in_the_compiler_is_a_refusal(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
-@pytest.mark.parametrize("fn", [torch.sin, np.sign, max, torch.fft.fft, torch.jit.script(chain)])
+@pytest.mark.parametrize("fn", [torch.sin, np.sign, max, torch.fft.fft, scripted])
 def test_any_callable(fn):
-    x = torch.arange(4.0)
+    x, fn = torch.arange(4.0), scripted(chain) if fn is scripted else fn
     torch.testing.assert_close(lg.compile(fn)(x), fn(x))
 
 
@@ -382,7 +382,7 @@ def test_a_layer_is_compiled_in_place_and_keeps_its_keys_copies_and_pickles():
         lambda: nn.Sequential(nn.Linear(3, 3), nn.Tanh()),
         lambda: nn.GRU(3, 3),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
-        lambda: torch.jit.script(nn.Linear(3, 3)),
+        lambda: scripted(nn.Linear(3, 3)),
         lambda: torch.fx.symbolic_trace(nn.Linear(3, 3)),
         lambda: nn.LazyLinear(3),
     ],

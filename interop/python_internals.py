@@ -1,0 +1,72 @@
+"""Every private CPython name and convention that loopgrad uses, each with its reason.
+
+Code is recognised by its identity where that is possible, since private names change.
+"""
+
+import dis
+import gc
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+# Only a frame says which instruction of the user's is running.
+frame_at = sys._getframe
+
+# The private halves of harmless public modules: those in Python, and those in C.
+PRIVATE_IN_PYTHON = frozenset(
+    ("_py_warnings", "_weakrefset", "_collections_abc", "_frozen_importlib")
+)
+PRIVATE_IN_C = frozenset(("_abc", "_sre", "_weakref", "_string", "_struct", "_warnings", "_typing"))
+PRIVATE_PURE = frozenset(("_operator", "_functools", "_collections", "_bisect", "_heapq"))
+# The harmless functions of modules that also have others.
+HARMLESS_BY_MODULE = {
+    "sys": {"_getframe", "exc_info", "exception", "intern", "getrecursionlimit"},
+    "_thread": {"acquire", "release", "__enter__", "__exit__", "get_ident"},
+    "_contextvars": {"get", "set", "reset"},
+}
+# Where locks are defined, and the modules whose objects call C code unseen by a profile function.
+LOCKS, FOREIGN_CALLERS = "_thread", ("_ctypes", "_cffi")
+
+# A logger calls this once it has decided to emit a message.
+EMITS_LOG_MESSAGE = logging.Logger._log.__code__
+
+# Every `import` statement that has to look for its module ends up here.
+FINDS_MODULE = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
+
+# Every read of an environment variable ends up here, and calls the others.
+READS_VARIABLE = type(os.environ).__getitem__.__code__
+_CODECS = (getattr(os.environ, name) for name in ("encodekey", "decodevalue"))
+ENVIRONMENT_CODE = READS_VARIABLE, os.getenv.__code__, *(fn.__code__ for fn in _CODECS)
+
+
+def argument(frame: FrameType, position: int) -> Any:
+    """An argument of a function that has just been called, whatever its name."""
+    return frame.f_locals[frame.f_code.co_varnames[position]]
+
+
+def imports_in(code: CodeType, package: str | None) -> Iterator[str]:
+    """The modules that some code imports. Two instructions before each is its number of dots."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (package or not level.argval):
+            yield importlib.util.resolve_name("." * level.argval + step.argval, package)
+
+
+def globals_not_called(code: CodeType) -> Iterator[str]:
+    """The globals that some code loads for another use than a call. The lowest bit marks a call."""
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL" and not (step.arg or 0) & 1:
+            yield step.argval
+
+
+def cached_answers(cache: Any) -> list[Any]:
+    """What a `functools.cache` holds, among other things. Only the collector can list that."""
+    parts = [x for x in gc.get_referents(cache) if x is not vars(cache)]
+    store = [x for x in parts if type(x) is dict][-1]
+    answers = [x for x in parts if x is not store]
+    return answers + [*store.values()] * (cache.cache_parameters()["maxsize"] is None)
