@@ -120,7 +120,7 @@ class _Bells:
         return chained + rest
 
     def _bell(self, z: Array, blocked: bool) -> Array:
-        if len(self.polynomial) > 2:  # Past the clip the bell is zero, and a power could overflow.
+        if len(self.polynomial) > 1:  # Past the clip the bell is zero, and z may be infinite.
             z = jnp.clip(z, -30, 30)
         decay = _decay(z * z) if blocked and z.dtype == np.float32 else jnp.exp(-z * z)
         return _evaluate(self.polynomial, z) * decay

@@ -14,6 +14,7 @@ def kde(samples: Tensor, points: Tensor, bandwidth: Tensor) -> Tensor:
     dtype, (samples, points) = promoted(samples=samples, points=points)
     bandwidth = cast(bandwidth.reshape(()), points.dtype)
     scale = math.sqrt(0.5) / (bandwidth * torch.where(bandwidth > 0, 1, math.nan))
-    # Past the clamp the bell is zero, and a derivative could overflow.
-    z = ((points[:, None] - samples) * scale).clamp(-30, 30)
+    # Past this reach the bell is zero, and a derivative could overflow.
+    gaps, reach = points[:, None] - samples, 30 / scale.detach()
+    z = torch.where(gaps.abs() > reach, reach, gaps) * scale
     return cast(torch.exp(-z * z).mean(1) * (scale / math.sqrt(math.pi)), dtype)

@@ -11,7 +11,7 @@ from loopgrad.ops.correlation_lookup import check_correlation_lookup
 from loopgrad.ops.deform_conv import check_deform_conv2d
 from loopgrad.ops.pieces.interpolation import LINEAR
 from loopgrad.ops.splat import check_splat
-from loopgrad.plain.arguments import add_bias, cast, checked, constant, promoted
+from loopgrad.plain.arguments import add_bias, cast, checked, constant, promoted, take
 from loopgrad.plain.interpolation import (
     boxes_at,
     interpolate,
@@ -48,19 +48,30 @@ def correlation_lookup(a: Tensor, b: Tensor, coordinates: Tensor, radius: Any) -
     nearby = [near(places[:, -1 - i], sizes[i], width) for i, width in enumerate(widths)]
     index, inside, fractions = boxes_at(sizes, nearby, widths)
     left, right = a.flatten(2).transpose(1, 2) / a.shape[1], b.flatten(2)
-    if is_untraced(a):
+    if is_untraced(a) and not (left.detach().sum() + right.detach().sum()).isfinite():
+        # The backward of all pairs would carry a NaN to pixels that never met it.
+        rows = take(rows_of(b), 0, _in_batch(index, right.shape[2])).reshape(*index.shape, -1)
+        dots = (left[:, :, None] * torch.where(inside[..., None], rows, 0)).sum(3)
+    elif is_untraced(a):
         step = max(1, _MOST_PAIRS // max(1, right[:, 0].numel()))
         pieces = zip(left.split(step, 1), index.split(step, 1), strict=True)
         dots = torch.cat([_picked(some @ right, at) for some, at in pieces], 1)
     else:
         dots = (left @ right).gather(2, index)
-    volume = torch.where(inside, dots, 0).reshape(*dots.shape[:2], *widths)
+    volume = torch.where(inside, dots, 0 * left.sum(2, keepdim=True)).reshape(
+        *dots.shape[:2], *widths
+    )
     for axis, (fraction, width) in enumerate(zip(fractions, widths, strict=True), 2):
         share = fraction[..., *(None,) * len(widths)]
         low, high = (volume.narrow(axis, start, width - 1) for start in (0, 1))
         volume = low * (1 - share) + high * share
     y = volume.flatten(2).transpose(1, 2)
     return cast(y.reshape(*y.shape[:2], *a.shape[2:]), dtype)
+
+
+def _in_batch(index: Tensor, pixels: int) -> Tensor:
+    """Each image's flat pixels, as rows of the whole batch."""
+    return (index + pixels * torch.arange(len(index), device=index.device)[:, None, None]).flatten()
 
 
 def _picked(volume: Tensor, index: Tensor) -> Tensor:
