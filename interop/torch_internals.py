@@ -55,6 +55,9 @@ is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 # Each autograd node takes the next number on its thread, before it saves anything.
 next_node_number = torch.autograd._get_sequence_nr
 
+# A number for the backward pass that is running, or -1.
+backward_pass = torch._C._current_graph_task_id
+
 # Whether the running backward pass was given `retain_graph`.
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -92,6 +95,9 @@ OF_AUTOGRAD, OF_MEMORY = ("_grad", "_grad_fn", "_version", "_base"), ("_typed_st
 LAYER_PARTS = "_parameters", "_buffers", "_modules"
 LAYER_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
+# Where `parametrize.cached()` counts its open blocks, and keeps the weights.
+PARAMETRIZATION_CACHE = vars(torch.nn.utils.parametrize), ("_cache_enabled", "_cache")
+
 # Its library is linked to the OpenMP runtime whose threads torch uses.
 EXTENSION_FILE = torch._C.__file__
 
@@ -107,6 +113,11 @@ class DispatchMode(TorchDispatchMode):
 def schema_of(overload: Any) -> Any:
     """The names and types of an ATen op's arguments, and which of them it writes to or views."""
     return overload._schema
+
+
+def backward_of(kind: Any) -> Callable[..., Any]:
+    """The rule of an `autograd.Function`, which may be named `vjp` in place of `backward`."""
+    return kind.backward if kind.vjp is torch.autograd.Function.vjp else kind.vjp
 
 
 def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
@@ -195,7 +206,7 @@ def outside_jit_trace() -> Iterator[None]:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() != -1
 
 
 def one_sample(tensor: Tensor) -> Tensor:

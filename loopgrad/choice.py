@@ -23,6 +23,7 @@ from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.kernels.kernel import CACHE_SIZE
 from loopgrad.interop.runtime.devices import jax_device
 from loopgrad.interop.runtime.process import is_forked
+from loopgrad.interop.saved.tolerance import keep_exact
 from loopgrad.plain.costs import held_values, is_quicker
 
 Op = Callable[..., Any]  # as its kernel
@@ -33,6 +34,9 @@ _MOST_SIGNATURES = 4096
 # Each has a kernel for backward too, and all should stay in the bridge's caches.
 _MOST_COMPILED = CACHE_SIZE // 2
 _FEWEST_BYTES_WEIGHED, _SHARE_OF_FREE_MEMORY = 1 << 26, 1 / 8
+_COORDINATES = frozenset(
+    ("grid", "flow", "offset", "coordinates", "locations", "samples", "points")
+)
 _JAX_DEVICES = ("cpu", "cuda", "meta")
 
 
@@ -81,6 +85,8 @@ def _call(op: Op, _: Sequence[Any], arguments: Arguments) -> Tensor:
         if mode == "auto" and _has_dynamic_image(tensors) and not is_transformed():
             return _as_node(op, arguments)
         return _as_told(op, arguments, mode)
+    for name in _COORDINATES.intersection(arguments):
+        keep_exact(arguments[name])
     checkpoint = internals.checkpoint_hook()
     if mode != "auto" and checkpoint is None:
         return _as_told(op, arguments, mode)

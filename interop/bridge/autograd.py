@@ -78,6 +78,17 @@ def _apply_derived(kernel: AnyKernel, tensors: Sequence[Any]) -> tuple[Tensor, .
     return internals.over_legacy_batch(run, read)
 
 
+def pull_back(
+    kernel: AnyKernel, saved: Sequence[Any], cotangents: Sequence[Any], wanted: Flags
+) -> Sequence[Any]:
+    """A gradient for each wanted input, and None for the others. A cotangent may be None."""
+    given = tuple([c is not None for c in _only(cotangents, kernel.differentiable)])
+    if True not in given or True not in wanted:
+        return (None,) * len(wanted)
+    inputs = (*saved, *compress(cotangents, given))
+    return spread(_apply_derived(kernel.vjp(wanted, given), inputs), wanted)
+
+
 class JaxFunction(torch.autograd.Function):
     """Arguments: a kernel, then its inputs."""
 
@@ -89,12 +100,7 @@ class JaxFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        kernel, wanted = ctx.kernel, _asked_for(ctx)
-        given = tuple([c is not None for c in _only(cotangents, kernel.differentiable)])
-        if True not in given or True not in wanted:
-            return (None,) * (1 + len(wanted))
-        inputs = (*ctx.saved_tensors, *compress(cotangents, given))
-        return None, *spread(_apply_derived(kernel.vjp(wanted, given), inputs), wanted)
+        return None, *pull_back(ctx.kernel, ctx.saved_tensors, cotangents, _asked_for(ctx))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:

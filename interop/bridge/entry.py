@@ -37,8 +37,9 @@ class _Irregular(Exception):
 
 
 def call_with_tensors(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None
-) -> Any:
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None,
+    apply: Callable[[AnyKernel, Sequence[Tensor]], Sequence[Tensor]] = apply,
+) -> Any:  # fmt: skip
     """`fn(*args, **kwargs)` as one differentiable torch op. With no tensor it is just that call.
 
     A call that hits the cache only builds its key; the arguments are examined when that fails.
@@ -57,7 +58,7 @@ def call_with_tensors(
         if any(map(is_jax_array, leaves)):
             crossed = [as_argument(x, tensors) if is_jax_array(x) else x for x in leaves]
             args, kwargs = tree.unflatten(crossed)
-            return call_with_tensors(fn, args, kwargs, name)
+            return call_with_tensors(fn, args, kwargs, name, apply)
         leaves = [from_numpy(x, tensors) if isinstance(x, np.ndarray) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = tuple([None if isinstance(leaf, Tensor) else static(leaf) for leaf in leaves])
@@ -73,7 +74,7 @@ def call_with_tensors(
         device = common_device(tensors)
         moved = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = tree.unflatten(moved)
-        return call_with_tensors(fn, args, kwargs, name)
+        return call_with_tensors(fn, args, kwargs, name, apply)
     except Exception:
         check_arguments(fn, args, kwargs)
         raise

@@ -24,6 +24,7 @@ Runner = Callable[[Iterable[Tensor]], tuple[Tensor, ...]]
 
 _CPU_ALIGNMENT = 64
 _CUDA_ALIGNMENT = 16
+_MOST_BYTES_COPIED = 1 << 20
 
 # XLA stops at 256 bits by default. A CPU without AVX-512 ignores this.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
@@ -60,6 +61,12 @@ def exportable(tensor: Tensor, alignment: int) -> Tensor:
     if 1 in shape and tensor.stride() != dense_strides(shape):
         return tensor.detach().as_strided(shape, dense_strides(shape))
     return tensor
+
+
+def resizable(result: Tensor) -> Tensor:
+    """A result in torch's own memory, which `resize_` needs, unless copying it would be slow."""
+    is_small = result.numel() * result.element_size() <= _MOST_BYTES_COPIED
+    return result.clone() if is_small and not result.requires_grad else result
 
 
 @functools.cache

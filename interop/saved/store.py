@@ -11,11 +11,17 @@ from torch import Tensor
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.op import is_concrete
 from loopgrad.interop.naming import public
+from loopgrad.interop.python_internals import frame_at
 from loopgrad.interop.saved import heap
 from loopgrad.interop.saved.codecs import BUILT_IN, Codec, is_built_in
 from loopgrad.interop.saved.footprint import bytes_of, is_parameter, span
 from loopgrad.interop.saved.marks import Marks
-from loopgrad.interop.saved.tolerance import codec_for_node, codec_for_tensor, is_statistic
+from loopgrad.interop.saved.tolerance import (
+    codec_for_node,
+    codec_for_tensor,
+    is_coordinates,
+    is_statistic,
+)
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,8 @@ class Store:
         saved = _Saved(tensor.detach(), None, tensor.detach(), internals.version(tensor))
         if not is_parameter(tensor) and _is_plain(tensor):
             saved.witness = internals.version_witness(tensor)
-            node.waiting.append((saved, is_statistic(tensor, node.largest)))
+            is_exact = is_statistic(tensor, node.largest) or is_coordinates(tensor, frame_at(1))
+            node.waiting.append((saved, is_exact))
             node.largest = max(node.largest, tensor.numel())
         self._next_number = internals.next_node_number()  # A codec may have used numbers up.
         return saved

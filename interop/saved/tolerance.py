@@ -3,15 +3,21 @@
 A hook is not told which operation is saving. But one that saves its own result shows itself by
 that result's `grad_fn`, and those are the ones that rounding can break: `amax` looks for the input
 that equals its result, `logsumexp` exponentiates their difference, and a solver inverts. So they
-are kept exact, apart from the few that are known to bear it.
+are kept exact, apart from the few that are known to bear it. So are coordinates, which our own ops
+and loops mark: a rounded one would send its gradient to another pixel.
 """
 
 import re
+import weakref
+from types import FrameType
 
 import torch
 
+from loopgrad.interop.bridge.op import is_untraced
+from loopgrad.interop.python_internals import argument
 from loopgrad.interop.saved.codecs import BUILT_IN, Codec, Lossless, Quantised, is_built_in
-from loopgrad.interop.torch_internals import saves_tensors
+from loopgrad.interop.saved.footprint import is_parameter
+from loopgrad.interop.torch_internals import pack_hook, saves_tensors
 
 # A smaller tensor does not repay a built-in codec's call.
 _FEWEST_VALUES = 1024
@@ -24,6 +30,30 @@ _BEARS_ROUNDING = re.compile(
     "^(Relu|LeakyRelu|Threshold|Elu|Celu|Sigmoid|Tanh|Exp|(Safe)?Softmax)Backward"
     "|(Batch|Group|Layer|Rms)Norm|Rnn|FusedLstm|FusedGru"
 )
+
+
+_exact: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def keep_exact(tensor: torch.Tensor) -> None:
+    """Let no codec round this tensor or a view of it."""
+    if pack_hook() is not None and is_untraced(tensor) and tensor.layout is torch.strided:
+        _exact.add(tensor.untyped_storage())
+
+
+def copy_to_save(tensor: torch.Tensor, is_exact: bool, is_shared: bool = True) -> torch.Tensor:
+    """What to save of a tensor: a copy if it `is_shared` with code that may change it."""
+    copy = tensor.clone(memory_format=torch.contiguous_format) if is_shared else tensor
+    if pack_hook() is not None and (is_exact or is_parameter(tensor)):
+        keep_exact(copy)
+    return copy
+
+
+def is_coordinates(tensor: torch.Tensor, saver: FrameType) -> bool:
+    """Whether a tensor is marked, or is the grid of an `F.grid_sample` that runs in this frame."""
+    if saver.f_code is torch.nn.functional.grid_sample.__code__:
+        return tensor.shape == argument(saver, 1).shape
+    return tensor.untyped_storage() in _exact
 
 
 def codec_for_node(node: torch.autograd.graph.Node, chosen: Codec) -> Codec | None:

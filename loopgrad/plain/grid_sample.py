@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loopgrad.interop.bridge.op import is_transformed, is_untraced
+from loopgrad.interop.saved.tolerance import keep_exact
 from loopgrad.ops.grid_sample import MODES, Sample, check_grid_sample
 from loopgrad.plain.arguments import cast, checked, constant, take, widen
 from loopgrad.plain.interpolation import interpolate, with_zeros_around
@@ -39,6 +40,7 @@ class _TorchsKernel(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, grid: Tensor, how: Sample) -> Tensor:
+        keep_exact(grid)
         ctx.save_for_backward(x, grid)
         ctx.how = how
         return F.grid_sample(x, grid, how.mode, how.padding, how.aligned)
