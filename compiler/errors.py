@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from loopgrad.interop.python_internals import frame_at
 
+FEEDS_OTHERS = "a tensor that it returns or stores would miss the gradient of what is made from it"
+CLONE_IT = "Stack such tensors into one, or return a clone, whose gradient is its own."
+
 
 class Site(NamedTuple):
     """One instruction of the user's code."""
@@ -46,6 +49,10 @@ class CompileWarning(UserWarning):
     """A function under `loopgrad.compile` runs as plain Python, for the reason that this gives."""
 
     __module__ = "loopgrad"  # for pickles
+
+
+class Tied(Exception):
+    """This call's data has a tie that only torch itself can break. Nothing was changed."""
 
 
 def refusal(cause: str, site: Site | None, cure: str) -> CompileError:

@@ -36,6 +36,15 @@ def with_slopes(fn: Function, *slopes: Function) -> Function:
     return lambda *args: (rule if jnp.issubdtype(args[0].dtype, jnp.floating) else fn)(*args)
 
 
+@jax.custom_jvp
+def with_slopes_of(other: Array, x: Array) -> Array:
+    """The values of `x`, with the derivatives of `other`."""
+    return x
+
+
+with_slopes_of.defjvp(lambda args, tangents: (with_slopes_of(*args), tangents[0]))
+
+
 def rounded(fn: Function) -> Function:
     """Keep a result from being merged with the next op, as into a fused multiply-add.
 
@@ -74,6 +83,42 @@ def power(a: Array, b: Array) -> Array:
 
     total, _, _ = lax.fori_loop(0, 8 * a.dtype.itemsize, square, (jnp.ones_like(a), a, b))
     return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, total)
+
+
+def _tanh(x: Array) -> Array:
+    """XLA's own reaches 1 at 8, and torch's at 9. Near 1, this form rounds as torch's does."""
+    near_one = 1 - 2 / (jnp.exp(2 * jnp.abs(x)) + 1)
+    return jnp.where(jnp.abs(x) > 4, jnp.copysign(near_one, x), jnp.tanh(x))
+
+
+def _log(x: Array) -> Array:
+    """XLA's arithmetic takes a subnormal number for zero, so the value is read from its bits."""
+    about = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(x, f"int{about.bits}")
+    is_subnormal = (bits > 0) & (bits < 1 << about.nmant)
+    shift = np.array((about.minexp - about.nmant) * math.log(2), x.dtype)
+    y = jnp.log(jnp.where(is_subnormal, bits.astype(x.dtype), x))
+    return jnp.where(is_subnormal, y + shift, y)
+
+
+def _on_floats(ours: Function, otherwise: Function) -> Function:
+    return lambda x: (ours if jnp.issubdtype(x.dtype, jnp.floating) else otherwise)(x)
+
+
+tanh = _on_floats(with_slopes(_tanh, lambda y, x: 1 - y * y), jnp.tanh)
+log = _on_floats(with_slopes(_log, lambda y, x: 1 / x), jnp.log)
+
+
+def is_subnormal(number: Any) -> bool:
+    """For a NumPy scalar."""
+    return isinstance(number, np.floating) and bool(0 < abs(number) < np.finfo(number.dtype).tiny)
+
+
+def add(a: Array, b: Array) -> Array:
+    """A subnormal constant is added to keep zeros from `log`, and XLA's addition would drop it."""
+    if not is_subnormal(b):
+        return a + b
+    return with_slopes(lambda x: jnp.where(x == 0, b, x), lambda y, x: jnp.ones_like(x))(a)
 
 
 def sign(x: Array) -> Array:
@@ -119,8 +164,44 @@ def _picking(fn: Function, share: Function) -> Function:
     )
 
 
-maximum = _picking(jnp.maximum, lambda a, b: jnp.where(a == b, 0.5, ~(a < b)))
-minimum = _picking(jnp.minimum, lambda a, b: jnp.where(a == b, 0.5, ~(a > b)))
+def _greater(a: Array, b: Array) -> Array:
+    """JAX 0.10 may hand `maximum` and `max` to the YNNPACK library, which drops a NaN."""
+    return jnp.where((a > b) | (a != a), a, b)
+
+
+def _lesser(a: Array, b: Array) -> Array:
+    return jnp.where((a < b) | (a != a), a, b)
+
+
+maximum = _picking(_greater, lambda a, b: jnp.where(a == b, 0.5, ~(a < b)))
+minimum = _picking(_lesser, lambda a, b: jnp.where(a == b, 0.5, ~(a > b)))
+
+
+def _extreme(fn: Function) -> Function:
+    """A reduction that keeps a NaN. Equal values share its gradient.
+
+    With `nan_wins`, as in torch's `max()` of a whole tensor, NaNs count as equal values.
+    """
+
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+    def of_floats(x: Array, axes: Any, nan_wins: bool) -> Array:
+        return jnp.where(jnp.isnan(x).any(axes), jnp.nan, fn(x, axes))
+
+    @of_floats.defjvp
+    def jvp(axes: Any, nan_wins: bool, args: Any, tangents: Any) -> tuple[Array, Array]:
+        x, y = args[0], of_floats(args[0], axes, nan_wins)
+        is_best = x == jnp.expand_dims(y, axes)
+        shares = (is_best | jnp.isnan(x) if nan_wins else is_best).astype(x.dtype)
+        return y, (tangents[0] * shares).sum(axes) / shares.sum(axes)
+
+    def extreme(x: Array, axes: Any, nan_wins: bool = False) -> Array:
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        return of_floats(x, axes, nan_wins) if is_float else fn(x, axes)
+
+    return extreme
+
+
+amax, amin = _extreme(jnp.max), _extreme(jnp.min)
 
 
 def _clamp(fn: Function, passes: Function, stops: Function) -> Function:
@@ -193,6 +274,23 @@ def _logsumexp_jvp(axis: int, args: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def convert(x: Array, dtype: np.dtype) -> Array:
-    """A float goes to a short integer through a long one, so it wraps where XLA would saturate."""
-    is_short = jnp.issubdtype(dtype, jnp.integer) and jnp.dtype(dtype).itemsize < 4
-    return (x.astype(jnp.int32) if is_short else x).astype(dtype)
+    """A cast. XLA takes NaN to 0, and any other float to the nearest integer that there is.
+
+    Torch leaves that to the processor, and goes to a short integer through a long one.
+    """
+    if not (jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer)):
+        return x.astype(dtype)
+    long = np.dtype(dtype) if np.dtype(dtype).itemsize >= 4 else np.dtype(np.int32)
+    if long.kind == "u":
+        return x.astype(dtype)
+    x, limit = x.astype(jnp.promote_types(x.dtype, np.float32)), -float(np.iinfo(long).min)
+    for_nan, for_large = _out_of_range(long)
+    y = jnp.where(x >= limit, for_large, x.astype(long))
+    return jnp.where(jnp.isnan(x), for_nan, y).astype(dtype)
+
+
+@functools.cache
+def _out_of_range(dtype: np.dtype) -> np.ndarray:
+    """What this processor makes of NaN and of infinity. NumPy casts as torch does."""
+    with np.errstate(invalid="ignore"):
+        return np.array([np.nan, np.inf]).astype(dtype)

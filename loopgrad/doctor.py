@@ -68,7 +68,7 @@ def _compile_loops(device: torch.device) -> None:
         with mode("compiled"):
             ours, plain = compile(loop, strict=True)(x), loop(x)
         gradients = [torch.autograd.grad(y.sum(), x)[0] for y in (ours, plain)]
-        if not (torch.allclose(ours, plain, 1e-4, 1e-4) and torch.allclose(*gradients, 1e-4, 1e-4)):
+        if not all(torch.allclose(a, b, 1e-4, 1e-4) for a, b in ((ours, plain), gradients)):
             raise RuntimeError(f"A compiled loop and the plain one disagree. {REPORT}")
 
 

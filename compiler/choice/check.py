@@ -9,7 +9,7 @@ import io
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class Seen:
     labels: list[str]
     has_writes: bool  # to tensors
     gradients: dict[int, Tensor] | None = None  # by the input's position
+    feeding: dict[int, int] = field(default_factory=dict)  # as from `history.feeding`
 
 
 class _Flattener(pickle.Pickler):

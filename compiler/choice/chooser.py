@@ -11,10 +11,11 @@ import torch
 from loopgrad.compiler.choice.history import History
 from loopgrad.compiler.choice.planner import Planner, has_jax_arrays
 from loopgrad.compiler.choice.signature import signature
+from loopgrad.compiler.choice.turns import Turns
 from loopgrad.compiler.choice.verdict import Terms, Verdict
 from loopgrad.compiler.choice.ways import Way, Ways
 from loopgrad.compiler.elements import execute
-from loopgrad.compiler.errors import CompileError, CompileWarning, start_of, warn
+from loopgrad.compiler.errors import CompileError, CompileWarning, Tied, start_of, warn
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.modes import Mode, current_mode
 from loopgrad.compiler.trees import Arguments
@@ -47,6 +48,7 @@ class Chooser:
         self._tabs = functools.lru_cache(_MOST_SIGNATURES)(lambda _: _Tab())
         self._owed_by_new = 0.0  # as `_Tab.owed`, for the signatures that are yet to come
         self._warned: set[str] = set()
+        self._turns = Turns()
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         asked = mode = current_mode()
@@ -79,29 +81,48 @@ class Chooser:
 
         start = time.perf_counter()
         terms = Terms(mode == "auto", not self._strict, checkpointed is not None, tab.spent)
-        verdict, tab.way = self._ways.decide(call, terms, tab.way)
-        if verdict.is_compiled:
-            tab.mode, tab.owed = mode, 0
-            tab.spent = 0 if verdict.is_new else tab.spent
-            if checkpointed is not None:
-                tab.checkpointed = checkpointed, "compiled"
-            if verdict.finish is not None:
-                tab.was_plain = False
-                return verdict.finish()
-            assert verdict.plan is not None and verdict.state is not None
-            outputs, error = execute.attempt(verdict.plan, verdict.state)
-            if error is None:
-                tab.misses = 0
-                return execute.finish(verdict.plan, verdict.state, outputs)
-            if isinstance(error, Unmet):
-                return self._beyond_plan(error, mode, tab, call, checkpointed)
-            # Nothing is written yet, so Python can raise it at its own line, after its own writes.
+        with self._turns.taken() as is_free:
+            verdict, error = Verdict(), None
+            if is_free:
+                verdict, tab.way = self._ways.decide(call, terms, tab.way)
+                self._turns.note(self.planner.changes_objects or verdict.refusal is not None)
+            if verdict.is_compiled:
+                tab.mode, tab.owed = mode, 0
+                tab.spent = 0 if verdict.is_new else tab.spent
+                if checkpointed is not None:
+                    tab.checkpointed = checkpointed, "compiled"
+                if verdict.finish is not None:
+                    tab.was_plain = False
+                    return verdict.finish()
+                plan, state = verdict.plan, verdict.state
+                assert plan is not None and state is not None
+                outputs, error = execute.attempt(plan, state)
+                if error is None and self._judge.vouches_for(call, plan, state, outputs):
+                    tab.misses = 0
+                    return execute.finish(plan, state, outputs)
+        if isinstance(error, Unmet):
+            return self._beyond_plan(error, mode, tab, call, checkpointed)
+        if not is_free or (verdict.is_compiled and self._is_left_to_python(verdict, error)):
+            return self._run_plain(tab, call)
+        if error is not None:
             if not verdict.may_fall_back:
                 raise error
             verdict = Verdict(refusal=str(error) if isinstance(error, CompileError) else None)
         elif checkpointed is not None and (mode == "auto" or tab.mode is None):
             tab.checkpointed = checkpointed, "plain"
         return self._fall_back(verdict, tab, mode, call, terms, time.perf_counter() - start)
+
+    def _is_left_to_python(self, verdict: Verdict, error: Exception | None) -> bool:
+        """Whether a call whose program has run, and has written nothing yet, has to run plain.
+
+        Even under `strict`, only Python can break a tie, or make its own writes before it raises.
+        """
+        if error is None or isinstance(error, Tied):
+            return True
+        assert verdict.plan is not None and verdict.state is not None
+        has_plain_way = not (self.planner.through_numpy or verdict.state.has_jax_arrays)
+        has_writes = bool(verdict.plan.writes or verdict.plan.changed)
+        return has_plain_way and has_writes and not isinstance(error, CompileError)
 
     def _beyond_plan(
         self, unmet: Unmet, mode: Mode, tab: _Tab, call: Arguments, checkpointed: Mode | None
@@ -153,7 +174,7 @@ class Chooser:
 
     def _run_plain(self, tab: _Tab, call: Arguments) -> Any:
         start = time.perf_counter()
-        result = self.planner.fn(*call[0], **call[1])
+        result = self._turns.run_plain(self.planner.fn, call)
         seconds = time.perf_counter() - start
         tab.owed, tab.spent = tab.owed - seconds, tab.spent + seconds
         self._owed_by_new -= seconds

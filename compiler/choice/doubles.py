@@ -72,8 +72,9 @@ class Doubles:
             return x.new_empty_strided(about.shape, about.strides).copy_(x)
 
         wanted = about.differentiable and self._with_gradients and position not in self._stale
+        is_only_flagged = about.requires_grad and not about.differentiable  # as under `no_grad`
         with torch.set_grad_enabled(wanted):
-            leaf = copy(values).requires_grad_(wanted)
+            leaf = copy(values).requires_grad_(wanted or is_only_flagged)
             if wanted:
                 self.leaves[position] = leaf
             double = self.made[position] = (

@@ -1,8 +1,13 @@
-"""Look at the autograd graph that a plain run has left, for what the compiled one would mend."""
+"""Look at the autograd graph that a run has left, for what a compiled call must mend or keep."""
 
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from loopgrad.compiler.elements import execute
 from loopgrad.compiler.elements.plan import Plan
@@ -45,3 +50,23 @@ class History:
 
     def _all_versions(self) -> list[int]:
         return [internals.version(x) for x in self._state.arrays if not x.is_inference()]
+
+
+def feeding(results: Mapping[int, Tensor]) -> dict[int, int]:
+    """For each result, a bit for each other that it is computed from, and is no view of."""
+    if len(results) < 2:
+        return {}
+    bits: dict[Any, int] = defaultdict(int)  # by edge and by base, a bit for each of its results
+    for key, y in results.items():
+        bits[y.grad_fn, y.output_nr] |= 1 << key
+        bits[id(internals.base_of(y))] |= 1 << key
+    above: dict[Any, int] = {None: 0}  # by node, the bits of the results that it is computed from
+    pending: list[Any] = [y.grad_fn for y in results.values()]
+    while pending:
+        edges = pending[-1].next_functions
+        if missing := [parent for parent, _ in edges if parent not in above]:
+            pending += missing
+        else:
+            parts = (above[edge[0]] | bits.get(edge, 0) for edge in edges)
+            above[pending.pop()] = functools.reduce(operator.or_, parts, 0)
+    return {key: above[y.grad_fn] & ~bits[id(internals.base_of(y))] for key, y in results.items()}

@@ -18,10 +18,11 @@ from loopgrad.compiler.choice.verdict import WAIT, Terms, Verdict, check_runtime
 from loopgrad.compiler.elements import execute
 from loopgrad.compiler.elements.admission.catching import site_of
 from loopgrad.compiler.elements.plan import Plan
-from loopgrad.compiler.errors import refusal, start_of
-from loopgrad.compiler.guards.state import NewName
+from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.guards.state import NewName, State
+from loopgrad.compiler.surprises import surprise
 from loopgrad.compiler.trees import Arguments
-from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.bridge.op import is_transformed, is_untraced
 from loopgrad.interop.runtime.process import is_forked
 from loopgrad.interop.runtime.progress import logger, working_on
 
@@ -49,6 +50,24 @@ class Judge:
         while True:
             with LOCK, contextlib.suppress(NewName):
                 return self._decide(call, terms)
+
+    def vouches_for(self, call: Arguments, plan: Plan, state: State, outputs: list[Any]) -> bool:
+        """Whether a call may use its outputs. Each new kind of NaN or infinity is checked once."""
+        if not plan.may_surprise or self._planner.through_numpy or state.has_jax_arrays:
+            return True
+        inputs = [state.arrays[position] for position in plan.touched]
+        found = surprise(outputs, inputs) if all(map(is_untraced, outputs)) else None
+        if found is None or _keeps_buffer(plan, state) or not can_rehearse(state):
+            return True
+        with LOCK:
+            if found not in plan.is_right_with:
+                tried = candidate.of_elements(plan, state)
+                trial = Trial(self._planner.fn, call, state, tried, through_numpy=False)
+                try:
+                    plan.is_right_with[found] = trial.plain_backward_raises or trial.check()
+                except CompileError:
+                    plan.is_right_with[found] = False
+        return plan.is_right_with[found]
 
     def _decide(self, call: Arguments, terms: Terms) -> Verdict:
         planner, match = self._planner, None
@@ -178,6 +197,9 @@ class Judge:
         if plan.error is not None:
             return trial.check_error()
         standing.is_pinned |= trial.plain_backward_raises
+        has_plain_way = not (_keeps_buffer(plan, state) or is_transformed())
+        if has_plain_way and len(plan.stages) == 1:
+            trial.check_feeding(can_feed=False)
         is_timed = terms.for_speed and not (
             standing.is_timed or standing.is_pinned or is_transformed()
         )
@@ -194,6 +216,8 @@ class Judge:
         with working_on("checking its program"):
             if not trial.check():
                 return
+            if has_plain_way:
+                trial.check_feeding(can_feed=True)
             standing.checked.add(plan.program)
             standing.programs += 1
             if is_timed:
@@ -223,3 +247,9 @@ class Judge:
             standing.await_values(again, plain, plan, state)
         elif not standing.price and forecast.is_doubtful(plan, state, seconds, plain):
             standing.await_payment(forecast.compile_seconds(plan))
+
+
+def _keeps_buffer(plan: Plan, state: State) -> bool:
+    """Whether it gives a history to a tensor of the caller's, which a later call has to drop."""
+    targets = [(write, state.arrays[write.position]) for write in plan.writes if write.has_gradient]
+    return any(not x.requires_grad or execute.is_stale(write, x) for write, x in targets)

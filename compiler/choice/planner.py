@@ -79,6 +79,7 @@ class Planner:
         self._changes: collections.Counter[str] = collections.Counter()
         self._reported: set[Site] = set()
         self._is_known_slow = False
+        self.changes_objects = False  # as far as any trace or recording has seen
 
     def plan(self, call: Arguments, may_give_way: bool = False) -> tuple[Plan, State]:
         """The plan for these arguments, whatever it costs to make."""
@@ -150,9 +151,10 @@ class Planner:
         is_retrace = bool(variant.fixed or variant.latest)
         with outside_transforms():
             traced = trace(self.fn, call, state, choices, self.through_numpy, budget)
+        self.changes_objects |= bool(traced.changed)
         self._check_undone(state, capture(self.fn, named, self._names))
         is_steered = traced.tracer.inputs.steering and traced.error is None
-        if attempt and is_steered and (plan := attempt.plan()) is not None:
+        if attempt and (is_steered or attempt.has_stages) and (plan := attempt.plan()) is not None:
             return self._vectorised(plan, match)
         with outside_transforms():
             is_by_arguments = _is_steered_by_arguments(traced, named)

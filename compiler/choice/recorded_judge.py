@@ -156,6 +156,7 @@ class RecordedJudge:
             standing.is_pinned |= trial.plain_backward_raises
             if not trial.check():
                 raise Missed
+            trial.check_feeding(can_feed=True)
             standing.checked.add(plan)
             if is_timed and not standing.is_pinned:
                 walk = time.perf_counter()

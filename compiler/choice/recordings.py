@@ -7,7 +7,7 @@ from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.choice.planner import LOCK, Planner
 from loopgrad.compiler.choice.signature import torch_settings
 from loopgrad.compiler.choice.standing import Standing
-from loopgrad.compiler.errors import refusal, start_of
+from loopgrad.compiler.errors import CLONE_IT, FEEDS_OTHERS, refusal, start_of
 from loopgrad.compiler.guards.reach import Reach
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
@@ -58,13 +58,15 @@ class Recordings:
         fn = self._planner.fn
         with LOCK, working_on("recording its calls"):
             recording = record(fn, call, self._planner.named(call), self._reach, budget)
+            self._planner.changes_objects |= bool(recording.changed)
             plan = make_plan(recording, budget, _FEWEST_CALLS * for_speed)
             paths = self._paths(call, recording.state)
         if not plan.loops and not (for_speed and plan.gathers):
             if not plan.notes:
                 raise NothingRepeats
             site, cause, _ = max(plan.notes, key=lambda note: note.calls)
-            raise refusal(cause, site or start_of(fn), "Move that out of the loop, if it can be.")
+            cure = CLONE_IT if cause == FEEDS_OTHERS else "Move that out of the loop, if it can be."
+            raise refusal(cause, site or start_of(fn), cure)
         paths.keep(plan)
         return recording.state, paths, plan
 

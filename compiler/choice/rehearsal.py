@@ -5,6 +5,7 @@ Both ways get copies of the caller's tensors, so no hook fires and no history is
 
 import contextlib
 import dataclasses
+import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from loopgrad.compiler.budget import Budget, OverBudget
 from loopgrad.compiler.choice.candidate import Candidate
 from loopgrad.compiler.choice.check import Seen, Variation, flatten
 from loopgrad.compiler.choice.doubles import Doubles, Swap
+from loopgrad.compiler.choice.history import feeding
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.modes import mode
@@ -60,6 +62,7 @@ class Rehearsal:
         self._fn, self._call, self._state, self._plan = fn, call, state, plan
         self._with_gradients = with_gradients
         self._cotangents: dict[Any, Tensor] = {}
+        self._plain_runs, self._compiled_runs = itertools.count(), itertools.count()
 
     def plain(
         self, budget: Budget, variation: Variation | None = None, copies: bool = False
@@ -83,7 +86,7 @@ class Rehearsal:
             run.forward_seconds = run.seconds = run.seconds - swapping.seconds
             entries = [_entries(state.objects[p], keys) for p, keys in plan.changed.items()]
             run.seen = self._seen(result, entries, doubles)
-            self._backward(run, doubles)
+            self._backward(run, doubles, next(self._plain_runs) == 0)
         if run.seen is not None and not all(_is_planned(plan, *change) for change in changes):
             run.seen.outline += b"and more"
         return run
@@ -105,7 +108,7 @@ class Rehearsal:
                 result, changes = plan.run(state)
             entries = [list(new.values()) if isinstance(new, dict) else new for _, new in changes]
             run.seen = self._seen(result, entries, doubles)
-            self._backward(run, doubles)
+            self._backward(run, doubles, next(self._compiled_runs) == 0)
         return run
 
     def _seen(self, result: Any, entries: list[Any], doubles: Doubles) -> Seen | None:
@@ -165,12 +168,15 @@ class Rehearsal:
         finally:
             run.seconds += now() - start
 
-    def _backward(self, run: Run, doubles: Doubles) -> None:
+    def _backward(self, run: Run, doubles: Doubles, is_first: bool) -> None:
         if run.seen is None or not self._with_gradients:
             return
         leaves = doubles.leaves
         values = enumerate(run.seen.values)
         live = {i: y for i, y in values if isinstance(y, Tensor) and y.requires_grad}
+        if is_first:
+            made = {i: y for i, y in live.items() if y.grad_fn and id(y) not in doubles.originals}
+            run.seen.feeding = feeding(made)
         cotangents = [self._cotangent(i, y) for i, y in live.items()]
         run.seen.values[:] = [y.detach() if isinstance(y, Tensor) else y for y in run.seen.values]
         gradients: Any = ()

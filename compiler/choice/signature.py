@@ -16,7 +16,8 @@ _MOST_ITEMS = 8
 def torch_settings() -> Hashable:
     """Those that change what a function does, or how its way is chosen."""
     is_deterministic = torch.are_deterministic_algorithms_enabled()
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast_dtypes(), is_deterministic
+    grad_mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return grad_mode, torch.get_default_dtype(), autocast_dtypes(), is_deterministic
 
 
 def signature(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:

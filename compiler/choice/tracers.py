@@ -39,7 +39,12 @@ class Attempt:
     ) -> None:  # fmt: skip
         self._read = lambda: read(fn, call, state, lessons, through_numpy, budget)
         self._budget, self.objection = budget, ""
-        self._reading: Reading | None = self._tried(self._read)
+        # A graph cannot hand a call on, so it assumes no whole slices unless its ops need them.
+        self._reading: Reading | None = None
+        for lessons.clips in (True, False) if state.is_for_a_graph else (False,):
+            self._reading = self._tried(self._read)
+            if self._reading is not None:
+                break
 
     def _tried(self, step: Callable[[], Any]) -> Any:
         try:
@@ -58,6 +63,11 @@ class Attempt:
             return False
         is_hidden = reading.builder.state.is_for_a_graph or is_transformed()
         return is_hidden or isinstance(error, OverBudget) or reading.values > _LARGE
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether one result is computed from another, which the tracer cannot tell autograd."""
+        return self._reading is not None and bool(self._reading.feeding)
 
     @property
     def goes_first(self) -> bool:

@@ -10,7 +10,7 @@ from loopgrad.compiler.choice.candidate import Candidate
 from loopgrad.compiler.choice.check import Seen, mismatch, variations
 from loopgrad.compiler.choice.rehearsal import Rehearsal, Run
 from loopgrad.compiler.elements.admission.catching import site_of, unsupported
-from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.errors import CLONE_IT, FEEDS_OTHERS, CompileError, refusal, start_of
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.trees import Arguments
 
@@ -84,6 +84,17 @@ class Trial:
             cause = f"its program and the plain function disagree on {part}"
             raise refusal(cause, start, REPORT)
         return True
+
+    def check_feeding(self, can_feed: bool) -> None:
+        """Refuse a plan in which a result misses the gradient of others that are made from it.
+
+        Unless it `can_feed`, none has such a gradient, and it need not be compiled to see that.
+        """
+        needed = self._plain.seen.feeding if self._plain.seen else {}
+        if any(needed.values()):
+            ours = self._compiled.seen.feeding if can_feed and self._compiled.seen else {}
+            if any(bits & ~ours.get(key, 0) for key, bits in needed.items()):
+                raise refusal(FEEDS_OTHERS, start_of(self._fn), CLONE_IT)
 
     def plain_seconds(self, at_least: float = 0) -> float:
         """One step's time. If it had to be stopped, that was only after `at_least` seconds."""

@@ -1,5 +1,6 @@
 """Run a plan on one call's arrays, and hand its results and writes back to the caller."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from loopgrad.compiler.elements.lower.emit import Emitted
 from loopgrad.compiler.elements.plan import Alias, Fresh, Part, Plan, Write
+from loopgrad.compiler.elements.stages import apply_stage
 from loopgrad.compiler.elements.tracing.proxy import TracedTensor
 from loopgrad.compiler.errors import CompileError
 from loopgrad.compiler.guards import effects
@@ -19,6 +21,7 @@ from loopgrad.compiler.guards.state import State
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.op import is_transformed, is_untraced
 from loopgrad.interop.naming import name_of
+from loopgrad.interop.runtime.handoff import resizable
 from loopgrad.interop.runtime.uploads import moved
 from loopgrad.interop.torch_internals import is_view
 
@@ -31,8 +34,6 @@ def attempt(plan: Plan, state: State) -> tuple[Any, Exception | None]:
         return None, refused
     on_jax = state.has_jax_arrays
     outputs = _run_on_jax(plan, state) if on_jax else _run_on_torch(plan, state)
-    for output, shape in plan.emitted.trimmed.items():
-        outputs[output] = outputs[output][: math.prod(shape)].reshape(shape)
     error = plan.failure(outputs, state)
     return (outputs, None) if error is None else (None, error)
 
@@ -82,7 +83,8 @@ def _run_on_jax(plan: Plan, state: State) -> Any:
                 "to, but the call has JAX arrays. Pass one framework's arrays."
             )
     inputs = [as_jax(state, position) for position in plan.emitted.inputs]
-    return plan.emitted.executable.jitted(*inputs, *map(jnp.from_dlpack, plan.emitted.extras))
+    extras = map(jnp.from_dlpack, plan.emitted.extras)
+    return _trimmed(plan, plan.emitted.executable.jitted(*inputs, *extras))
 
 
 def _run_on_torch(plan: Plan, state: State) -> Any:
@@ -94,8 +96,32 @@ def _run_on_torch(plan: Plan, state: State) -> Any:
         _without_stale_history(plan, p, state).clone() if p in written else state.arrays[p]
         for p in plan.emitted.inputs
     ]
-    inputs = [*(moved(x, device) for x in inputs), *_extras(plan.emitted, device)]
-    return call_with_tensors(plan.emitted.executable.function, inputs, {}, name_of(state.fn))
+    inputs, extras = [moved(x, device) for x in inputs], _extras(plan.emitted, device)
+    outputs: dict[int, Tensor] = {}
+    flags: list[Tensor] = []  # They come last, and are read in backward.
+
+    def unused() -> set[int]:
+        skipped = plan.unused(flags) if flags else ()
+        return {i for i, position in enumerate(plan.emitted.inputs) if position in skipped}
+
+    for stage in plan.stages:
+        given = [*inputs, *[outputs[i] for i in stage.given]]
+        shared = {i for i, x in enumerate(given) if i >= len(inputs) or id(x) in state.positions}
+        exact = {i for i, p in enumerate(plan.emitted.inputs) if p not in plan.roundable}
+        exact.update(range(len(inputs), len(given) + len(extras)))
+        apply = functools.partial(apply_stage, stage, shared, exact, unused)
+        results = call_with_tensors(stage.function, given + extras, {}, name_of(state.fn), apply)
+        outputs.update(zip(stage.outputs, results, strict=True))
+    found = _trimmed(plan, [outputs[i] for i in range(len(outputs))])
+    flags += [found[i] for i in plan.uses]
+    return found
+
+
+def _trimmed(plan: Plan, outputs: list[Any]) -> list[Any]:
+    for i, shape in plan.emitted.trimmed.items():
+        part = outputs[i][: math.prod(shape)].reshape(shape)
+        outputs[i] = part.clone() if isinstance(part, Tensor) else part  # so that it is no view
+    return outputs
 
 
 def _extras(emitted: Emitted, device: torch.device) -> list[Tensor]:
@@ -148,7 +174,9 @@ def _write_back(write: Write, target: Tensor, values: Tensor) -> None:
     if is_stale(write, target):
         target.detach_()
     is_ours = not target.requires_grad
-    target.copy_(values if write.has_gradient else values.detach())
+    (target.data if write.is_unversioned else target).copy_(
+        values if write.has_gradient else values.detach()
+    )
     if is_ours:
         mark_history(target, write.linked)
 
@@ -172,6 +200,6 @@ def _fresh(result: Fresh, value: Any) -> Any:
         return value
     if result.cls is TracedTensor:
         if result.has_gradient and not value.requires_grad and not is_transformed():
-            value = value.requires_grad_()
-        return (value if result.has_gradient else value.detach()).to(result.device)
+            value = value.requires_grad_().clone()  # A leaf could not be changed in place.
+        return resizable(value if result.has_gradient else value.detach()).to(result.device)
     return result.cls.from_array(value.numpy(force=True))

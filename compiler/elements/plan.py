@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,9 @@ from loopgrad.compiler.elements.control.attempts import Trace
 from loopgrad.compiler.elements.ir.ids import CUT
 from loopgrad.compiler.elements.lower.emit import Emitted, Family, Output, emit
 from loopgrad.compiler.elements.schedule import graph
-from loopgrad.compiler.elements.schedule.reach import partly_reached
+from loopgrad.compiler.elements.schedule.reach import is_steep, partly_reached, sources_of
 from loopgrad.compiler.elements.schedule.stages import schedule
+from loopgrad.compiler.elements.stages import Stage
 from loopgrad.compiler.elements.tracing import memory
 from loopgrad.compiler.elements.tracing.heap import BYPASS
 from loopgrad.compiler.elements.tracing.memory import Access, Grad, View
@@ -76,6 +77,7 @@ class Write(NamedTuple):
     has_gradient: bool
     kept: np.ndarray | None  # which of its old elements are still used, if any
     linked: np.ndarray  # which of its new elements may have a gradient from this call
+    is_unversioned: bool  # It goes through `.data`, so a backward pass does not notice it.
 
 
 @dataclass(frozen=True)
@@ -96,12 +98,23 @@ class Plan:
     reads_unset: bool  # A result depends on what `empty` holds, which here is zero.
     coarsest: torch.dtype  # of the floats that it computes
     effort: Effort
+    stages: list[Stage]
+    uses: list[int]  # the outputs that say which branches were taken
+    optional: list[int]  # the positions of the inputs that only such branches use
+    may_surprise: bool  # Some op could turn a last digit into NaN or an infinity.
+    is_right_with: dict[Hashable, bool] = field(default_factory=dict)  # by surprise
+    roundable: Collection[int] = ()  # the inputs that decide no index or branch
     not_vectorised: str = ""  # why
 
     @property
     def program(self) -> Callable[..., list[jax.Array]]:
         """What plans that differ only in their tables have in common."""
         return self.emitted.executable.function
+
+    def unused(self, flags: list[torch.Tensor]) -> Collection[int]:
+        """The optional inputs that a call has not used, from its outputs in `uses`."""
+        pairs = zip(self.optional, _any_of_each(flags), strict=True)
+        return [position for position, is_used in pairs if not is_used]
 
     def is_own_check(self, error: Exception) -> bool:
         return any(repr(error) == repr(raised) for _, raised in self.checks)
@@ -137,6 +150,7 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
         if view.storage.bypassed and view.access is Access.KEEP:
             raise refusal(BYPASS[0], tracer.heap.last_writes.get(view.storage), BYPASS[1])
         tables.append(memory.read(view, tracer.nest.root)[0, ...])
+        tracer.heap.masked_reads[view.storage] = None
         outputs.append(Output(view.storage.dtype, tracer.heap.last_writes.get(view.storage)))
         return len(tables) - 1
 
@@ -162,7 +176,14 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
         checks.setdefault(repr(error), ([], error))[0].append(ids[frame.finished()].ravel())
     flags = [(len(tables) + i, error) for i, (_, error) in enumerate(checks.values())]
     tables += [np.concatenate(ids) for ids, _ in checks.values()]
-    outputs += [Output(torch.bool, None)] * len(checks)
+    masked = {
+        p: np.concatenate([ids[frame.finished()].ravel() for frame, ids in reads])
+        for p, view in tracer.inputs.views.items()
+        if (reads := tracer.heap.masked_reads.get(view.storage)) and not view.storage.writes
+    }
+    uses = [*range(len(tables), len(tables) + len(masked))]
+    tables += masked.values()
+    outputs += [Output(torch.bool, None)] * (len(checks) + len(masked))
 
     flow = graph.build(tracer.journal.log, tables)
     tracer.limits.budget.check()
@@ -174,7 +195,9 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
         kept = used[original]
         linked = (ids != original) & (ids > 0) & (ids < CUT)
         has_gradient = written[position].grad is Grad.LIVE
-        writes.append(Write(index, position, has_gradient, kept if kept.any() else None, linked))
+        is_unversioned = written[position].storage in tracer.findings.by_data and not has_gradient
+        kept = kept if kept.any() else None
+        writes.append(Write(index, position, has_gradient, kept, linked, is_unversioned))
     overwritten = {write.position for write in writes if write.kept is None}
     inputs = [position for position in sorted(tracer.inputs.views) if position not in overwritten]
     lost = (
@@ -182,11 +205,17 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
     )
     differentiable = [p for p in inputs if state.described[p].differentiable]
     family.spared |= partly_reached(flow, [x.dtype for x in outputs], differentiable)
+    sources = [{*map(inputs.index, found)} for found in sources_of(flow, differentiable)]
     program = schedule(flow, family.sizes)
     tracer.limits.budget.check()
     floats = {op.dtype for op in flow.batches} | {x.dtype for x in outputs} | {torch.float64}
+    emitted = emit(program, outputs, inputs, family)
     return Plan(
-        emitted=emit(program, outputs, inputs, family),
+        emitted=emitted,
+        stages=[Stage(emitted.executable.function, range(len(outputs)), sources)],
+        uses=uses,
+        may_surprise=any(map(is_steep, flow.batches)),
+        optional=[*masked],
         template=traced.template,
         results=results,
         writes=writes,

@@ -5,6 +5,7 @@ The guards have compared the old contents, so replaying the new ones is what the
 
 import operator
 import threading
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CellType, FunctionType, ModuleType
@@ -23,6 +24,8 @@ from loopgrad.interop.runtime.progress import Reporter
 Change = tuple[int, Any]
 # Whether a change at this position and key, which is None for a list of items, is the function's.
 Authorship = Callable[[int, Hashable], bool]
+
+CONTAINERS = dict, *SEQUENCES, np.ndarray, Table
 
 
 class Missing:
@@ -49,6 +52,8 @@ class Writes:
             self.kinds |= {np.ndarray, Table}
         else:
             self.wholes.add(id(value))
+        if issubclass(type(value), UserDict | UserList | ChainMap):  # which wrap other containers
+            self.kinds |= {dict, list}
 
     def is_author(self, position: int, key: Hashable) -> bool:
         """Whether a change to one of the objects is the function's, or another thread's."""

@@ -13,7 +13,7 @@ _IMPURE = frozenset((
     "open", "print", "input", "exec", "eval", "breakpoint", "globals", "locals", "id", "__import__",
     "load", "save", "savez", "savez_compressed", "savetxt", "loadtxt", "genfromtxt", "fromfile",
     "tofile", "dump", "memmap", "seed", "rvs", "samples", "seterr", "set_printoptions", "help",
-    "redirect_stdout", "redirect_stderr", "chdir", "methodcaller", "frompyfunc",
+    "redirect_stdout", "redirect_stderr", "chdir", "methodcaller", "frompyfunc", "hash",
 ))  # fmt: skip
 _IN_PYTHON = (FunctionType, staticmethod, classmethod)  # overrides that `super()` has gone past
 

@@ -30,6 +30,7 @@ class Described(NamedTuple):
     is_leaf: bool
     is_jax: bool
     overlaps: bool = False  # Its elements share memory, so it is traced as a dense copy.
+    requires_grad: bool = False  # as the tensor says, whatever the grad mode
 
 
 @dataclass

@@ -7,6 +7,8 @@ The recorder knows which code has run, and gives a `Reach`. Then only that code'
 """
 
 import collections
+import copy
+import dataclasses
 import dis
 import enum
 import functools
@@ -51,7 +53,15 @@ from loopgrad.compiler.guards.state import Described, Globals, State, Table, cel
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.python_internals import FOREIGN_CALLERS, LOCKS
 from loopgrad.interop.specs import TORCH_DTYPES
-from loopgrad.interop.torch_internals import LAYER_HOOKS, LAYER_PARTS, has_global_hooks
+from loopgrad.interop.torch_internals import (
+    LAYER_HOOKS,
+    LAYER_PARTS,
+    PARAMETRIZATION_CACHE,
+    has_global_hooks,
+)
+
+# Among the names, this has the walk follow layers' hooks, as it does with a `Reach`.
+WITH_HOOKS = "the hooks of layers"
 
 _ATOMS = frozenset({int, str, bytes, type(None), range, type(...), torch.dtype, torch.device})
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
@@ -61,6 +71,9 @@ _LISTINGS = frozenset((
 ))  # fmt: skip
 _CONTAINERS = (np.ndarray, list, collections.deque, dict, set, frozenset, functools.partial)
 _BARE = frozenset({tuple, *_CONTAINERS}) - {functools.partial}  # These can have no attributes.
+_BY_IDENTITY = object.__hash__, Tensor.__hash__
+# These read every attribute of an object, and name none.
+_COPIERS = copy, copy.copy, copy.deepcopy, dataclasses.replace
 _DATA = frozenset({int, float, bool, str, Tensor})
 # A profile function is not told of calls into these.
 _UNWATCHED = ("numpy.random", "random", "ctypes", "numba", *FOREIGN_CALLERS)
@@ -99,6 +112,9 @@ def _walk_reach(state: State, reach: Reach, more: Iterable[Any]) -> None:
             _walk_globals(state, code, namespace)
     for holder in [x for x in more if not isinstance(x, Globals | Table | dict)]:
         _walk(state, holder, "an object")
+    if reach.reads_identities or reach.pinned:
+        known = (key for key in state.seen if reach.reads_identities or key in reach.pinned)
+        _part(state, tuple(known), "the identity of an object")
 
 
 def _part(state: State, part: object, path: str) -> None:
@@ -145,6 +161,7 @@ def _walk_array(state: State, array: Any, path: str) -> None:
             leaf,
             False,
             overlaps,
+            array.requires_grad,
         )
     else:
         dtype = TORCH_DTYPES[array.dtype]
@@ -202,7 +219,8 @@ def _walk_items(state: State, items: Any, path: str, keys: Any = None) -> None:
 def _walk_dict(state: State, mapping: dict[Any, Any], path: str) -> None:
     entries = mapping if type(mapping) is dict else entries_of(mapping)
     keys = tuple(entries)
-    if len(keys) > 64:  # Pickled, because 1, 1.0 and True are equal keys.
+    # Pickled, because 1, 1.0 and True are equal keys. An object is found by its identity.
+    if len(keys) > 64 and not any(kind.__hash__ in _BY_IDENTITY for kind in {*map(type, keys)}):
         _part(state, (type(mapping), _pickled(state, keys, path)), path)
     else:
         _walk_items(state, (type(mapping), *keys), path)
@@ -251,6 +269,8 @@ def _walk_added(state: State, holder: Any, path: str) -> None:
 def _walk_function(state: State, fn: FunctionType, path: str) -> None:
     ours = not is_library(fn.__globals__.get("__name__"))
     _part(state, fn.__code__, path)
+    if fn in _COPIERS:
+        state.names.add("vars")
     if ours and state.reach is not None and id(fn.__code__) not in state.reach.codes:
         return _walk_added(state, fn, path)
     if ours:
@@ -285,6 +305,8 @@ def _members(state: State, namespace: Mapping[str, Any]) -> list[str]:
 
 def _walk_module(state: State, module: ModuleType, path: str) -> None:
     _part(state, module, path)
+    if module in _COPIERS or (module is dataclasses and "replace" in state.names):
+        state.names.add("vars")
     if not is_library(module.__name__):
         _walk_named(state, vars(module), _members(state, vars(module)), f"{path}.")
 
@@ -317,10 +339,14 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
     # Torch's own layers read settings that the user's code never names.
     forward = getattr(kind, "forward", None)  # A scripted layer's class has none.
     given = is_library(getattr(forward, "__module__", "torch"))
-    if state.reach is not None and has_hooks(layer):  # as `weight_norm` has
+    if (state.reach is not None or WITH_HOOKS in state.names) and has_hooks(layer):
         if has_global_hooks():
             raise _unguardable(state, path, "is under a global hook", "Remove the hook.")
-        _walk(state, [[*attributes[part].values()] for part in LAYER_HOOKS], f"{path}'s hooks")
+        hooks = tuple(tuple(attributes[part].values()) for part in LAYER_HOOKS)
+        _walk(state, hooks, f"{path}'s hooks")
+        given = True
+    if "parametrizations" in attributes[LAYER_PARTS[-1]]:
+        _walk_parametrized(state, layer)
         given = True
     settings = [n for n in attributes if n not in _MODULE_MACHINERY]
     inherited = inherited_names(kind)
@@ -334,6 +360,14 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
         _walk_named(state, members, read, f"{path}.")
     _part(state, has_hooks(layer), f"{path}'s hooks")
     _walk(state, forward, f"{path}.forward")  # The user may have put it on torch's class.
+
+
+def _walk_parametrized(state: State, layer: torch.nn.Module) -> None:
+    """Under `parametrize.cached()`, torch keeps its weight in a global, by the layer's `id`."""
+    namespace, names = PARAMETRIZATION_CACHE
+    state.objects.append(Globals(namespace, names))
+    _walk_named(state, namespace, names, "parametrize.")
+    _part(state, namespace[names[0]] and id(layer), "parametrize.cached()")
 
 
 def has_hooks(layer: torch.nn.Module) -> bool:

@@ -10,6 +10,11 @@ from torch import Tensor
 
 from loopgrad.compiler.errors import Site
 
+_JUMPS = frozenset((
+    "floor", "ceil", "round", "trunc", "frac", "sign", "heaviside", "floor_divide", "remainder",
+    "fmod",
+))  # fmt: skip
+
 
 class Meta(NamedTuple):
     shape: tuple[int, ...]
@@ -76,6 +81,13 @@ def operands(args: Sequence[Any]) -> list[Value]:
         elif type(arg) is tuple:
             values += [item for item in arg if type(item) is Value]
     return values
+
+
+def is_discrete(call: Call) -> bool:
+    """Whether a small change in a float that it takes may make a result jump."""
+    has_floats = any(x.meta.dtype.is_floating_point for x in operands(call.args))
+    gives_others = any(y and not y.meta.dtype.is_floating_point for y in call.outs)
+    return has_floats and (gives_others or call.op.name in _JUMPS)
 
 
 def substitute(args: Sequence[Any], new: Callable[[Value], Any]) -> tuple[Any, ...]:

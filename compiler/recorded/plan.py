@@ -23,7 +23,10 @@ from loopgrad.compiler.recorded.pure.program import Block, purify
 from loopgrad.compiler.recorded.record.runs import Recording
 from loopgrad.compiler.recorded.record.watch import Probes
 from loopgrad.compiler.recorded.replay import Replay
+from loopgrad.compiler.recorded.sharing import with_copies
 from loopgrad.interop.naming import name_of
+from loopgrad.interop.runtime.handoff import resizable
+from loopgrad.interop.torch_internals import is_view
 
 _FEWEST_GATHERED = 16
 
@@ -79,10 +82,7 @@ class Plan:
     @property
     def coarsest(self) -> torch.dtype:
         """Of the floats that it computes."""
-        graphs, dtypes = [self.graph], set()
-        for graph in graphs:
-            graphs += [inner for call in graph.calls for inner in p.graphs_in(call.op)]
-            dtypes |= {y.meta.dtype for call in graph.calls for y in call.outs if y is not None}
+        dtypes = {y.meta.dtype for call in p.calls_in(self.graph) for y in call.outs if y}
         floats = [x.to_real() for x in dtypes if x.is_floating_point or x.is_complex]
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
@@ -132,7 +132,7 @@ class Plan:
         blocks = [_own(y, block, taken) for y, block in zip(outputs, self.blocks, strict=True)]
         for y, block in zip(blocks, self.blocks, strict=True):
             if block.input is not None:
-                target = inputs[block.input].data if block.is_statistic else inputs[block.input]
+                target = inputs[block.input].data if block.is_unversioned else inputs[block.input]
                 is_leaf = target.is_leaf and target.requires_grad
                 (target.detach() if is_leaf else target).copy_(y.detach() if is_leaf else y)
         return self.template.fill(self._view(inputs + blocks), state)
@@ -148,14 +148,14 @@ def _own(y: Tensor, block: Block, taken: set[int]) -> Tensor:
         y = y.detach()
     elif not y.requires_grad and torch.is_grad_enabled():
         y = y.detach().requires_grad_().clone()
-    is_shared = _memory(y) in taken
+    is_shared = _memory(y) in taken or is_view(y)
     if block.strides is None:
-        return y.clone() if is_shared else y
+        return y.clone() if is_shared else resizable(y)
     strides = zip(y.shape, y.stride(), block.strides, strict=True)
     if is_shared or y.is_conj() or any(size > 1 and ours != its for size, ours, its in strides):
-        y = y.new_empty_strided(y.shape, block.strides).copy_(y)
+        y = p.copy_with(y, block.strides)
     taken.add(_memory(y))
-    return y
+    return y if y.untyped_storage().resizable() else resizable(y)
 
 
 @uncollected()
@@ -166,9 +166,10 @@ def make_plan(recording: Recording, budget: Budget, fewest_calls: int) -> Plan:
     path = {outcome.number: outcome.key for outcome in reads}
     reads_numbers = not {*path.values()} <= {"True", "False", "[True]", "[False]"}
     folder = Folder(Survey(), budget, fewest_calls)
+    graph = folder.fold(program.graph)
     return Plan(
         name=name_of(recording.state.fn),
-        graph=folder.fold(program.graph),
+        graph=with_copies(graph) if log.live and torch.is_grad_enabled() else graph,
         blocks=program.blocks,
         views=program.views,
         template=recording.template,

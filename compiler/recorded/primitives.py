@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.recorded.aten import Aten, flat_results
-from loopgrad.compiler.recorded.ir import Graph, Meta, Op
+from loopgrad.compiler.recorded.contexts import Context
+from loopgrad.compiler.recorded.ir import Call, Graph, Meta, Op
+from loopgrad.interop.saved.tolerance import copy_to_save
 
 
 def _narrow(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
@@ -144,9 +146,14 @@ def _strided(x: Tensor, shape: Any, strides: Any, offset: int | None = None) -> 
     return x.as_strided(shape, strides, int(x.storage_offset()) + (offset or 0))
 
 
+def copy_with(x: Tensor, strides: Sequence[int] | None) -> Tensor:
+    return x.clone() if strides is None else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
 SELECT = Op("select", lambda x, dim, index: x.select(dim, int(index)), numbers=(2,))
 NARROW = Op("narrow", _narrow, numbers=(2,))
-RESHAPE = Op("reshape", torch.reshape)  # A loop's result may have other strides than the log's.
+# A loop's result may have other strides than the log's, so this is no `view`.
+RESHAPE = Op("reshape", lambda x, shape: x if x.shape == shape else x.reshape(shape))
 PERMUTE = Op("permute", torch.permute)
 STRIDED = Op("strided", _strided)
 DETACH = Op("detach", torch.detach)
@@ -162,6 +169,10 @@ OVERWRITE = Op("overwrite", lambda old, new: _Overwrite.apply(old, new.detach())
 WRITE_THROUGH = Op("write_through", _write_through)
 # Arguments: the old tensor unless all of it is overwritten, the pieces, their starts, the layout.
 PUT = Op("put", lambda base, pieces, starts, at: _Put.apply(at, starts, base, *pieces), (2,))
+# A tensor that the caller gets, with these strides. Later calls use it, so it gets their gradient.
+RESULT = Op("result", copy_with)
+TO_SAVE = Op("to_save", lambda x: copy_to_save(x, is_exact=False))
+ALIASES = frozenset((SELECT, NARROW, RESHAPE, PERMUTE, STRIDED, DETACH, ROWS, UNBIND, ASSIGN, LEAF))
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,15 +288,17 @@ def _no_meaning(*_: Any) -> None:
 class Custom(Op):
     """An `autograd.Function` of the user's.
 
-    Forward gives its results, and then what backward reads. Backward takes those and a cotangent
-    for each differentiable result, and gives a gradient or None for each operand.
+    Forward gives its results, what the recorded backward reads, and the tensors of `context`. That
+    backward, which XLA runs, also takes a cotangent for each differentiable result. It gives a
+    gradient or None for each operand.
     """
 
     run: Any = _no_meaning
     forward: Graph
     backward: Graph
     differentiable: tuple[bool, ...]  # by result
-    is_once_differentiable: bool
+    context: Context
+    positions: tuple[int, ...]  # among the operands, of each of the Function's tensor arguments
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -320,4 +333,12 @@ def graphs_in(op: Op) -> tuple[Graph, ...]:
 
 def size_of(graph: Graph) -> int:
     """The number of calls that XLA would have to compile."""
-    return sum(1 + sum(map(size_of, graphs_in(call.op))) for call in graph.calls)
+    return len(calls_in(graph))
+
+
+def calls_in(graph: Graph) -> list[Call]:
+    """Its calls, and those of every graph inside it."""
+    calls = [*graph.calls]
+    for call in calls:
+        calls += [inner for part in graphs_in(call.op) for inner in part.calls]
+    return calls

@@ -68,22 +68,21 @@ def _in_torch(op: Op, args: tuple[Any, ...]) -> Any:
 
 
 class _Custom(torch.autograd.Function):
-    """The user's own class would read its objects as they are now, and not as they were then."""
+    """The recorded forward, since the user's own would read its objects as they are now."""
 
     @staticmethod
     def forward(ctx: Any, op: Custom, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.op, outputs, count = op, Replay(op.forward)(tensors), len(op.differentiable)
+        ctx.op, outputs = op, Replay(op.forward)(tensors)
         pairs = zip(outputs, op.differentiable, strict=False)
         ctx.mark_non_differentiable(*[y for y, has_gradient in pairs if not has_gradient])
-        ctx.save_for_backward(*outputs[count:])
-        return tuple(outputs[:count])
+        ctx.save_for_backward(*outputs[len(outputs) - len(op.context.values) :])
+        return tuple(outputs[: len(op.differentiable)])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-            given = [g for g, kept in zip(cotangents, op.differentiable, strict=True) if kept]
-            return None, *Replay(op.backward)([*ctx.saved_tensors, *given])
-
-        op = ctx.op
-        once = torch.autograd.function.once_differentiable
-        return (once(backward) if op.is_once_differentiable else backward)(ctx, *cotangents)
+        op, gradients = ctx.op, [None] * len(ctx.op.forward.inputs)
+        found = op.context.backward(ctx.saved_tensors, cotangents)
+        for i, g in zip(op.positions, found, strict=False):
+            if g is not None:
+                gradients[i] = g if gradients[i] is None else gradients[i] + g
+        return None, *gradients

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from loopgrad.compiler.elements import plan as traced
 from loopgrad.compiler.elements.execute import has_our_history
-from loopgrad.compiler.elements.lower.emit import Emitted, executable_of
+from loopgrad.compiler.elements.lower.emit import Emitted, Executable, executable_of
+from loopgrad.compiler.elements.stages import Stage
 from loopgrad.compiler.elements.tracing.proxy import (
     TracedArray,
     TracedFloat,
@@ -21,6 +22,7 @@ from loopgrad.compiler.elements.tracing.proxy import (
     TracedTensor,
 )
 from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.recorded.ir import is_discrete
 from loopgrad.compiler.recorded.lower.rules import NoRule
 from loopgrad.compiler.scans.staged import staged
 from loopgrad.compiler.vectorised.checks import (
@@ -31,6 +33,7 @@ from loopgrad.compiler.vectorised.checks import (
     numbers_in,
     spoilt,
 )
+from loopgrad.compiler.vectorised.gradients import Paths
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.statements import CPU, Check, Unfit
 from loopgrad.compiler.vectorised.lower import calls
@@ -50,6 +53,11 @@ class Plan(traced.Plan):
     conditions: list[Check] = dataclasses.field(default_factory=list)
     probe: Any = None
     has_guessed: bool = False  # at a length, which has no bound
+    usage: Any = None
+
+    def unused(self, flags: list[Tensor]) -> Collection[int]:
+        taken = itertools.compress(self.usage.masks, flags[0].tolist())
+        return self.usage.unused(frozenset(taken))
 
     def is_own_check(self, error: Exception) -> bool:
         return isinstance(error, Unmet | IndexError)
@@ -76,12 +84,12 @@ def make_plan(reading: Reading) -> Plan:
     b, program, state = reading.builder, reading.program, reading.builder.state
     statements, inputs = program.statements, inputs_of(program)
     doubtful = flow.partly_used(statements) & reading.live
-    applied = (x for x in statements if isinstance(x, ir.Apply) and x.call.outs[0] in doubtful)
-    spared = {x for x in applied if calls.needs_sparing(x.call)}
+    applied = (x for x in statements if isinstance(x, ir.Apply) and flow.has_slope(x))
+    steep = [x for x in applied if calls.needs_sparing(x.call)]
+    spared = {x for x in steep if x.call.outs[0] in doubtful}
     routine = Routine(reading.body, inputs, program.outputs, program.checks, spared)
-    executable = executable_of(
-        functools.partial(staged, routine) if reading.steps_in_turn else routine
-    )
+    executable = _executable(routine, reading)
+    conditions = [x for x in program.checks if not x.is_use]
     dtypes = {ir.dtype_of(y) for x in statements for y in x.gives}
     has_64_bits = any(dtype.itemsize == 8 for dtype in dtypes)
     with jax.enable_x64(jax.enable_x64.value if state.has_jax_arrays else has_64_bits):
@@ -107,17 +115,68 @@ def make_plan(reading: Reading) -> Plan:
         loops=[(at, _how(size, is_axis)) for at, size, is_axis in b.loop_sites.values() if at],
         coarsest=max(floats, key=lambda dtype: torch.finfo(dtype).eps),
         effort=traced.Effort(len(statements), reading.eager_steps, reading.values),
-        conditions=program.checks,
-        probe=Probe(program, program.checks),
+        stages=[*_stages(reading, routine, executable)],
+        uses=[len(program.outputs)] * bool(reading.usage.masks),
+        optional=sorted(reading.usage.optional),
+        roundable=_roundable(reading),
+        usage=reading.usage,
+        may_surprise=bool(steep),
+        conditions=conditions,
+        probe=Probe(program, conditions),
         has_guessed=bool(b.guessed),
     )  # fmt: skip
 
 
+def _executable(routine: Routine, reading: Reading) -> Executable:
+    return executable_of(functools.partial(staged, routine) if reading.steps_in_turn else routine)
+
+
+def _stages(reading: Reading, routine: Routine, whole: Executable) -> Iterator[Stage]:
+    """Each output comes as soon as the results that it is computed from, and the checks last."""
+    statements, outputs = reading.program.statements, reading.program.outputs
+    paths, vectors = Paths(statements), len({x.is_use for x in routine.checks})
+    arguments = {x.position: x.out for x in statements if isinstance(x, ir.Given)}
+    needs = [flow.upstream(statements, [y]) & {*reading.feeding} - {y} for y in outputs]
+    done: list[int] = []
+    while len(done) < len(outputs):
+        ready = {outputs[i] for i in done}
+        own = [i for i, needed in enumerate(needs) if i not in done and needed <= ready]
+        given = [*dict.fromkeys(y for y in reading.feeding if y in ready)]
+        done += own
+        is_last = len(done) == len(outputs)
+        part = dataclasses.replace(
+            routine, outputs=[outputs[i] for i in own], checks=routine.checks * is_last, given=given
+        )
+        values = [*map(arguments.__getitem__, routine.inputs), *given]
+        reached = [paths.reached([outputs[i]], ends=given) for i in own]
+        sources = [{k for k, x in enumerate(values) if x in found} for found in reached]
+        flags = range(len(outputs), len(outputs) + vectors * is_last)
+        function = (_executable(part, reading) if reading.feeding else whole).function
+        yield Stage(
+            function, [*own, *flags], sources + [set()] * len(flags), [*map(outputs.index, given)]
+        )
+
+
+def _roundable(reading: Reading) -> list[int]:
+    """Backward computes the program again, so an error would grow through a scan."""
+    statements = reading.program.statements
+    choices = [x for x in statements if isinstance(x, ir.Apply) and is_discrete(x.call)]
+    deciding = flow.upstream(statements, [y for x in choices for y in x.operands])
+    given = (x for x in statements if isinstance(x, ir.Given) and not reading.steps_in_turn)
+    return [x.position for x in given if x.out not in deciding]
+
+
 def _writes(reading: Reading, still_used: set[int]) -> list[traced.Write]:
-    outputs, state, everywhere = reading.program.outputs, reading.builder.state, np.ones((), bool)
+    b, outputs = reading.builder, reading.program.outputs
+    state, everywhere = b.state, np.ones((), bool)
     writes = [
         traced.Write(
-            i, p, outputs[i] in reading.live, everywhere if p in still_used else None, everywhere
+            i,
+            p,
+            has_gradient := outputs[i] in reading.live,
+            everywhere if p in still_used else None,
+            everywhere,
+            b.inputs[p].storage in b.by_data and not has_gradient,
         )
         for i, p in enumerate(reading.written, len(outputs) - len(reading.written))
     ]

@@ -11,6 +11,7 @@ from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.template import Template, make_template
 from loopgrad.compiler.recorded.ir import Value
 from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.vectorised.gradients import Paths, Usage, through_result
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import count
 from loopgrad.compiler.vectorised.ir.statements import Name, Program, Scan, Statement, Unfit
@@ -25,6 +26,7 @@ from loopgrad.compiler.vectorised.values.tensors import Traced
 
 _MOST_ATTEMPTS = 64
 _MOST_STATEMENTS = 1500  # XLA would take too long over more.
+_MOST_STAGES = 4  # Each is compiled by itself.
 
 
 @dataclass
@@ -36,6 +38,15 @@ class Reading:
     program: Program
     live: set[Name]  # what has a gradient
     cuts: list[Site]
+    usage: Usage
+
+    @functools.cached_property
+    def feeding(self) -> list[Value]:
+        """The results whose gradient includes what comes back from other outputs."""
+        outputs, paths = self.program.outputs, Paths(self.program.statements)
+        fed = set().union(*(paths.reached([y]) - {y} for y in outputs))
+        found = [y for y in outputs[: len(outputs) - len(self.written)] if y in fed & self.live]
+        return [] if len(found) > _MOST_STAGES or self.builder.state.is_for_a_graph else found
 
     @functools.cached_property
     def body(self) -> list[Statement | Scan]:
@@ -129,13 +140,18 @@ def _finished(b: Builder, result: Any, start: Site) -> Reading:
         raise Unfit("it writes through a detached view, or detaches on its way to NumPy")
     reached = flow.upstream(statements, outputs, lambda x: any(map(flow.is_float, x.gives)))
     cuts = [site for cut, (site, x) in b.cuts.items() if site and x in live and cut in reached]
-    program = flow.pruned(Program(statements, outputs, b.checks))
+    given = {x.position: x.out for x in b.prologue if isinstance(x, ir.Given) and x.out in live}
+    usage = Usage(statements, outputs, {} if b.state.has_jax_arrays else given, b.reads)
+    uses = [ir.Check(mask, None, is_use=True) for mask in usage.masks]
+    for result in filter(live.__contains__, outputs[: len(outputs) - len(written)]):
+        statements = through_result(statements, result)
+    program = flow.pruned(Program(statements, outputs, [*b.checks, *uses]))
     program = halos.with_halos(taps.with_taps(contests.with_contests(sums.with_sums(program))))
     program = stacks.with_stacked_reads(program)  # Last, since it puts a view's axis in a table.
     if not outputs or len(program.statements) > _MOST_STATEMENTS:
         raise Unfit("it returns no tensor, or its unrolled loops are too long")
     live = flow.with_gradients(program.statements, wanted)
-    return Reading(b, template, results, written, program, live, [*dict.fromkeys(cuts)])
+    return Reading(b, template, results, written, program, live, [*dict.fromkeys(cuts)], usage)
 
 
 def _outputs(b: Builder, results: list[Traced | Symbol]) -> Iterator[Value]:

@@ -110,8 +110,6 @@ class _Items:
             self._writes.keys.add(key)
         else:
             self._writes.note(self._container)
-            for part in getattr(self._container, "__dict__", {}).values():  # as a UserDict's data
-                self._writes.note(part)
 
 
 class owner:

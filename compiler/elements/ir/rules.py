@@ -87,12 +87,13 @@ def _choose(where: Callable[..., Any], condition: Any, a: Any, b: Any) -> Any:
 
 IN_JAX: dict[str, Callable[..., Array]] = {
     **{name: getattr(jnp, name) for name in UNARY + BINARY + PREDICATES},
-    **{name: getattr(jnp, name) for name in ("prod", "amax", "amin", "argmax", "argmin")},
+    **{name: getattr(jnp, name) for name in ("prod", "argmax", "argmin")},
     **{name: getattr(jnp, name) for name in ("matmul", "cumsum", "cumprod")},
     **{name: getattr(lax, name) for name in ("rsqrt", "erf", "erfc")},
     **{name: getattr(jax.nn, name) for name in ("sigmoid", "softmax", "log_softmax")},
     **{name: getattr(exact, name) for name in ("maximum", "minimum", "hypot", "arctan2", "sinc")},
     **{name: getattr(exact, name) for name in ("arccosh", "lgamma", "logaddexp", "logsumexp")},
+    **{name: getattr(exact, name) for name in ("amax", "amin", "tanh", "log")},
     **{name: exact.rounded(getattr(jnp, name)) for name in ("add", "multiply", "square")},
     "true_divide": exact.divide,
     "pow": exact.power,

@@ -19,6 +19,7 @@ from loopgrad.compiler.elements.operations.arithmetic import pointwise, shaped, 
 from loopgrad.compiler.elements.operations.standins import like_proxy
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
 from loopgrad.compiler.elements.tracing.tracer import Tracer, current
+from loopgrad.compiler.errors import Tied
 
 
 def compound(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,7 +132,11 @@ def _topk(
     call._replace(args=(input, k, dim), kwargs={}).result()
     if not sorted:
         call.refuse(" with sorted=False, which leaves the order open")
-    parts = _sorted(call.tracer, input, dim, largest)
+    tracer, parts = call.tracer, _sorted(call.tracer, input, dim, largest)
+    count = min(k, input.shape[dim] - 1) if input.ndim else 0
+    if count > 0 and not (tracer.through_numpy or tracer.state.has_jax_arrays):
+        before, after = (parts[0].narrow(dim, start, count) for start in (0, 1))
+        arithmetic.require(tracer, "eq", (before < after) | (before > after), 0, Tied())
     return _named("topk", [x.narrow(dim, 0, k).clone() if x.ndim else x for x in parts])
 
 

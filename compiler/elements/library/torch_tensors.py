@@ -178,9 +178,14 @@ def _detach(tracer: Tracer, x: Any) -> Any:
     )
 
 
+def _data(call: LibraryCall, x: Any) -> Any:
+    call.tracer.findings.by_data.add(x.region.storage)
+    return _detach(call.tracer, x)
+
+
 def _numpy(call: LibraryCall, x: TracedTensor, *, force: bool = False) -> TracedArray:
     tracer = call.tracer
-    if x.requires_grad and not (force or tracer.through_numpy or tracer.heap.cuts_gradients()):
+    if x.requires_grad and torch.is_grad_enabled() and not (force or tracer.through_numpy):
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy()."
         )
@@ -236,7 +241,8 @@ HANDLERS: Handlers = {
     ),
     "new": lambda call, x, *args: legacy_tensor(call.tracer, x.dtype, x.device, *args),
     "positive": lambda call, x: x,
-    **dict.fromkeys(("detach", "data"), lambda call, x: _detach(call.tracer, x)),
+    "detach": lambda call, x: _detach(call.tracer, x),
+    "data": _data,
     "numpy": _numpy,
     "requires_grad_": with_gradient,
 }

@@ -84,7 +84,7 @@ class Scan:
                 operands = [
                     _operand(*x, streams_now, rings, results, dtype) for x in member.operands
                 ]
-                results.append(member.compute(*operands).astype(in_jax(member.dtype)).ravel())
+                results.append(convert(member.compute(*operands), in_jax(member.dtype)).ravel())
             return [_pushed(*pair, time) for pair in zip(rings, results, strict=True)], results
 
         rings = [jnp.zeros(member.ring, in_jax(member.dtype)) for member in self.members]

@@ -163,5 +163,5 @@ class Routine:
             for (key, dtype), x in zip(
                 nodes, results if type(results) is list else [results], strict=True
             ):
-                values[key] = x.astype(in_jax(dtype)).ravel()
+                values[key] = convert(x, in_jax(dtype)).ravel()
         return [jnp.broadcast_to(step(values), shape) for step, shape in self.outputs]

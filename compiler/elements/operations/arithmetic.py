@@ -18,7 +18,7 @@ from loopgrad.compiler.elements.tracing.memory import Grad
 from loopgrad.compiler.elements.tracing.proxy import Proxy, TracedTensor
 from loopgrad.compiler.elements.tracing.stack import running_site
 from loopgrad.compiler.elements.tracing.tracer import Tracer
-from loopgrad.compiler.errors import refusal
+from loopgrad.compiler.errors import Tied, refusal
 from loopgrad.interop.specs import dense_strides
 
 _MOST_SHAPES = 3
@@ -76,6 +76,9 @@ def operand(
             return operand(tracer, x.single(), dtype)
         return tracer.journal.constant(torch.from_numpy(x.now()).to(dtype)), Grad.NONE, dtype
     if dtype is not None and isinstance(x, numbers.Real | np.bool_):
+        tiny = torch.finfo(dtype).tiny if dtype.is_floating_point and dtype.itemsize > 2 else 0
+        if tiny and 0 < abs(float(x)) < tiny:
+            tracer.refuse(f"XLA would take {x} for zero", "Use `torch.finfo(dtype).tiny`.")
         return (
             tracer.journal.number(x.item() if isinstance(x, np.generic) else x, dtype),
             Grad.NONE,
@@ -168,7 +171,7 @@ def require(tracer: Tracer, name: str, x: Any, bound: float, error: Exception) -
         failed = masked(
             tracer, pointwise(tracer, name, like, x, bound, compute=x.region.storage.dtype), like
         )
-        if tracer.nest.handlers:
+        if tracer.nest.handlers and not isinstance(error, Tied):
             cause = f"this line may raise {error!r} on some data, where the function could catch it"
             error = refusal(cause, running_site(), "Test the value with `if` in place of `try`.")
         tracer.findings.checks.append((tracer.nest.top, tracer.heap.read(failed.region)[0], error))

@@ -26,10 +26,7 @@ def partly_reached(
     outputs = [x for x, dtype in zip(graph.outputs, dtypes, strict=True) if dtype.is_floating_point]
     is_float = np.array([*(op.dtype.is_floating_point for op in ops), False])
     is_branch = np.array([*(_rule_name(op) == BRANCH for op in ops), False])
-    is_steep = [
-        isinstance(op.detail, Rule) and op.detail.name not in HAS_FINITE_SLOPES for op in ops
-    ]
-    if not differentiable or not any(is_steep):
+    if not differentiable or not any(map(is_steep, ops)):
         return set()
 
     edges = graph.edges()
@@ -37,7 +34,10 @@ def partly_reached(
     inputs = [
         i for i, op in enumerate(ops) if op.kind is Kind.INPUT and op.detail in differentiable
     ]
-    at_risk = reached(edges[::-1], np.array(inputs, int), len(is_float)) & [*is_steep, False]
+    at_risk = reached(edges[::-1], np.array(inputs, int), len(is_float)) & [
+        *map(is_steep, ops),
+        False,
+    ]
     cutting = [op for op in ops if any(_has_cut(x) for p in graph.batches[op] for x in p.operands)]
     is_sure = is_float & ~is_branch & [*(op not in cutting for op in ops), False]
     is_uniform = len(outputs) == 1 and is_sure[:-1].all() and not any(map(_has_cut, graph.outputs))
@@ -58,6 +58,32 @@ def partly_reached(
         has_missed = np.bincount(graph.op_of_unit[is_missed], minlength=len(is_float)) > 0
         is_partial |= has_missed & reached(edges, graph.op_of_unit[roots], len(is_float))
     return {ops[i] for i in np.flatnonzero(is_partial & at_risk)}
+
+
+def is_steep(op: Op) -> bool:
+    return isinstance(op.detail, Rule) and op.detail.name not in HAS_FINITE_SLOPES
+
+
+def sources_of(graph: Graph, differentiable: Collection[int]) -> list[set[int]]:
+    """For each output, the positions of the inputs that its gradient may reach."""
+    ops, count = list(graph.batches), len(graph.batches) + 1
+    is_float = np.array([*(op.dtype.is_floating_point for op in ops), False])
+    edges = graph.edges()
+    for i, op in enumerate(ops):
+        tables = [x for part in graph.batches[op] for x in part.operands]
+        if any(map(_has_cut, tables)):
+            read = np.concatenate([_ops_in(graph, x) for x in tables])
+            edges = edges[:, (edges[0] != i) | np.isin(edges[1], read)]
+    edges = edges[:, is_float[edges[0]] & is_float[edges[1]]]
+    inputs = {i: op.detail for i, op in enumerate(ops) if op.kind is Kind.INPUT}
+    found = (reached(edges, _ops_in(graph, table), count) for table in graph.outputs)
+    return [{p for i, p in inputs.items() if each[i] and p in differentiable} for each in found]
+
+
+def _ops_in(graph: Graph, table: np.ndarray) -> np.ndarray:
+    """The ops that a table reads with their gradients."""
+    units = graph.unit_of.take(_uncut(without_broadcasts(table))).ravel()
+    return np.flatnonzero(np.bincount(graph.op_of_unit[units]))
 
 
 def _rule_name(op: Op) -> str | None:

@@ -14,7 +14,7 @@ from loopgrad.compiler.elements.ir.ids import spread
 from loopgrad.compiler.elements.ir.log import BRANCH, Kind, Rule
 from loopgrad.compiler.elements.tracing import memory
 from loopgrad.compiler.elements.tracing.choices import Choices
-from loopgrad.compiler.elements.tracing.frames import Loop, Nest, Restart
+from loopgrad.compiler.elements.tracing.frames import Frame, Loop, Nest, Restart
 from loopgrad.compiler.elements.tracing.journal import Journal
 from loopgrad.compiler.elements.tracing.limits import Limits
 from loopgrad.compiler.elements.tracing.memory import Access, Detach, Grad, Storage, View
@@ -33,6 +33,8 @@ class Heap:
     def __init__(self, nest: Nest, journal: Journal, limits: Limits, choices: Choices) -> None:
         self._nest, self._journal, self._limits, self._choices = nest, journal, limits, choices
         self.grad_enabled = torch.is_grad_enabled()  # at the start of the call
+        # For an input with a gradient, the masks that it is read under. None if it is without one.
+        self.masked_reads: dict[Storage, list[tuple[Frame, np.ndarray]] | None] = {}
         self.last_writes: dict[Storage, Site | None] = {}
 
     def new(
@@ -54,6 +56,12 @@ class Heap:
                 self._limits.refuse(*BYPASS)
         elif view.detach is not None and not self.cuts_gradients():
             self.note_read(view.detach)
+        is_input = type(storage.origin) is int and view.grad is Grad.LIVE
+        if is_input and (reads := self.masked_reads.setdefault(storage, [])) is not None:
+            if self._nest.masks:
+                reads.append((self._nest.top, self.ids_in(self._nest.masks[-1].condition)))
+            else:
+                self.masked_reads[storage] = None
         return self.ids_in(view, cells), view.grad
 
     def ids_in(self, view: View, cells: np.ndarray | None = None) -> np.ndarray:

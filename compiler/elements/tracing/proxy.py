@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.elements.tracing import lanes
-from loopgrad.compiler.elements.tracing.memory import Grad, View
+from loopgrad.compiler.elements.tracing.memory import Access, Grad, View
 from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
 from loopgrad.interop.specs import JAX_DTYPES, dense_strides
 from loopgrad.interop.torch_internals import without_torch_function
@@ -206,7 +206,11 @@ class TracedTensor(_Shaped):
 
     @property
     def requires_grad(self) -> bool:
-        return self.region.grad is Grad.LIVE
+        view, position = self.region, self.region.storage.origin
+        if type(position) is int and view.access is Access.KEEP and not view.storage.writes:
+            about = current().state.described[position]
+            return about.differentiable if about.is_jax else about.requires_grad
+        return view.grad is Grad.LIVE
 
     @property
     def is_cuda(self) -> bool:

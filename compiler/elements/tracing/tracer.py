@@ -60,6 +60,8 @@ class Findings:
     shared: list[tuple[np.ndarray, np.ndarray, View, Site | None]] = field(default_factory=list)
     # The tensors that were made to require a gradient.
     leaves: dict[Storage, Site | None] = field(default_factory=dict)
+    # The tensors whose `.data` was taken.
+    by_data: set[Storage] = field(default_factory=set)
     # What `caches` has lent.
     lookups: dict[Hashable, Any] = field(default_factory=dict)
     # The shapes that the operands of each line's op have had.

@@ -1,7 +1,7 @@
 """Run a loop in XLA, as one node of torch's autograd graph."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -12,13 +12,16 @@ from jax import Array
 from torch import Tensor
 
 from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Graph, Value, operands
+from loopgrad.compiler.recorded.ir import Graph, Value, is_discrete, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
-from loopgrad.compiler.recorded.replay import iterate
+from loopgrad.compiler.recorded.replay import iterate, loop_in_torch
 from loopgrad.compiler.scans.staged import staged
-from loopgrad.interop.bridge.autograd import named
+from loopgrad.compiler.surprises import have_same_surprises, surprise
+from loopgrad.interop.bridge.histories import Gradients, with_histories
+from loopgrad.interop.kernels.derivations import spread
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.runtime.uploads import moved
+from loopgrad.interop.saved.tolerance import keep_exact
 from loopgrad.interop.settings import Target, Width, target_for
 from loopgrad.interop.specs import Flat, Spec, Specs
 from loopgrad.interop.torch_internals import has_legacy_batch, profiled
@@ -30,13 +33,23 @@ def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tens
     tensors = [moved(x, loop.device) for x in tensors]
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
     kernels = _kernels(loop, wanted, target_for(loop.device)._replace(is_loop=True))
-    if any(wanted):
-        *results, is_fine = named(RecordedLoop, f"loopgrad::{name}").apply(kernels, *tensors)
-    else:
-        with profiled(f"loopgrad::{name}"):
-            *results, is_fine = kernels.forward.run(tensors)
-    pairs = zip(results, loop.body.outputs, strict=True)
-    return [*[y.to(value.meta.device) for y, value in pairs], is_fine]
+    count, label = len(kernels.live), f"loopgrad::{name}"
+    with profiled(label):
+        outputs = kernels.forward.run(tensors)
+    results: Sequence[Tensor] = outputs[:count]
+    if (found := surprise(results, tensors)) is not None and found not in kernels.expected:
+        in_torch = loop_in_torch(loop, tensors)
+        if not all(map(have_same_surprises, results[:-1], in_torch)):
+            return in_torch
+        kernels.expected.add(found)
+    if any(kernels.live):
+        saved, settings = [*tensors, *outputs[count:]], kernels.settings()
+        for x in saved if kernels.is_discrete else ():
+            keep_exact(x)
+        pullback = functools.partial(_gradients, kernels, settings)
+        results = with_histories(label, results, tensors, [*kernels.sources, ()], saved, pullback)
+    pairs = zip(results, loop.body.outputs, strict=False)
+    return [*[y.to(value.meta.device) for y, value in pairs], results[-1]]
 
 
 def specs_of(loop: p.Loop) -> tuple[Spec, ...]:
@@ -56,6 +69,14 @@ class _Kernels:
         self.live = (*map(bool, self.sources), False)
         self._inputs = specs_of(loop)
         self.forward = self._kernel(self._forward, self._inputs)
+        self.expected: set[Hashable] = set()  # the surprises that torch has confirmed
+        calls = p.calls_in(loop.body)
+        self.is_discrete = any(map(is_discrete, calls))
+        self._contexts = {call.op.context for call in calls if isinstance(call.op, p.Custom)}
+
+    def settings(self) -> list[Any]:
+        """What the backward of each custom Function would read now."""
+        return [context.settings() for context in self._contexts]
 
     def _kernel(self, fn: Flat, inputs: Specs) -> Kernel:
         return Kernel(functools.partial(staged, fn), inputs, self._target, Width.WIDE, None, ())
@@ -124,35 +145,18 @@ def _reach(graph: Graph, given: list[set[int]]) -> list[set[int]]:
     return [known.get(y, set()) for y in graph.outputs]
 
 
-class RecordedLoop(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernels: _Kernels, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, count = kernels.forward.run(tensors), len(kernels.live)
-        ctx.kernels = kernels
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, *outputs[count:])
-        ctx.mark_non_differentiable(*compress(outputs, [not live for live in kernels.live]))
-        return outputs[:count]
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        """A gradient that is not finite is left to torch, since XLA's may part from it."""
-        kernels, saved = ctx.kernels, ctx.saved_tensors
-        inputs = saved[: len(kernels.wanted)]
-        if not (torch.is_grad_enabled() or has_legacy_batch(cotangents)):
-            pairs = compress(zip(cotangents, kernels.forward.outputs, strict=False), kernels.live)
-            given = [
-                inputs[0].new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in pairs
-            ]
-            *gradients, is_finite = kernels.backward.run([*saved, *given])
-            if is_finite:
-                used = compress(kernels.sources, [g is not None for g in cotangents])
-                reached = set().union(*used)
-                found = dict(
-                    zip(compress(range(len(inputs)), kernels.wanted), gradients, strict=True)
-                )
-                return None, *[found[i] if i in reached else None for i in range(len(inputs))]
-        return None, *_gradients_in_torch(kernels.loop, inputs, kernels.wanted, cotangents)
+def _gradients(
+    kernels: _Kernels, settings: list[Any], saved: Sequence[Tensor], cotangents: Gradients, _: Any
+) -> Gradients:
+    """A gradient that is not finite is left to torch, since XLA's may part from it."""
+    inputs, is_batched = saved[: len(kernels.wanted)], has_legacy_batch(cotangents)
+    if not (torch.is_grad_enabled() or is_batched) and kernels.settings() == settings:
+        pairs = compress(zip(cotangents, kernels.forward.outputs, strict=False), kernels.live)
+        given = [inputs[0].new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in pairs]
+        *gradients, is_finite = kernels.backward.run([*saved, *given])
+        if is_finite:
+            return spread(gradients, kernels.wanted)
+    return _gradients_in_torch(kernels.loop, inputs, kernels.wanted, cotangents)
 
 
 def _gradients_in_torch(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from loopgrad.compiler.errors import FEEDS_OTHERS
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.ir import Call, Graph, operands, spelled, substitute
 from loopgrad.compiler.recorded.lower.calls import apply
@@ -55,6 +56,8 @@ class Survey:
 def _trace(call: Call) -> _Finding:
     if call.op in p.EXPECTATIONS:
         return _Finding("the shape of a tensor in it depends on data")
+    if call.op is p.RESULT:
+        return _Finding(FEEDS_OTHERS)
     given, checks = operands(call.args), list[Array]()
 
     def run(*arrays: Array) -> Any:

@@ -17,7 +17,6 @@ class Store:
     value: Value  # but for what waits
     version: int = 0
     is_live: bool = False  # It may have a gradient.
-    is_statistic: bool = False  # Batch norm writes to it, and does not count that as a change.
     frozen: str | None = None  # why it may not be written to
     waiting: list["_Waiting"] = field(default_factory=list)  # each in a view of the one before
 

@@ -1,12 +1,13 @@
 """A whole recording as a pure graph, with what it takes to hand its results back."""
 
+import collections
 from typing import NamedTuple
 
 import torch
 
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.aten import of
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, substitute
+from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, substitute
 from loopgrad.compiler.recorded.pure.masks import without_masks
 from loopgrad.compiler.recorded.pure.memory import Node
 from loopgrad.compiler.recorded.pure.translate import Translator
@@ -19,7 +20,7 @@ class Block(NamedTuple):
     input: int | None  # the caller's tensor that it is written to
     strides: tuple[int, ...] | None  # of a new tensor
     has_gradient: bool
-    is_statistic: bool = False
+    is_unversioned: bool = False  # Autograd does not count the write, as with `.data`.
 
 
 class Program(NamedTuple):
@@ -38,6 +39,9 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
     known: dict[Node, Value] = dict(zip(inputs, views.inputs, strict=True))
     strides = {translator.node(x): log.strides.get(x) for x in reversed(translator.defined())}
     blocks: list[Block] = []
+    holes = [translator.node(hole) for hole, _ in recording.holes]
+    holders = collections.Counter(node.store for node in (*inputs, *holes))
+    used = {x for call in graph.calls for x in operands(call.args)}
 
     def output(value: Value, block: Block) -> Value:
         graph.outputs.append(value)
@@ -45,10 +49,16 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
         views.inputs.append(Value(value.meta))
         return views.inputs[-1]
 
+    def is_used_view(node: Node) -> bool:
+        """Whether it is all that the caller gets of its memory, and gets later calls' gradient."""
+        is_alone = holders[node.store] == 1 and node.store.is_live and all(strides.get(node) or [0])
+        is_cut = any(x.op is p.DETACH for x in node.lineage())
+        return is_alone and not is_cut and node.version == node.store.version and node.value in used
+
     def find(node: Node) -> Value:
         if node in known:
             return known[node]
-        if node.parent is None or node.op is None:
+        if node.parent is None or node.op is None or is_used_view(node):
             block = Block(None, strides[node], node.store.is_live)
             return known.setdefault(node, output(memory.read(node), block))
         args = (
@@ -59,7 +69,8 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
 
     for i, node in enumerate(inputs):
         if node.store.version:
-            output(memory.read(node), Block(i, None, node.store.is_live, node.store.is_statistic))
+            is_unversioned = [*log.inputs][i] in log.unversioned
+            output(memory.read(node), Block(i, None, node.store.is_live, is_unversioned))
             # Backward may read the old values, which the call overwrites in the end.
             old, graph.inputs[i] = graph.inputs[i], Value(node.meta)
             graph.calls.insert(
@@ -68,5 +79,25 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
     for hole, needs_gradient in recording.holes:
         node = translator.node(hole)
         node.store.is_live |= needs_gradient and all(x.op is not p.DETACH for x in node.lineage())
-    views.outputs = [find(translator.node(hole)) for hole, _ in recording.holes]
-    return Program(without_masks(graph), blocks, views)
+    views.outputs = [*map(find, holes)]
+    return Program(_with_results(without_masks(graph), blocks), blocks, views)
+
+
+def _with_results(graph: Graph, blocks: list[Block]) -> Graph:
+    """Mark each result that later calls use, so that no loop is folded across it.
+
+    The caller may ask for its gradient, which includes what comes back through those calls.
+    """
+    used = {x for call in graph.calls if call.grad and call.outs for x in operands(call.args)}
+    pairs = zip(graph.outputs, blocks, strict=True)
+    marked = {y: b for y, b in pairs if b.has_gradient and b.input is None and y in used}
+    calls = []
+    for call in graph.calls:
+        calls.append(call)
+        if not marked.keys().isdisjoint(call.outs):
+            inner = {y: Value(y.meta) for y in call.outs if y in marked}
+            call.outs = tuple(inner.get(y, y) for y in call.outs)
+            calls += [
+                Call(p.RESULT, (x, marked[y].strides), (y,), call.site) for y, x in inner.items()
+            ]
+    return Graph(graph.inputs, calls, graph.outputs, graph.constants)

@@ -185,7 +185,7 @@ class Translator:
         self.graph.calls.append(Call(op, args, outs, self.memory.site, grad))
         for i, (result, out) in enumerate(zip(results, outs, strict=True)):
             if i >= len(call.outs):  # Running statistics get no gradient.
-                is_norm = self.node(result).store.is_statistic = op.name.endswith("batch_norm")
+                is_norm = op.name.endswith("batch_norm")
                 self._write(result, out, call, grad and not is_norm)
             elif result is not None:
                 self._define(result, out)
@@ -206,7 +206,8 @@ class Translator:
         inner = Translator(self._log, False, self)
         positions = [inner._borrow(x) for x in call.args]
         inner.translate(op.forward)
-        results, split = [inner.read(y) for y in op.results], len(inner.graph.calls)
+        results, kept = ([*map(inner.read, x)] for x in (op.results, op.context.values))
+        split = len(inner.graph.calls)
         cotangents = [Value(g.meta) for g in op.cotangents]
         for logged, cotangent in zip(op.cotangents, cotangents, strict=True):
             inner._define(logged, cotangent)
@@ -224,16 +225,23 @@ class Translator:
         used = *[x for c in backward.calls for x in operands(c.args)], *gradients
         saved = [x for x in dict.fromkeys(used) if x not in made]
         backward.inputs = saved + cotangents
-        forward = without_masks(Graph(inputs, calls[:split], results + saved, constants))
+        forward = without_masks(Graph(inputs, calls[:split], results + saved + kept, constants))
         custom = p.Custom(
             name=op.name,
             is_ordered=any(c.op.is_ordered for c in forward.calls),
             forward=forward,
             backward=backward,
             differentiable=op.differentiable,
-            is_once_differentiable=op.is_once_differentiable,
+            context=op.context,
+            positions=tuple(positions),
         )
-        key = op.name, op.differentiable, fingerprint(forward), fingerprint(backward)
+        key = (
+            op.context.key,
+            custom.positions,
+            op.differentiable,
+            fingerprint(forward),
+            fingerprint(backward),
+        )
         applied = Call(op, tuple(inner._borrowed), call.outs)
         self._plain(self._customs.setdefault(key, custom), applied, (), True)
         stores = {inner.node(x).store: self.node(x).store for x in inner._borrowed}

@@ -20,6 +20,7 @@ class Tensors:
         self._metas: dict[Meta, Meta] = {}
         self._doubles: dict[int, Tensor] = {}  # by the id of the original
         self._originals: dict[int, Tensor] = {}  # by the id of the copy
+        self._versions: dict[Value, tuple[Tensor, int]] = {}
 
     def find(self, tensor: Tensor) -> Value | None:
         entry = self._values.get(id(tensor))
@@ -48,9 +49,14 @@ class Tensors:
             with internals.without_torch_function(), internals.outside_transforms():
                 double = self._doubles[id(x)] = _copy(x)
                 self._originals[id(double)] = self._log.inputs[value := self.add(double)] = x
+                self._versions[value] = double, internals.version(double)
                 if x.requires_grad:
                     self._log.live.add(value)
         return self._doubles[id(x)]
+
+    def unversioned(self) -> set[Value]:
+        """The inputs in which autograd has seen no change, though `.data` may have made one."""
+        return {x for x, (y, first) in self._versions.items() if internals.version(y) == first}
 
     def swap_back(self, x: Any) -> Any:
         return self._originals.get(id(x), x)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.errors import CompileError, Site, refusal
+from loopgrad.compiler.recorded.contexts import Context
 from loopgrad.compiler.recorded.ir import Call, Op, Value
 from loopgrad.compiler.recorded.primitives import Outcome
 
@@ -24,7 +25,7 @@ class Applied(Op):
     backward: list[Call]
     cotangents: list[Value]
     gradients: list[Value | None]
-    is_once_differentiable: bool
+    context: Context
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Log:
     live: set[Value] = field(default_factory=set)  # those that have needed a gradient
     outcomes: list[Outcome] = field(default_factory=list)
     generators: list[torch.Generator] = field(default_factory=list)  # that it draws from
+    unversioned: set[Value] = field(default_factory=set)  # inputs whose version has not changed
     count: int = 0  # of calls, with those inside Functions
 
 

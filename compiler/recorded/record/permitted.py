@@ -6,8 +6,11 @@ that it changes is undone. It can reach the world only through the code that is 
 
 import collections
 import functools
+from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
+
+import torch
 
 from loopgrad.compiler.guards.libraries import PURE, is_pure, module_of
 from loopgrad.interop import python_internals as cpython
@@ -21,10 +24,10 @@ _PYTHON = PURE | cpython.PRIVATE_IN_PYTHON | {
 _NOT_TORCH = (
     "torch.random", "torch.cuda.random", "torch.serialization", "torch.utils.checkpoint",
     "torch.utils.data", "torch.optim", "torch.autograd.functional", "torch.autograd.graph",
-    *internals.TRANSFORMS,
+    "torch.utils.hooks", *internals.TRANSFORMS,
 )  # fmt: skip
 _IN_C = cpython.PRIVATE_IN_C | {"re"}
-_BY_NAME = {"builtins": {"id", "locals", "__import__"}, **cpython.HARMLESS_BY_MODULE}
+_BY_NAME = {"builtins": {"id", "hash", "locals", "__import__"}, **cpython.HARMLESS_BY_MODULE}
 _OWNERS = *internals.OP_OWNERS, "Tensor.", "Parameter.", "Size.", "dtype."
 
 
@@ -56,6 +59,15 @@ def owner_of(fn: Any) -> Any:
     kind = type(fn.__self__)
     is_free = issubclass(kind, ModuleType) or kind.__name__.startswith(("pybind11", "PyCapsule"))
     return None if is_free else fn.__self__
+
+
+def answer(question: Callable[[], Any]) -> Any:
+    """What one of torch's questions says, if it takes no argument and gives a plain value."""
+    try:
+        said = question()
+    except TypeError:
+        return None
+    return said if isinstance(said, bool | int | str | torch.dtype | torch.device) else None
 
 
 def may_call(fn: Any, owner: Any) -> bool:

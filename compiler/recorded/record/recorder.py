@@ -15,6 +15,7 @@ from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.recorded import primitives
 from loopgrad.compiler.recorded.aten import Aten, aten, flat_results, written
+from loopgrad.compiler.recorded.contexts import Context
 from loopgrad.compiler.recorded.ir import Call, Meta, Op, Value
 from loopgrad.compiler.recorded.primitives import Outcome
 from loopgrad.compiler.recorded.record import tensor_uses
@@ -65,6 +66,7 @@ class Recorder:
 
     def finish(self) -> None:
         self._selections.settle()
+        self.log.unversioned = self.tensors.unversioned()
 
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value, as one of its uses."""
@@ -127,7 +129,11 @@ class Recorder:
                 self._read(tensor)
             self._indices = tensor_uses.scalar_indices(name, args)
             self._has_mask = name == "__setitem__" and tensor_uses.is_mask(args[1])
+            first = len(self._calls)
             result = (tensor_uses.one_hot if name == "one_hot" else fn)(*args, **kwargs)
+            if self._selections and name not in ("__setitem__", "to", "type_as"):
+                given = map(self.tensors.find, leaves((args, kwargs), Tensor))
+                self._selections.measure_unused(given, self._calls[first:])
             return self.tensors.swap_back(result)
         finally:
             self._function, self._indices, self._has_mask = None, [], False
@@ -249,6 +255,7 @@ class Recorder:
                 tensors = [y for y in returned if isinstance(y, Tensor)]
                 differentiable = tuple(y.requires_grad for y in tensors)
                 results = [self.value_of(y) for y in tensors]
+                context = self._context(kind, args, returned)
             self._calls, self._calls_are_backward = (backward := list[Call]()), True
             cotangents, gradients = self._run_backward(returned, args)
         finally:
@@ -262,13 +269,24 @@ class Recorder:
                 backward=backward,
                 cotangents=cotangents,
                 gradients=gradients,
-                is_once_differentiable=tensor_uses.is_once_differentiable(kind),
+                context=context,
             )
             self._site = site
             self._selections.follow(
                 op, self._add(op, operands, tuple(map(self.tensors.add, tensors)))
             )
         return result
+
+    def _context(self, kind: Any, args: Any, returned: Any) -> Context:
+        def held(x: Any) -> Any:
+            self._watch.pin(x)
+            return self.value_of(self.tensors.swap(x)) if isinstance(x, Tensor) else x
+
+        nodes: list[Any] = [y.grad_fn for y in returned if getattr(y, "requires_grad", False)]
+        names = ("saved_tensors", "needs_input_grad")
+        attributes = vars(nodes[0]) | {x: getattr(nodes[0], x) for x in names} if nodes else {}
+        are_tensors = (tuple(isinstance(x, Tensor) for x in part) for part in (args, returned))
+        return Context(kind, replace(attributes, held), *are_tensors)
 
     def _run_backward(self, returned: Any, args: Any) -> tuple[list[Value], list[Value | None]]:
         with self._watch.looking_away(), internals.without_torch_function():

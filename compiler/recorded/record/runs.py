@@ -1,5 +1,6 @@
 """Run a function until a run is like the ones that will follow, and leave no trace of any."""
 
+import functools
 import warnings
 from collections.abc import Callable, Hashable
 from contextvars import Context, copy_context
@@ -16,6 +17,7 @@ from loopgrad.compiler.guards.reach import Reach, is_cache
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.template import Template, make_template
 from loopgrad.compiler.recorded.ir import Call, Value, contents, spelled
+from loopgrad.compiler.recorded.record import permitted
 from loopgrad.compiler.recorded.record.log import OUTSIDE, Applied, Log, Stopped
 from loopgrad.compiler.recorded.record.recorder import Recorder
 from loopgrad.compiler.recorded.record.sandbox import Sandbox
@@ -120,6 +122,11 @@ class _Run:
             cause = "it uses a tensor that is found in no argument, attribute or global"
             raise refusal(cause, self._start, "Pass the tensor as an argument.")
         probes = dict(self.watch.probes)
+        for ask in self.watch.questions:
+            probes[ask] = functools.partial(permitted.answer, ask), permitted.answer(ask)
+        if torch.is_inference_mode_enabled in probes and torch.is_inference_mode_enabled():
+            cause = "it asks for inference mode, which has to be off while its calls are recorded"
+            raise refusal(cause, self._start, "Use `torch.no_grad()`, or pass the answer in.")
         for cache in filter(is_cache, state.objects):
             probes[cache] = _is_uncleared(cache), True
         return Recording(

@@ -4,6 +4,7 @@ Which objects a run can change is known only once it has run. So they are looked
 their contents noted, just before each piece of code runs for the first time.
 """
 
+import collections
 import dis
 import functools
 import importlib.util
@@ -23,10 +24,13 @@ from loopgrad.compiler.recorded.record.log import OUTSIDE, Stopped, stop
 
 Snapshot = dict[int, Any]
 
+_SETTERS = "setattr", "delattr", "__setattr__", "__delattr__"
+_CHANGE_ARGUMENTS = "heapq", "bisect", "operator", "collections", "numpy"
+
 
 class Sandbox:
     def __init__(self, fn: Callable[..., Any], arguments: dict[str, Any], reach: Reach) -> None:
-        self._fn, self._arguments, self._reach = fn, arguments, reach
+        self._fn, self._arguments, self.reach = fn, arguments, reach
         self.objects: list[Any] = []
         self._known: set[Hashable] = set()
         self._before: Snapshot = {}
@@ -37,7 +41,7 @@ class Sandbox:
         self._extend()
 
     def _extend(self, *more: Any) -> None:
-        state = capture(self._fn, self._arguments, self._reach, [*self.objects, *more])
+        state = capture(self._fn, self._arguments, self.reach, [*self.objects, *more])
         is_first = not self.objects
         for holder in state.objects:
             key = _identity(holder)
@@ -57,15 +61,28 @@ class Sandbox:
 
     def admit(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """This code is about to run."""
-        if not self.writes.was_alone:
+        self.note_stores(code, is_users=True)
+        if self.reach.add(code, namespace):
+            self._look_further()
+
+    def note_stores(self, code: CodeType, is_users: bool) -> None:
+        """A library's `__setattr__` sets what its caller has named."""
+        if not self.writes.was_alone and (is_users or code.co_name not in _SETTERS):
             keys, kinds = _stores(code)
             self.writes.keys |= keys
             self.writes.kinds |= kinds
-        if self._reach.add(code, namespace):
-            self._look_further()
+
+    def note_call(self, fn: Any, owner: Any) -> None:
+        """A C function, or a method of `owner`, is about to run. Its arguments cannot be seen."""
+        if self.writes.was_alone:
+            return
+        if isinstance(owner, effects.CONTAINERS):
+            self.writes.note(owner)
+        elif owner is None and (fn.__module__ or "").lstrip("_").startswith(_CHANGE_ARGUMENTS):
+            self.writes.kinds.update(effects.CONTAINERS)
 
     def admit_module(self, name: str, package: str | None) -> None:
-        if self._reach.add_module(importlib.util.resolve_name(name, package)):
+        if self.reach.add_module(importlib.util.resolve_name(name, package)):
             self._look_further()
 
     def is_cached(self, code: CodeType) -> bool:
@@ -81,7 +98,7 @@ class Sandbox:
 
     def key_now(self) -> list[object] | None:
         try:
-            return capture(self._fn, self._arguments, self._reach).key
+            return capture(self._fn, self._arguments, self.reach).key
         except CompileError:
             return None
 
@@ -89,7 +106,7 @@ class Sandbox:
         self, changes: list[effects.Change]
     ) -> tuple[State, list[effects.Change]]:
         """A new walk, once the run is undone, and the changes by their positions in it."""
-        state = capture(self._fn, self._arguments, self._reach)
+        state = capture(self._fn, self._arguments, self.reach)
         positions = {_identity(holder): i for i, holder in enumerate(state.objects)}
         keys = [_identity(self.objects[position]) for position, _ in changes]
         if not all(key in positions for key in keys):
@@ -151,17 +168,20 @@ def _identity(holder: Any) -> Hashable:
 @functools.lru_cache(1024)
 def _stores(code: CodeType) -> tuple[frozenset[str], frozenset[type]]:
     """The names that some code assigns, and the kinds of object that it may change by no name."""
-    names, kinds = set[str](), set[type]()
+    names = set[str]()
+    kinds: set[type] = {collections.defaultdict}  # A mere lookup may change one.
     for step in dis.get_instructions(code):
         verb, _, what = step.opname.partition("_")
         if verb in ("STORE", "DELETE") and what in ("ATTR", "GLOBAL"):
             names.add(step.argval)
         elif verb in ("STORE", "DELETE") and what == "DEREF":
             kinds.add(CellType)
-        elif verb in ("STORE", "DELETE") and what in ("SUBSCR", "SLICE"):
-            kinds |= {dict, list, np.ndarray, Table}
-        elif step.opname == "BINARY_OP" and step.argrepr.endswith("="):
-            kinds |= {list, set, np.ndarray, Table}
-        elif step.argval in ("setattr", "__setattr__", "delattr"):
+        elif (verb in ("STORE", "DELETE") and what in ("SUBSCR", "SLICE")) or (
+            step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        ):
+            kinds.update(effects.CONTAINERS)
+        elif step.argval in _SETTERS:
             kinds.add(object)
+        elif step.argval == "at" or (type(step.argval) is tuple and "out" in step.argval):
+            kinds |= {np.ndarray, Table}  # No watch sees the call of a NumPy ufunc.
     return frozenset(names), frozenset(kinds)

@@ -3,6 +3,8 @@
 If nothing has, as in `x[mask] = 2 * y[mask]`, the recording holds for any mask.
 """
 
+from collections.abc import Iterable
+
 from loopgrad.compiler.recorded.aten import Aten
 from loopgrad.compiler.recorded.ir import Call, Op, Value, operands
 from loopgrad.compiler.recorded.primitives import EXPECT_SHAPE_IF_USED
@@ -12,6 +14,9 @@ class Selections:
     def __init__(self) -> None:
         self._unmeasured: set[Call] = set()  # the calls that expect a selection's shape
         self._sources: dict[Value | None, frozenset[Call]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._unmeasured)
 
     def add(self, op: Aten, expectation: Call) -> None:
         if op.name == "index":
@@ -23,6 +28,11 @@ class Selections:
 
     def measure(self, value: Value | None) -> None:
         self._unmeasured -= self._sources.get(value, frozenset())
+
+    def measure_unused(self, given: Iterable[Value | None], calls: Iterable[Call]) -> None:
+        """What a torch function is given and hands to no op, as `expand_as` does, gave its size."""
+        for value in {*given}.difference(*(operands(call.args) for call in calls)):
+            self.measure(value)
 
     def follow(self, op: Op, call: Call) -> None:
         selected = [x for x in operands(call.args) if x in self._sources] if self._sources else ()

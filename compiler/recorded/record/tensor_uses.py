@@ -1,6 +1,5 @@
 """What a torch function does with its tensors that no dispatch shows."""
 
-import inspect
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -105,10 +104,3 @@ def is_selection(op: Aten, args: tuple[Any, ...]) -> bool:
     """Whether the shape of a result depends on values. That of `index` does only with a mask."""
     masks = (torch.bool, torch.uint8)
     return op.name != "index" or any(x is not None and x.meta.dtype in masks for x in args[1])
-
-
-def is_once_differentiable(kind: Any) -> bool:
-    def is_marked(fn: Any) -> bool:
-        return fn.__code__.co_qualname.startswith("once_differentiable.")
-
-    return is_marked(inspect.unwrap(kind.backward, stop=is_marked))

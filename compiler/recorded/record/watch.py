@@ -34,6 +34,7 @@ class Watch:
         self.has_raised = False  # whether a torch call has
         self.is_settled = True  # Nothing has run that the next run will skip.
         self.probes: Probes = {}
+        self.questions: set[Callable[[], Any]] = set()  # about torch's state
         self._paused_at: FrameType | None = None
         self._actions: dict[int, tuple[CodeType, Action]] = {}
         self._ours: set[int] = set()  # the ids of the recorder's own code
@@ -84,6 +85,11 @@ class Watch:
         self.failure = self.failure or Stopped(refusal(cause, site or self.site(), cure))
         raise self.failure
 
+    def pin(self, value: Any) -> None:
+        """The plan will hold this object, so it is for no other that merely looks alike."""
+        if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor):
+            self._sandbox.reach.pinned.add(id(value))
+
     def generator(self, given: torch.Generator | None, device: Any) -> torch.Generator:
         """The one that a draw uses, which is put back as it was after the run."""
         if given is None:
@@ -109,8 +115,11 @@ class Watch:
                 if not permitted.may_call(arg, owner):
                     self._refuse(arg.__name__)
                 self._permitted.add(key)
-            if isinstance(owner, dict | list | set):
-                self._sandbox.writes.note(owner)
+                if owner is None and internals.QUESTIONS.match(arg.__name__):
+                    self.questions.add(arg)
+            if (arg is id or arg is hash) and id(frame.f_code) in self._users:
+                self._sandbox.reach.reads_identities = True
+            self._sandbox.note_call(arg, owner)
 
     def _refuse(self, name: str) -> NoReturn:
         self.stop(
@@ -138,6 +147,8 @@ class Watch:
             action = self._note_level
         elif code.co_name == "import_module":
             action = self._note_import
+        if is_library(module) and id(code) not in self._ours:
+            self._sandbox.note_stores(code, is_users=False)
         self._actions[id(code)] = code, action
         return code, action
 

@@ -201,6 +201,7 @@ class Check(NamedTuple):
     site: Site | None
     dimension: tuple[int, int] | None = None  # and its size, if `value` is an index beyond it
     room: Hashable = None  # the loop or slice, if `value` is a length that it has no room for
+    is_use: bool = False  # Nothing fails: it only says whether a branch has been taken.
 
 
 @dataclass

@@ -15,11 +15,13 @@ from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
 from loopgrad.compiler.vectorised.values import assignments, dispatch, indexing, merging, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
+from loopgrad.compiler.vectorised.values.arithmetic import compute
 from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
 _ATOMS = (bool, int, float, str, type(None), type(...), range, torch.dtype, torch.device, type)
 _SHORT = 16  # Up to this length, a loop that needs a list's own items is unrolled.
+_MOST_CHOICES = 64
 
 
 @dataclass(eq=False)
@@ -138,11 +140,20 @@ def item(b: Builder, x: Any, index: Any) -> Any:
     if not leaves(x, (Traced, Tensor)):
         return indexing.get(b, _as_table(b, x), index)
     parts = [tensors.lift(b, part) for part in x]
-    stacked = dispatch.run(b, torch.stack, [parts], {}, parts[0].device)
     if len({*map(merging.outline_of, parts)}) > 1 or parts[0].kind is not Tensor:
         raise Unfit("a list of different tensors is indexed by data")
+    chosen = [_if_chosen(b, part, index, i, len(parts)) for i, part in enumerate(parts)]
+    stacked = dispatch.run(b, torch.stack, [chosen], {}, parts[0].device)
     stacked.storage.copy_of(part.storage for part in parts)
     return indexing.get(b, stacked, index)
+
+
+def _if_chosen(b: Builder, x: Traced, index: Any, position: int, count: int) -> Traced:
+    """A copy of a list's item, which gets no gradient unless some iteration's index names it."""
+    if s.is_static(index) or count > _MOST_CHOICES:
+        return x
+    with b.under(compute(b, operator.eq, compute(b, operator.mod, index, count), position)):
+        return dispatch.run(b, Tensor.clone, [x], {}, x.device)
 
 
 def _position(b: Builder, x: Any) -> Any:

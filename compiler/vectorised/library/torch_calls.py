@@ -52,6 +52,7 @@ def attribute(b: Builder, x: Traced, name: str) -> Any:
     if name == "shape":
         return _shape(x)
     if name == "data":
+        b.by_data.add(x.storage)
         return x.but(is_cut=True)
     if name in ("T", "mT"):
         return dispatch.run(b, operator.attrgetter(name), [x], {}, x.device)
@@ -212,6 +213,8 @@ def _from_data(b: Builder, data: Any, dtype: Any = None, device: Any = None) -> 
     given = leaves(data, Traced)
     if any(x.is_ragged or x.is_loose or (x.kind is Tensor and x.shape) for x in given):
         raise Unfit("`torch.tensor` gets a tensor")
+    if dtype is None and any(x.kind is float for x in leaves(data, s.Symbol)):
+        s.require_own_kind(b)
     kinds = {x.dtype for x in given if x.kind is Tensor}
     if kinds and dtype is None:
         others = [x for x in leaves(data, object) if not isinstance(x, Traced)]

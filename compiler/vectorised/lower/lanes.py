@@ -9,7 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
+from loopgrad.compiler.exact import with_slopes_of
 from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.lower import chains
 from loopgrad.ops.pieces.dtypes import widen
@@ -118,3 +120,25 @@ def contracted(factors: Sequence[Lanes], labels: Collection[Label]) -> Lanes:
     return Lanes(
         jnp.einsum(f"{left},{right}->{out}", widen(a.array), widen(b.array)), longer
     ).spread(kept)
+
+
+def contracted_under(mask: Lanes, chosen: Lanes, other: Lanes, labels: Collection[Label]) -> Lanes:
+    """`contracted`, where `chosen` is zero outside a mask, and so must not meet a NaN of `other`.
+
+    If there is one, or an infinity, those terms are counted apart from the finite ones.
+    """
+    total = contracted([chosen, other], labels)
+    a, b, quick = lax.stop_gradient((chosen.array, other.array, total.array))
+
+    def product(x: Any, y: Any) -> Any:
+        pair = Lanes(x.astype(a.dtype), chosen.labels), Lanes(y.astype(b.dtype), other.labels)
+        return contracted(pair, labels).array
+
+    def careful() -> Any:
+        count = product(mask.spread(chosen.sizes).array, ~jnp.isfinite(b))
+        signs = product(jnp.sign(a), jnp.where(jnp.isinf(b), jnp.sign(b), 0))
+        odd = jnp.where(abs(signs) == count, signs * jnp.inf, jnp.nan)
+        return product(a, jnp.where(jnp.isfinite(b), b, 0)) + jnp.where(count > 0, odd, 0)
+
+    values = lax.cond(jnp.isfinite(b).all(), lambda: quick, careful)
+    return Lanes(with_slopes_of(total.array, values), total.labels)

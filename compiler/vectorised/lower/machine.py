@@ -32,7 +32,10 @@ class Product(NamedTuple):
 
 @dataclass(eq=False)
 class Routine:
-    """A function of the arrays at `inputs`. Its last output has a number for each check."""
+    """A function of the arrays at `inputs`, and then of any values that are `given`.
+
+    After its outputs come a vector for the checks that are uses, and one for the others.
+    """
 
     body: list[Statement | Scan]
     inputs: list[int]
@@ -40,6 +43,7 @@ class Routine:
     checks: list[ir.Check]
     spared: Collection[Statement]
     notes: dict[tuple[Site | None, str], None] = field(default_factory=dict)
+    given: Sequence[Value] = ()
 
     @functools.cached_property
     def scattered(self) -> set[Value]:
@@ -54,16 +58,19 @@ class Routine:
         return {x for x, n in counts.items() if n > 1}
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        machine = Machine(self, dict(zip(self.inputs, arrays, strict=False)))
+        machine = Machine(self, dict(zip((*self.inputs, *self.given), arrays, strict=False)))
         machine.run(self.body)
         outputs = [machine[x].aligned(lanes.dims(len(x.shape))) for x in self.outputs]
-        flags = [jnp.asarray(machine[x.value].array).astype(int) for x in self.checks]
+        uses = [jnp.any(machine[x.value].array) for x in self.checks if x.is_use]
+        flags = [
+            jnp.asarray(machine[x.value].array).astype(int) for x in self.checks if not x.is_use
+        ]
         worst = [jnp.where(x.max() > 0, x.max(), x.min()) for x in flags]
-        return [*map(jnp.asarray, outputs), *([jnp.stack(worst)] if worst else [])]
+        return [*map(jnp.asarray, outputs), *(jnp.stack(x) for x in (uses, worst) if x)]
 
 
 class Machine:
-    def __init__(self, routine: Routine, arrays: dict[int, Array]) -> None:
+    def __init__(self, routine: Routine, arrays: dict[Any, Array]) -> None:
         self._routine, self._arrays = routine, arrays
         self._most = max([MOST_VALUES, *(2 * x.size for x in arrays.values())])
         self._held: dict[Name, Lanes | Product] = {}
@@ -83,6 +90,9 @@ class Machine:
     def run(self, body: Sequence[Statement | Scan]) -> None:
         for x in body:
             getattr(self, f"_on_{type(x).__name__.lower()}")(x)
+            for y in self._routine.given:
+                if isinstance(x, Statement) and y in x.gives:
+                    self[y] = Lanes(self._arrays[y], lanes.dims(len(y.shape)))
 
     def _note(self, x: Statement, text: str) -> None:
         self._routine.notes[x.site, text] = None
@@ -177,10 +187,14 @@ class Machine:
         if isinstance(held, Product):
             factors = [memory.in_terms_of(x.place, y) for y in held.factors]
             is_plain = mask is None and held.statement not in self._routine.spared
-            is_covered = mask is not None and any({*mask.labels} <= {*y.labels} for y in factors)
-            if (is_plain or is_covered) and lanes.is_contraction(factors, axes):
+            covering = [mask is not None and {*mask.labels} <= {*y.labels} for y in factors]
+            if (is_plain or any(covering)) and lanes.is_contraction(factors, axes):
                 found = [_where_used(y, mask) for y in factors]
-                total = lanes.contracted(found, axes)
+                if mask is None or all(covering):
+                    total = lanes.contracted(found, axes)
+                else:
+                    chosen, other = found if covering[0] else found[::-1]
+                    total = lanes.contracted_under(mask, chosen, other, axes)
                 self._note(x, "a sum of products, as one matmul")
         if found is None:
             found = [lanes.masked(memory.in_terms_of(x.place, self[x.value]), mask)]

@@ -151,6 +151,7 @@ def choose(b: Builder, condition: Any, x: Any, y: Any) -> Any:
     if not isinstance(condition, Symbol):
         return x if condition else y
     kinds = {s.kind_of(x), s.kind_of(y)}
+    b.has_widened |= len(kinds) > 1
     kind: Any = type(sample(x) + sample(y)) if len(kinds) > 1 else s.kind_of(x)
     if s.fits_table([condition, x, y]):
         axes = s.axes_of([condition, x, y])

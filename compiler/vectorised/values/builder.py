@@ -33,6 +33,7 @@ class Lessons:
     open_ended: set[Hashable] = field(default_factory=set)  # `while` loops whose test varies
     tabled: set[Hashable] = field(default_factory=set)  # lists of numbers that loops write to
     packed: set[Hashable] = field(default_factory=set)  # lists that a branch appends to
+    clips: bool = False  # A slice of fixed size may be cut short by the border.
     has_window: bool = False  # Some loop runs over the taps of one that slides.
     written: set[int] = field(default_factory=set)  # positions among the call's arrays
     carried: dict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -52,6 +53,7 @@ class Builder:
         self.mask: Any = ()  # conditions that all hold, or None where no iteration gets
         self.site: Site | None = None
         self.copies = 1  # of the running statement, that unrolled loops make
+        self.has_widened = False  # whether an int has become a float, to stand beside one
         self.has_gradients = True  # False under `no_grad`
         self.loop_sites: dict[Hashable, tuple[Site | None, int, bool]] = {}  # and is it an axis?
         self.inputs: dict[int, Any] = {}  # by position
@@ -63,6 +65,8 @@ class Builder:
         self.room_of: dict[Axis, Hashable] = {}
         self.guessed: set[Hashable] = set()  # the rooms that the data has to confirm
         self.undos: list[Callable[[], Any]] = []  # for the loops' changes to lists
+        self.reads: list[tuple[Value, Value | None]] = []  # of floats, with a mask from data
+        self.by_data: set[Any] = set()  # the storages whose `.data` was taken
         self.left: dict[Any, Site | None] = {}  # the storages that NumPy sees
         self.gradientless: list[Name] = []  # The reading holds only if these have no gradient.
         self.cuts: dict[Value, tuple[Site | None, Value]] = {}  # from what NumPy or Python got
@@ -120,16 +124,23 @@ class Builder:
     def inside(self, axis: Axis) -> Iterator[Callable[[], None]]:
         """Open a loop. It gives a function that takes back all that the body has added."""
         before = self.loops, self.mask, self._memo
-        marks = len(self.statements), len(self.checks), len(self.undos)
+        marks = len(self.statements), len(self.checks), len(self.undos), len(self.reads)
 
         def take_back() -> None:
-            del self.statements[marks[0] :], self.checks[marks[1] :]
+            del self.statements[marks[0] :], self.checks[marks[1] :], self.reads[marks[3] :]
             while len(self.undos) > marks[2]:
                 self.undos.pop()()
 
         self.loops, self._memo = (*self.loops, axis), self._memo.new_child()
         yield take_back
         self.loops, self.mask, self._memo = before
+
+    @contextlib.contextmanager
+    def under(self, condition: Any) -> Iterator[None]:
+        """Around the reads of something that is used only where a condition holds."""
+        before, self.mask = self.mask, (*self.mask, condition)
+        yield
+        self.mask = before
 
     def prefer_unrolled(self, axes: Iterable[Axis], most: int = MOST_UNROLLED) -> None:
         """Start again with the shortest of these loops unrolled, if it is short enough."""

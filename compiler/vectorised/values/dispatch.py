@@ -4,6 +4,7 @@ So torch itself decides shapes, dtypes and what is a view, and the recorder's ru
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -58,6 +59,8 @@ class _Session:
             like = self._given[-1]
             beside = tensors.stand_in((1,), (1,), like.dtype)
             dtype = torch.result_type(beside, arithmetic.bare(arithmetic.sample(x)))
+            if dtype != like.dtype:
+                s.require_own_kind(self._b)
             return self._note(tensors.stand_in((), (), dtype), x)
         if isinstance(x, Traced):
             return self._note(tensors.stand_in(x.shape, x.strides, x.dtype), x)
@@ -174,6 +177,8 @@ class _Session:
             values, axes = ragged.reduce(b, op, args, outs)
         else:
             call = Call(op, replace(args, self._value), outs)
+            if op.name in _DIVISIONS and all(x.storage.may_be_number for x in parts):
+                _require_divisor(b, args[1])
             is_exact = op.name in _DIVISIONS and results[0].is_floating_point()
             statement = b.apply(call, may_fail="checks" in rule.extras and not is_exact)
             if statement.fault is not None:
@@ -224,6 +229,14 @@ def assign(b: Builder, target: Traced, x: Any) -> None:
     return tensors.write(b, target, b.cast(tensors.read(b, x), target.dtype))
 
 
+def _require_divisor(b: Builder, x: Any) -> None:
+    """Where both sides of a division are numbers, Python raises for zero."""
+    if isinstance(x, Traced) and not x.shape:
+        x = s.from_value(b, tensors.read(b, x), float)
+    if isinstance(x, s.Symbol):
+        s.require(b, arithmetic.compute(b, operator.ne, x, 0))
+
+
 def _harmless(op: Aten, position: int, x: Any) -> Any:
     """Zero is a good index, but no divisor."""
     if isinstance(x, list):
@@ -251,9 +264,16 @@ def _note_integer(b: Builder, op: Aten, call: Call) -> None:
     values = [call.outs[0], *operands(call.args)]
     if op.writes or any(x.shape or x.meta.dtype not in (torch.int32, torch.int64) for x in values):
         return
-    if len(call.args) == 2 and all(type(x) in (Value, int) for x in call.args):
-        x, y = (s.formula_of(s.from_value(b, v, int) if type(v) is Value else v) for v in call.args)
-        if op.name in ("add", "sub", "rsub"):
-            b.formulas[values[0]] = {"add": x + y, "sub": x - y, "rsub": y - x}[op.name]
-        elif op.name == "mul" and y.is_constant:
-            b.formulas[values[0]] = x * y.constant
+    if len(call.args) != 2 or not all(type(x) in (Value, int) for x in call.args):
+        return
+    x, y = (s.formula_of(s.from_value(b, v, int) if type(v) is Value else v) for v in call.args)
+    formula = {"add": x + y, "sub": x - y, "rsub": y - x}.get(op.name)
+    if values[0].meta.dtype is torch.int64:
+        formula = x * y.constant if op.name == "mul" and y.is_constant else formula
+    elif formula is None or not y.is_constant:  # A formula would not wrap as 32 bits do.
+        return
+    else:
+        wide = s.value_of(b, s.whole(formula))
+        s.require(b, s.Symbol(bool, b.op("eq", wide, values[0], dtype=torch.bool)))
+    if formula is not None:
+        b.formulas[values[0]] = formula

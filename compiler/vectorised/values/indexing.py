@@ -168,7 +168,9 @@ def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Trac
     if any(part is None for part in parts) or isinstance(step, s.Symbol) or step < 1:
         b.needs_unrolled(s.axes_of([step]), "a slice is of an unknown kind")
     length = compute(b, op.sub, stop, start)
-    if not s.is_static(start) and type(length) is int and length > 0:
+    is_fixed = not s.is_static(start) and type(length) is int and length > 0
+    longest = length if is_fixed and length < size else size
+    if is_fixed and not b.lessons.clips:
         # Where the border cuts it short, the call is left to the tracer.
         start = choose(b, compute(b, op.lt, stop, 0), compute(b, op.add, start, size), start)
         ends = compute(b, op.ge, start, 0), compute(b, op.le, start, size - length)
@@ -178,7 +180,7 @@ def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Trac
         length = extreme(b, max, compute(b, op.sub, stop, start), 0)
     if step > 1:
         length = compute(b, op.floordiv, compute(b, op.add, length, step - 1), step)
-    axis = _axis_for(b, length, key, -(-size // step))
+    axis = _axis_for(b, length, key, -(-longest // step))
     strides = *x.strides[:dim], x.strides[dim] * step, *x.strides[dim + 1 :]
     return x.but(place=views.narrow(x.place, dim, s.formula_of(start), axis, step), strides=strides)
 

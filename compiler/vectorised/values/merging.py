@@ -10,7 +10,7 @@ from torch import Tensor
 from loopgrad.compiler.recorded.ir import Value
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values import tensors
-from loopgrad.compiler.vectorised.values.arithmetic import choose, converted
+from loopgrad.compiler.vectorised.values.arithmetic import choose, converted, negated
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
@@ -63,6 +63,7 @@ def joined(a: Outline | None, b: Outline | None) -> Outline | None:
 def value_as(b: Builder, x: Any, outline: Outline) -> Value:
     if isinstance(x, Traced):
         return tensors.held(b, x)
+    b.has_widened |= outline.shape is None and s.kind_of(x) is not outline.kind
     dtype = outline.dtype or s.dtype_of(outline.kind)
     return b.cast(s.value_of(b, x, dtype), dtype, outline.shape or ())
 
@@ -97,7 +98,10 @@ def merged(b: Builder, condition: Any, x: Any, y: Any) -> Any:
         return Unknown(lambda: b.needs_unrolled(s.axes_of([condition]), cause))
     if outline.shape is None:
         return choose(b, condition, x, y)
-    sides = value_as(b, x, outline), value_as(b, y, outline)
+    sides = []
+    for side, holds in (x, condition), (y, negated(b, condition)):
+        with b.under(holds):
+            sides.append(value_as(b, side, outline))
     return standing_for(b, b.op("where", s.value_of(b, condition), *sides), outline, x, y)
 
 

@@ -140,6 +140,12 @@ def require_small(b: Builder, x: Value) -> None:
     require(b, Symbol(bool, b.op("lt", b.op("abs", x), b.largest, dtype=torch.bool)))
 
 
+def require_own_kind(b: Builder) -> None:
+    """For a use in which a number's type decides a tensor's dtype."""
+    if b.has_widened:
+        raise Unfit("a dtype follows from a number that may be an int in some iterations")
+
+
 def span_of(b: Builder, x: Any) -> tuple[float, float]:
     """A least and a greatest value."""
     if isinstance(x, Value):
@@ -234,7 +240,7 @@ def _gathered(b: Builder, axes: tuple[Axis, ...], cases: list[Any]) -> Any:
     if all(case is first for case in cases):
         return first
     if kinds == {int, float}:  # as `max(0, x)` gives
-        kinds = {float}
+        kinds, b.has_widened = {float}, True
     if len(kinds) == 1 and is_number(first):
         (kind,) = kinds
         return from_table(Table(axes, np.array(cases, kind).reshape(shape)), kind)

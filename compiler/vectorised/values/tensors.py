@@ -135,6 +135,14 @@ def lift(b: Builder, x: Any) -> Any:
 
 def contents(b: Builder, x: Traced) -> Value:
     """Its values, with their gradient even if it is detached."""
+    values = _contents(b, x)
+    if x.dtype.is_floating_point:
+        is_sure = not b.mask or all(map(s.is_static, b.mask))
+        b.reads.append((values, None if is_sure else s.mask_value(b, b.mask)))
+    return values
+
+
+def _contents(b: Builder, x: Traced) -> Value:
     storage, place = x.storage, x.place
     if storage.is_stale:
         raise Unfit(SHARED)

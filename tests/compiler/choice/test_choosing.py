@@ -50,7 +50,7 @@ def traces(monkeypatch):
 
 
 def is_compiled(y):
-    return hasattr(y.grad_fn, "kernel")
+    return y.grad_fn.name().startswith("loopgrad::")
 
 
 def decay(x):
@@ -196,7 +196,7 @@ def test_deterministic_algorithms_choose_by_rule(clock):
 
 
 @pytest.mark.parametrize(("limit", "unit"), [("SECONDS", "seconds"), ("MEMORY", "GB")])
-@pytest.mark.usefixtures("unvectorised")
+@pytest.mark.usefixtures("unvectorised", "traced_only")
 def test_a_trace_is_stopped_at_its_budget(limit, unit, monkeypatch, traces):
     monkeypatch.setattr(verdict, limit, 1e-9 if limit == "SECONDS" else 100)
     op = lg.compile(decay)

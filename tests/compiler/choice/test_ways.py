@@ -2,6 +2,7 @@
 
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import loopgrad as lg
 from checks import assert_like_loop, randn
 from loopgrad.compiler.choice import trial
+from loopgrad.compiler.recorded.plan import Plan
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +24,10 @@ def clock(monkeypatch):
     return times
 
 
-def way_of(y):
-    node = y.grad_fn
-    return (
-        "recorded" if hasattr(node, "kernels") else "traced" if hasattr(node, "kernel") else "plain"
-    )
+def way_of(op, *args):
+    with mock.patch.object(Plan, "finish", autospec=True, side_effect=Plan.finish) as recorded:
+        is_compiled = op(*args).grad_fn.name().startswith("loopgrad::")
+    return "recorded" if recorded.called else "traced" if is_compiled else "plain"
 
 
 def decay(x, rate=0.0):
@@ -37,15 +38,15 @@ def decay(x, rate=0.0):
 
 
 def test_small_steps_are_traced_and_large_ones_recorded():
-    assert way_of(lg.compile(decay)(randn(40))) == "traced"
-    assert way_of(lg.compile(decay)(randn(40, 200_000))) == "recorded"
+    assert way_of(lg.compile(decay), randn(40)) == "traced"
+    assert way_of(lg.compile(decay), randn(40, 200_000)) == "recorded"
 
 
 def test_what_the_tracer_refuses_is_recorded_or_goes_plain_in_silence(clock):
-    assert way_of(lg.compile(decay)(randn(40), 0.5)) == "recorded"
+    assert way_of(lg.compile(decay), randn(40), 0.5) == "recorded"
     clock.compiled = 1000
     op = lg.compile(decay)
-    assert way_of(op(x := randn(40), 0.5)) == "plain"
+    assert way_of(op, x := randn(40), 0.5) == "plain"
     assert "run as plain Python, because a step takes" in lg.explain(op, x, 0.5).text
 
 
@@ -66,7 +67,7 @@ def test_a_function_whose_state_never_comes_again_is_not_compiled(no_xla):
         return decay(x * state.calls, 0.5)
 
     op, state = lg.compile(fn), types.SimpleNamespace(calls=0)
-    assert {way_of(op(randn(40), state)) for _ in range(6)} == {"plain"} and state.calls == 6
+    assert {way_of(op, randn(40), state) for _ in range(6)} == {"plain"} and state.calls == 6
 
 
 def test_a_recurrence_in_place_does_not_wait_for_a_second_call():

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.scipy import linalg
 
 from loopgrad.compiler import exact
-from loopgrad.compiler.recorded.lower.rules.indexing import with_slopes_of
+from loopgrad.compiler.exact import with_slopes_of
 from loopgrad.compiler.recorded.lower.rules.pointwise import is_constant
 from loopgrad.compiler.recorded.lower.rules.table import rule, rules, unless
 

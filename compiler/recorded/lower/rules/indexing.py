@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from loopgrad.compiler.exact import with_slopes_of
 from loopgrad.compiler.recorded.lower.rules.movement import within
 from loopgrad.compiler.recorded.lower.rules.table import rule, unless
 from loopgrad.compiler.scans.staged import staged
@@ -29,14 +30,6 @@ def _written(x: Array, index: Any, new: Any, adds: bool = False) -> Array:
     is_new = jnp.zeros(x.shape, bool).at[index].set(True)
     slopes = jnp.where(is_new, 0, x).at[index].add(new)
     return with_slopes_of(slopes, lax.stop_gradient(x).at[index].set(lax.stop_gradient(new)))
-
-
-@jax.custom_jvp
-def with_slopes_of(other: Array, x: Array) -> Array:
-    return x
-
-
-with_slopes_of.defjvp(lambda args, tangents: (with_slopes_of(*args), tangents[0]))
 
 
 def _advanced(x: Array, indices: Any, checks: Checks) -> tuple[Any, ...]:

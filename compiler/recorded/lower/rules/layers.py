@@ -80,15 +80,15 @@ def _lstm_cell(given: Array, hidden: Array, c: Array, given_bias: Any, hidden_bi
     """`nn.LSTMCell` after its two products, as a card runs it."""
     gates = _affine(given, None, given_bias) + _affine(hidden, None, hidden_bias)
     i, f, g, o = jnp.split(gates, 4, -1)
-    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-    return jax.nn.sigmoid(o) * jnp.tanh(c), c, None
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * exact.tanh(g)
+    return jax.nn.sigmoid(o) * exact.tanh(c), c, None
 
 
 @rule("_thnn_fused_gru_cell")
 def _gru_cell(given: Array, hidden: Array, h: Array, given_bias: Any, hidden_bias: Any) -> Any:
     r, z, n = jnp.split(_affine(given, None, given_bias), 3, -1)
     hr, hz, hn = jnp.split(_affine(hidden, None, hidden_bias), 3, -1)
-    n = jnp.tanh(n + jax.nn.sigmoid(r + hr) * hn)
+    n = exact.tanh(n + jax.nn.sigmoid(r + hr) * hn)
     return n + jax.nn.sigmoid(z + hz) * (h - n), None
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from loopgrad.compiler.exact import with_slopes_of
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.lower.rules.table import rule, rules, unless
 
@@ -57,14 +58,6 @@ def _put(base: Array | None, pieces: Any, starts: Any, layout: p.Layout, *, out:
             piece = jnp.where(is_new, piece, lax.dynamic_slice(x, corner, piece.shape))
         x = lax.dynamic_update_slice(x, piece, corner, allow_negative_indices=False)
     return x
-
-
-@jax.custom_jvp
-def _overwrite(old: Array, new: Array) -> Array:
-    return new
-
-
-_overwrite.defjvp(lambda args, tangents: (_overwrite(*args), tangents[0]))
 
 
 @rule("write_through")
@@ -152,7 +145,7 @@ def _roll(x: Array, shifts: tuple[int, ...], dims: tuple[int, ...]) -> Array:
 rules({
     "clone _to_copy": lambda x: x,
     "detach": lax.stop_gradient,
-    "overwrite": lambda old, new: _overwrite(old, lax.stop_gradient(new)),
+    "overwrite": lambda old, new: with_slopes_of(old, lax.stop_gradient(new)),
     "reshape": jnp.reshape,
     "permute": jnp.transpose,
     "unbind": lambda x, dim: jnp.unstack(x, axis=dim),

@@ -14,14 +14,13 @@ from loopgrad.compiler import exact
 from loopgrad.compiler.recorded.lower.rules.table import rule, rules, unless
 
 _SAME = (
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "asin",
-    "acos", "atan", "sinh", "cosh", "tanh", "asinh", "atanh", "floor", "ceil", "trunc", "deg2rad",
+    "exp", "exp2", "expm1", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "asin",
+    "acos", "atan", "sinh", "cosh", "asinh", "atanh", "floor", "ceil", "trunc", "deg2rad",
     "rad2deg", "bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor", "isnan", "isinf",
     "isposinf", "isneginf", "signbit", "logical_and", "logical_or", "logical_xor", "logical_not",
 )  # fmt: skip
 
 multiply = exact.rounded(jnp.multiply)
-_tanh = exact.with_slopes(jnp.tanh, lambda y, x: 1 - y * y)
 _sigmoid = exact.with_slopes(jax.nn.sigmoid, lambda y, x: y * (1 - y))
 _softplus = exact.with_slopes(jax.nn.softplus, lambda y, x: _sigmoid(x))
 
@@ -146,7 +145,7 @@ def _absolute(x: Array) -> Array:
 rules({name: getattr(jnp, name) for name in _SAME}, promotes=True)
 rules(
     {
-        "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
+        "add": lambda a, b, alpha=1: exact.add(a, _scaled(b, alpha)),
         "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
         "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
         "mul": multiply,
@@ -157,7 +156,8 @@ rules(
         "sign sgn": _real(exact.sign),
         "round": _round,
         "frac": lambda x: x - jnp.trunc(x),
-        "tanh": lambda x: _tanh(x),
+        "tanh": exact.tanh,
+        "log": exact.log,
         "sigmoid": _sigmoid,
         "acosh": exact.arccosh,
         "sinc": _real(exact.sinc),
@@ -202,7 +202,7 @@ rules(
         "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
         "gelu": lambda x, approximate: jax.nn.gelu(x, approximate == "tanh"),
         "silu": lambda x: x * _sigmoid(x),
-        "mish": lambda x: x * _tanh(_softplus(x)),
+        "mish": lambda x: x * exact.tanh(_softplus(x)),
         "softplus": lambda x, beta, top: jnp.where(x * beta > top, x, _softplus(x * beta) / beta),
         "hardtanh": _between,
         "hardsigmoid": lambda x: (_between(x, -3, 3) + 3) / 6,

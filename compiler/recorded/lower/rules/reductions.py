@@ -46,8 +46,10 @@ rule("sum")(_reduction(total, casts=True))
 rule("mean")(_reduction(lambda x, axes: total(x, axes) / _count(x, axes), casts=True))
 rule("prod")(_reduction(jnp.prod, casts=True))
 rule("logsumexp")(_reduction(_logsumexp, casts=True))
-rule("amax", "max.default")(_reduction(jnp.max))
-rule("amin", "min.default")(_reduction(jnp.min))
+rule("amax")(_reduction(exact.amax))
+rule("amin")(_reduction(exact.amin))
+rule("max.default")(_reduction(functools.partial(exact.amax, nan_wins=True)))
+rule("min.default")(_reduction(functools.partial(exact.amin, nan_wins=True)))
 rule("any.default", "any.dim")(_reduction(jnp.any))
 rule("all.default", "all.dim", "_is_all_true")(_reduction(jnp.all))
 
@@ -78,8 +80,8 @@ rule("min.dim")(_extreme(jnp.argmin))
 
 
 @rule("aminmax")
-def _aminmax(x: Array, *, dim: int | None, keepdim: bool) -> tuple[Array, Array]:
-    return x.min(_axes(x, dim), keepdims=keepdim), x.max(_axes(x, dim), keepdims=keepdim)
+def _aminmax(x: Array, *, dim: int | None, keepdim: bool, out: Any) -> list[Array]:
+    return [fn(x, _axes(x, dim)).reshape(out.shape) for fn in (exact.amin, exact.amax)]
 
 
 @rule("var.correction")
@@ -109,7 +111,7 @@ def _norm(x: Array, order: float, dims: Dims, _keeps: bool, *, out: Any) -> Arra
         return exact.root_of_squares(total(x * x, axes)).reshape(out.shape)
     unless(order < 1, "an order below 1")
     if order == math.inf:
-        return exact.absolute(x).max(axes).reshape(out.shape)
+        return exact.amax(exact.absolute(x), axes).reshape(out.shape)
     sums = total(exact.absolute(x) ** order, axes).reshape(out.shape)
     return jnp.where(sums == 0, 0, jnp.where(sums == 0, 1, sums) ** (1 / order))
 

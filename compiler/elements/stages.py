@@ -1,0 +1,66 @@
+"""Run a plan's program on tensors, so that autograd treats its results as the plain function's."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import torch
+from torch import Tensor
+
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.bridge.autograd import apply, pull_back
+from loopgrad.interop.bridge.graph_op import is_observed
+from loopgrad.interop.bridge.histories import Gradients, with_histories
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.kernels.sketch import AnyKernel
+from loopgrad.interop.saved.tolerance import copy_to_save
+
+
+class Stage(NamedTuple):
+    """The part of a program that gives some of its outputs.
+
+    A result that others are computed from gets their gradient, so it ends a stage. The function
+    takes the program's inputs, then the earlier outputs in `given`, and then its extras.
+    """
+
+    function: Callable[..., list[jax.Array]]
+    outputs: Sequence[int]
+    sources: Sequence[Collection[int]]  # by output: the arguments that its gradient may reach
+    given: Sequence[int] = ()
+
+
+def apply_stage(
+    stage: Stage, to_copy: Collection[int], exact: Collection[int],
+    unused: Callable[[], Collection[int]], kernel: AnyKernel, tensors: Sequence[Tensor],
+) -> Sequence[Tensor]:  # fmt: skip
+    """As the bridge's `apply`. The collections hold positions among the tensors.
+
+    Backward computes the program again, so it keeps copies of the tensors that the caller could
+    change. No codec may round the `exact` ones. Those that this call has left `unused` get None.
+    """
+    has_history = torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
+    if not has_history or is_transformed() or is_observed(tensors):
+        return apply(kernel, tensors)
+    sources = [{i for i in each if tensors[i].requires_grad} for each in stage.sources]
+    reached = set().union(*sources)
+    wanted = tuple(i in reached for i in range(len(tensors)))
+    reads = kernel.saved_for(wanted) if reached else (False,) * len(tensors)
+    saved = [
+        None if not reads[i] else copy_to_save(x, i in exact, is_shared=i in to_copy)
+        for i, x in enumerate(tensors)
+    ]
+    with torch.no_grad():
+        results = apply(
+            kernel, [x if y is None else y for x, y in zip(tensors, saved, strict=True)]
+        )
+
+    def pullback(saved: Sequence[Any], cotangents: Gradients, asked: Collection[int]) -> Gradients:
+        flags = tuple(i in asked for i in range(len(saved)))
+        gradients = pull_back(kernel, saved, cotangents, flags)
+        skipped = () if internals.has_legacy_batch(gradients) or is_transformed() else unused()
+        return [
+            None if i in skipped and g is not None and not g.any() else g
+            for i, g in enumerate(gradients)
+        ]
+
+    return with_histories(kernel.label, results, tensors, sources, saved, pullback)
