@@ -11,7 +11,7 @@ from torch import Tensor, _dynamo
 from torch._dynamo.comptime import comptime as comptime  # has Dynamo run a callback on its frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.variables import NewGlobalVariable
+from torch._dynamo.variables import NewGlobalVariable, TensorVariable
 from torch._guards import CompileContext
 
 from loopgrad.interop.torch_internals import share_storage
@@ -83,7 +83,7 @@ def has_changed(frame: Any, objects: Sequence[Any], names: Collection[str]) -> b
     """
     effects = _output(frame).side_effects
     for variable, changes in effects.store_attr_mutations.items():
-        if isinstance(variable, NewGlobalVariable) and any(name in names for name in changes):
+        if isinstance(variable, NewGlobalVariable | TensorVariable) and {*changes} & {*names}:
             return True
     for holder in (*objects, *(vars(x) for x in objects if hasattr(x, "__dict__"))):
         variable = effects.id_to_variable.get(id(holder))

@@ -18,6 +18,7 @@ from loopgrad.compiler.choice.planner import LOCK, Planner
 from loopgrad.compiler.errors import CompileError
 from loopgrad.compiler.graphs.node import Form, Node, loop, new_token, nodes, without_tensors
 from loopgrad.compiler.graphs.outline import NoOutline, Outline, outline, plain_run, traced_run
+from loopgrad.compiler.guards.names import names_in
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.trees import Arguments
@@ -105,6 +106,8 @@ def _begin(frame: Any) -> None:
         state = _walk(planner, skeleton, names := set[str]())
         if state.has_jax_arrays:
             raise NoOutline("it reads a JAX array")
+        if any("id" in names_in(code)[1] for code in state.codes):
+            raise NoOutline("it calls `id`, and a node is handed copies of its tensors")
         if dynamo.has_changed(frame, state.objects, state.names):
             raise NoOutline("the graph has just changed an object that it reads")
     except (CompileError, NoOutline) as error:
@@ -144,7 +147,8 @@ def _describe(frame: Any) -> None:
     try:
         if not fakes or any(map(is_func_wrapper, fakes)):
             raise NoOutline("it has no tensor, or is under torch.func")
-        found = _outline(planner, _filled(skeleton, given), [*given, *node.state.arrays], fakes)
+        call, tensors = _filled(skeleton, given), [*given, *node.state.arrays]
+        found = _outline(planner, call, tensors, fakes, dynamo.may_break(frame))
         _check(found, fakes, dynamo.are_inputs(frame, "tensors"))
     except NoOutline as error:
         return _refuse(error)
@@ -153,7 +157,12 @@ def _describe(frame: Any) -> None:
     node.differentiable = [y.requires_grad for y in outputs] + [*found.written.values()]
     outputs += [fakes[i] for i in found.written]
     node.inputs, node.outputs = [*map(Form.of, fakes)], [*map(Form.of, outputs)]
-    node.wanted = [x.requires_grad and node.has_grad for x in fakes]
+    node.firsts = [next(i for i, other in enumerate(fakes) if other is x) for x in fakes]
+    node.requires_grad = [x.requires_grad for x in fakes]
+    node.wanted = [
+        node.has_grad and is_reached and node.firsts[i] == i
+        for i, is_reached in enumerate(found.reached)
+    ]
     node.written, node.others = [*found.written], without_tensors(result)
     template = tree_map(lambda y: _TENSOR if isinstance(y, Tensor) else y, result)
     setattr(_held, f"{token}_result", template)
@@ -161,9 +170,9 @@ def _describe(frame: Any) -> None:
 
 
 def _outline(
-    planner: Planner, call: Arguments, tensors: list[Tensor], fakes: list[Tensor]
+    planner: Planner, call: Arguments, tensors: list[Tensor], fakes: list[Tensor], may_break: bool
 ) -> Outline:
-    for run in (plain_run(planner, _FEW_CALLS), traced_run(planner)):
+    for run in (plain_run(planner, _FEW_CALLS), traced_run(planner, may_break)):
         try:
             return outline(planner, call, tensors, fakes, run)
         except NoOutline as error:

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State, Table
+from loopgrad.interop.torch_internals import is_fake
 
 
 @contextlib.contextmanager
@@ -33,3 +35,13 @@ def lent(state: State, substitutes: dict[int, Tensor]) -> Iterator[None]:
             stack.callback(effects.apply, holder, old)
             effects.apply(holder, new)
         yield
+
+
+def dressed(substitute: Tensor, original: Tensor) -> Tensor:
+    """A new tensor that answers as the original does, to `getattr` and to `isinstance`."""
+    if is_fake(original):
+        return substitute
+    vars(substitute).update(vars(original))
+    if isinstance(original, torch.nn.Parameter) and type(substitute) is Tensor:
+        substitute.__class__ = torch.nn.Parameter
+    return substitute

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.choice.planner import LOCK
-from loopgrad.compiler.graphs.lending import lent
+from loopgrad.compiler.graphs.lending import dressed, lent
 from loopgrad.compiler.guards.state import State
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.kernels.derivations import spread
@@ -60,7 +60,9 @@ class Node:
     run: Callable[[Sequence[Tensor]], Any]  # given the arguments' tensors
     state: State  # of all but the arguments' tensors; the graph's guard keeps it current
     inputs: list[Form] = field(default_factory=list)
-    wanted: list[bool] = field(default_factory=list)
+    firsts: list[int] = field(default_factory=list)  # by input, the first that is the same tensor
+    requires_grad: list[bool] = field(default_factory=list)
+    wanted: list[bool] = field(default_factory=list)  # the inputs that get a gradient
     written: list[int] = field(default_factory=list)
     outputs: list[Form] = field(default_factory=list)  # with the written last
     differentiable: list[bool] = field(default_factory=list)  # by output
@@ -86,6 +88,7 @@ def call_as_node(
     node, token = Node(run, State(set(), fn), [*map(Form.of, tensors)], others=...), new_token()
     with internals.on_fakes(tensors):
         node.outputs = [Form.of(outline(_fakes(node.inputs)))]
+    node.firsts, node.requires_grad = [*range(len(tensors))], [x.requires_grad for x in tensors]
     node.wanted = [x.requires_grad and node.has_grad for x in tensors]
     node.differentiable = [any(node.wanted) and node.outputs[0].spec.differentiable]
     nodes[token] = node
@@ -123,9 +126,13 @@ def loop(token: str, on: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 def _call(node: Node, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     held = node.state.arrays
     count = len(tensors) - len(held)
-    leaves = [x.detach().requires_grad_(w) for x, w in zip(tensors, node.wanted, strict=True)]
+    leaves = [
+        x.detach().requires_grad_(w) for x, w in zip(tensors, node.requires_grad, strict=True)
+    ]
     is_copied = [i in node.written or (i < count and any(node.wanted)) for i in range(len(leaves))]
     given = [x.clone() if copied else x for x, copied in zip(leaves, is_copied, strict=True)]
+    given = [*map(dressed, given, (*tensors[:count], *held))]
+    given = [given[first] for first in node.firsts]
     substitutes = dict(zip(map(id, held), given[count:], strict=True))
     with LOCK if held else contextlib.nullcontext(), lent(node.state, substitutes):
         result = node.run(given[:count])
@@ -222,3 +229,5 @@ def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple[None, None, Any]:
 
 
 loop.register_autograd(_backward, setup_context=_remember)
+# A call may raise, so it stays in the graph even if its results are not used.
+torch.fx.node.has_side_effect(torch.ops.loopgrad.loop.default)
