@@ -12,6 +12,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import inspect
 import io
 import logging
 import operator
@@ -320,11 +321,19 @@ def _walk_class(state: State, cls: type, path: str) -> None:
                 n for n, m in members.items() if isinstance(m, FunctionType) and n[:2] == "__"
             ]
             plain = _members(state, members)
+            plain += [n for n, m in members.items() if _has_run(state, m) and n not in plain]
             # A constructor runs only if the code names the class, and most names are its own.
             is_made = base.__name__ in state.names or state.reach is not None
             special = [n for n in special if n != "__init__" or is_made]
             special += [n for n in ("__new__",) if n in members and n in state.names]
             _walk_named(state, members, special + plain, f"{base.__name__}.")
+
+
+def _has_run(state: State, member: Any) -> bool:
+    """A library may call a method that the user never names, as autograd calls `backward`."""
+    if state.reach is None or not isinstance(member, FunctionType | staticmethod | classmethod):
+        return False
+    return id(getattr(inspect.unwrap(member), "__code__", None)) in state.reach.codes
 
 
 def _walk_wrapper(state: State, wrapper: Any, path: str) -> None:

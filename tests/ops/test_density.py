@@ -88,3 +88,12 @@ def test_float32_keeps_its_digits_in_the_tails():
     torch.testing.assert_close(
         far, far.new_tensor([0, 0, 0, torch.nan]), rtol=0, atol=0, equal_nan=True
     )
+
+
+def test_an_infinite_sample_adds_nothing_to_a_value_or_a_gradient():
+    samples, points = doubles((20,), (5,))
+
+    def with_infinity(samples, points):
+        return 21 * lg.kde(torch.cat([samples, samples.new_tensor([torch.inf])]), points, 0.4)
+
+    assert_same(with_infinity, lambda *args: 20 * lg.kde(*args, 0.4), samples, points)

@@ -294,3 +294,10 @@ def _deformable(value=(1, 4, 2, 3), shapes=((2, 2),), at=(1, 5, 2, 1, 4, 2), eac
 def test_errors(op, error, message):
     with pytest.raises(error, match=message):
         op(randn(1, 2, 3, 4))
+
+
+def test_a_nan_in_a_lookup_reaches_only_the_pixels_that_read_it():
+    a, b = doubles((1, 2, 6, 6), (1, 2, 6, 6))
+    spoilt, corner = b.detach().clone(), a.new_full((1, 2, 6, 6), 0.5)
+    spoilt[0, 0, 5, 5] = torch.nan
+    assert_same(*(lambda a, b=x: lg.correlation_lookup(a, b, corner, 1) for x in (spoilt, b)), a)

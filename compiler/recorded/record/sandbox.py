@@ -26,6 +26,10 @@ Snapshot = dict[int, Any]
 
 _SETTERS = "setattr", "delattr", "__setattr__", "__delattr__"
 _CHANGE_ARGUMENTS = "heapq", "bisect", "operator", "collections", "numpy"
+_UNSEEN = (
+    np.ufunc,
+    type(np.copyto),
+)  # These may write to an array, and no watch sees them.
 
 
 class Sandbox:
@@ -62,6 +66,8 @@ class Sandbox:
     def admit(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """This code is about to run."""
         self.note_stores(code, is_users=True)
+        if any(x is np or isinstance(x, _UNSEEN) for x in map(namespace.get, code.co_names)):
+            self.writes.kinds |= {np.ndarray, Table}
         if self.reach.add(code, namespace):
             self._look_further()
 
@@ -172,16 +178,13 @@ def _stores(code: CodeType) -> tuple[frozenset[str], frozenset[type]]:
     kinds: set[type] = {collections.defaultdict}  # A mere lookup may change one.
     for step in dis.get_instructions(code):
         verb, _, what = step.opname.partition("_")
+        is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         if verb in ("STORE", "DELETE") and what in ("ATTR", "GLOBAL"):
             names.add(step.argval)
         elif verb in ("STORE", "DELETE") and what == "DEREF":
             kinds.add(CellType)
-        elif (verb in ("STORE", "DELETE") and what in ("SUBSCR", "SLICE")) or (
-            step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-        ):
+        elif is_in_place or (verb in ("STORE", "DELETE") and what in ("SUBSCR", "SLICE")):
             kinds.update(effects.CONTAINERS)
         elif step.argval in _SETTERS:
             kinds.add(object)
-        elif step.argval == "at" or (type(step.argval) is tuple and "out" in step.argval):
-            kinds |= {np.ndarray, Table}  # No watch sees the call of a NumPy ufunc.
     return frozenset(names), frozenset(kinds)

@@ -78,3 +78,14 @@ def test_a_shape_from_data_is_refused_with_both_causes():
 
     with pytest.raises(lg.CompileError, match=r"as plain torch(.|\n)*Nor can it be compiled"):
         torch.export.export(Positives(), (torch.randn(6),))
+
+
+@pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
+def test_a_slice_that_the_border_cuts_short_is_exported_as_python_has_it():
+    class Windows(torch.nn.Module):
+        def forward(self, x, starts):
+            return torch.stack([x[int(start) : int(start) + 4].mean() for start in starts])
+
+    x, starts = torch.randn(12), torch.arange(8)
+    exported = torch.export.export(strict(Windows()), (x, starts)).module()
+    torch.testing.assert_close(exported(x, starts + 4), Windows()(x, starts + 4))

@@ -6,8 +6,10 @@ import gc
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import checks
 import loopgrad as lg
 from checks import assert_same, randn, strict
 from loopgrad.compiler.graphs import node
@@ -307,3 +309,67 @@ def test_lengths_that_keep_changing_leave_the_rest_compiled():
     with lg.mode("plain"), torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for length in range(4, 20):
             assert_same(fast, lambda x: sweep(x.sin()).cos(), randn(2, length))
+
+
+class Tagged(Cell):
+    """It reads what a copy of its parameter would lack."""
+
+    def forward(self, xs):
+        weight = self.linear.weight
+        return (
+            getattr(weight, "gain", 1)
+            * isinstance(weight, torch.nn.Parameter)
+            * sweep(xs * weight[0])
+        )
+
+
+def test_a_parameter_keeps_its_attributes_and_an_unused_one_gets_none():
+    model, xs = Tagged().to(checks.DEVICE), randn(4, 6, 3)
+    model.linear.weight.gain = 0.25
+    plain, model = model(xs), strict(model)
+    assert_close(y := whole(lambda xs: model(xs))(xs), plain)
+    y.sum().backward()
+    assert model.linear.weight.grad is not None and model.linear.bias.grad is None
+
+
+def test_one_tensor_that_is_passed_twice_is_one_tensor():
+    op, x = strict(lambda a, b: sweep(a) * (2 if a is b else 1) + b), randn(3, 6)
+    assert_same(whole(lambda x: op(x, x)), lambda x: 2 * sweep(x) + x, x)
+
+
+@pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
+@pytest.mark.parametrize(
+    "write", [lambda x, y: x.data.copy_(y), lambda x, y: setattr(x, "data", y)]
+)
+def test_a_write_through_data_is_kept(write):
+    last, x = randn(3).detach(), randn(3, 6)
+
+    @lg.compile
+    def remember(x):
+        write(last, (y := sweep(x))[:, -1].detach())
+        return y
+
+    whole(lambda x: 2 * remember(x), fullgraph=False)(x)
+    assert_close(last, sweep(x)[:, -1])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_an_assert_raises_though_its_result_is_unused(backend):
+    @strict
+    def checked(x):
+        assert sweep(x).max() < 0.99
+        return x.sum()
+
+    run, x = whole(lambda x: (checked(x), x + 1)[1], backend), randn(3, 6).detach() / 100
+    run(x)
+    with pytest.raises(AssertionError):
+        run(x + 5)
+
+
+@pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
+def test_a_hook_on_an_inner_layer_sees_each_real_tensor_once():
+    cell, seen = lg.compile(Cell().to(checks.DEVICE)), []
+    cell.gains = (cell.gains[0].to(checks.DEVICE),)
+    cell.linear.register_forward_hook(lambda layer, args, y: seen.append(y))
+    whole(lambda xs: 2 * cell(xs)["last"], fullgraph=False)(randn(6, 3))
+    assert [type(y) for y in seen] == [torch.Tensor] * 6

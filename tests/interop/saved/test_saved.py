@@ -321,3 +321,33 @@ def test_a_codec_that_returns_something_else_is_named(spoil, message):
 def test_bad_codecs(codec, error, message):
     with pytest.raises(error, match=message):
         lg.saved_activations(codec)
+
+
+def pick(x, places):
+    return torch.stack([x.flatten()[int(50 * place.abs())] for place in places.flatten()])
+
+
+def pick_by_steps(x, places):
+    h = x.flatten()[:1024]
+    for row in places.view(-1, 1024):
+        h = h + x.flatten()[(50 * F.dropout(row, 0).abs()).long()]
+    return h
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda x, grid: F.grid_sample(x, grid, align_corners=False),
+        lambda x, grid: lg.grid_sample(x, grid, align_corners=False),
+        lambda x, grid: lg.splat(x, 9 * grid.permute(0, 3, 1, 2)),
+        checks.strict(pick),
+        checks.strict(pick_by_steps),
+    ],
+)
+def test_coordinates_are_not_rounded(sample):
+    x, grid = randn(1, 1, 64, 64), randn(1, 64, 64, 2).detach() / 2
+    with lg.saved_activations("int4"):
+        ours = sample(x, 1 * grid)
+    weights = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(y, x, weights) for y in (ours, sample(x, grid)))
+    torch.testing.assert_close(*gradients)
