@@ -83,7 +83,7 @@ def make_plan(reading: Reading) -> Plan:
         reading = dataclasses.replace(reading, program=joined)
     b, program, state = reading.builder, reading.program, reading.builder.state
     statements, inputs = program.statements, inputs_of(program)
-    doubtful = flow.partly_used(statements) & reading.live
+    doubtful = flow.partly_used(statements, program.outputs) & reading.live
     applied = (x for x in statements if isinstance(x, ir.Apply) and flow.has_slope(x))
     steep = [x for x in applied if calls.needs_sparing(x.call)]
     spared = {x for x in steep if x.call.outs[0] in doubtful}

@@ -180,3 +180,29 @@ def test_a_tensor_takes_the_size_of_each_calls_selection(measure):
     for count in (2, 3, 0):
         mask = torch.arange(4, device=checks.DEVICE) < count
         assert_close(op(xs, mask, row), spread(xs, mask, row))
+
+
+def overwritten(xs, w):
+    for x in xs:
+        last = (w * x).log()
+    return last
+
+
+def picked(xs, w):
+    return torch.stack([(w * x).log() for x in xs][1::2])
+
+
+def delayed(xs, w):
+    h, out = w, []
+    for x in xs.flip(0):
+        out.append(2 * h)
+        h = (h * x).sqrt()
+    return torch.stack(out)
+
+
+@pytest.mark.parametrize("loop", [overwritten, picked, delayed])
+def test_a_value_that_is_dropped_sends_no_nan_back(loop, way):
+    xs, w = 0.5 + values(12, 3).abs(), values(3).abs().requires_grad_()
+    if (way, loop) == ("recorder", overwritten):
+        pytest.skip("one step is left, so nothing repeats")
+    checks.assert_like_loop(loop, spoilt(xs, 0, 0).requires_grad_(), w)

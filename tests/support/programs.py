@@ -1,6 +1,16 @@
 """A Hypothesis generator of loop programs: nests, branches, views, recurrences and objects."""
 
+import collections
+import functools
+import math
+
+import numpy as np
+import torch
+from hypothesis import note
 from hypothesis import strategies as st
+
+import checks
+from later_calls import later_values
 
 SIZE = 5
 
@@ -45,7 +55,7 @@ def program(x, w, order):
     k, items = 0, [w[1] * 1]
     kept, tickets = [], Tickets()
 {}
-    return a, b, s, row, torch.stack(items + kept), k, tickets.count
+    return a.clone(), b.clone(), s.clone(), row.clone(), torch.stack(items + kept), k, tickets.count
 """
 
 
@@ -87,6 +97,8 @@ class _Writer:
             options += ["(Pair(<s>, 0) * Pair(0, <s>))", "(<s> / tickets.next)"] * self.has_objects
             options += ["Reversed.apply(<s>)"] * self.may_fall_back
             options += ["<v>[order > (<i>)].sum()", "a[:, order >= 0].mean()"] * self.uses_data
+            options += ["<v>[x[<i>] > 0].sum()", "<v>[w > 0].mean()"] * self.uses_data
+            options += ["w[x[<i>].topk(2).indices[1]]", "w[x[<i>].argmax()]"] * self.uses_data
         return self.fill(self.pick(*options), names, depth)
 
     def vector(self, names, depth):
@@ -116,6 +128,9 @@ class _Writer:
             "t = <s> * 1\nb[<i>, <i>] = t * t.cos()",
             "few = [<s>]\nif <c>:\n    few.append(<s>)\na[<i>, <i>] = sum(few) / len(few)",
             *["b[:, order >= (<i>)] = <s> * 1"] * self.uses_data,
+            *["LOG.append(<i>)"] * self.has_objects,
+            *["n = 0\nfor v in x[<i>]:\n    if v > 0:\n        n += 1\ns = s * (1 / n)"]
+            * self.branches_on_data,
             # At zero these have no finite slope, and the branch leaves them out.
             *["t = x[<i>, <i>]\nr = (t * t).sqrt()\nif t != 0:\n    b[<i>, <i>] += r"]
             * self.branches_on_data,
@@ -158,7 +173,7 @@ def _indented(text):
 
 @st.composite
 def programs(draw, may_fall_back=False, has_objects=True):
-    """The source of `program(x, w, order)`. It needs `torch`, `functools`, `math` and `TABLE`."""
+    """The source of `program(x, w, order)`."""
     writer = _Writer(draw, *(draw(st.booleans()) for _ in range(3)), may_fall_back)
     writer.has_objects &= has_objects
     loops = [writer.loop([], 0) for _ in range(writer.pick(1, 2))]
@@ -166,3 +181,17 @@ def programs(draw, may_fall_back=False, has_objects=True):
         _FRAME if has_objects else _FRAME.replace("Tickets()", "()").replace("tickets.count", "0")
     )
     return frame.format(_indented("\n".join(loops)))
+
+
+def load(source):
+    """The program, and the log that it may append to."""
+    note(source)
+    known = {"torch": torch, "functools": functools, "math": math, "__name__": "cell"}
+    known |= {"TABLE": np.array([3, 0, 4, 4, 1]), "LOG": collections.deque()}
+    return checks.run_source(source, known)["program"], known["LOG"]
+
+
+def later_arguments(seed):
+    torch.manual_seed(seed)
+    for x, w in later_values((SIZE, SIZE), (SIZE,)):
+        yield x, w, torch.randint(SIZE, (SIZE,), device=checks.DEVICE)

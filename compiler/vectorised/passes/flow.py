@@ -1,5 +1,6 @@
 """What depends on what."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -76,7 +77,7 @@ def with_gradients(statements: Sequence[Statement], positions: Iterable[int]) ->
     return {*filter(is_float, downstream(statements, given, has_slope))}
 
 
-def partly_used(statements: Sequence[Statement]) -> set[Name]:
+def partly_used(statements: Sequence[Statement], outputs: Iterable[Name]) -> set[Name]:
     """What some iterations compute here, but Python would not compute or would not use."""
     masked: list[Name] = [
         x.value for x in statements if isinstance(x, ir.Write) and x.mask is not None
@@ -84,7 +85,21 @@ def partly_used(statements: Sequence[Statement]) -> set[Name]:
     applied = [x for x in statements if isinstance(x, ir.Apply)]
     masked += [y for x in applied if x.skips for y in x.uses]
     masked += [y for x in applied if x.is_masked for y in x.gives]
-    return upstream(statements, masked, _may_be_skipped)
+    writes = (x for x in statements if isinstance(x, ir.Write) and x.place.buffer.is_pythons)
+    dropping = {x for x in writes if x.kind == "set" and _drops_some(x, statements)}
+    used = upstream(statements, outputs, lambda x: has_slope(x) and x not in dropping)
+    dropped = upstream(statements, [x.value for x in dropping], _may_be_skipped) - used
+    return upstream(statements, masked, _may_be_skipped) | dropped
+
+
+def _drops_some(write: ir.Write, statements: Sequence[Statement]) -> bool:
+    """Whether a list has items that are never read, or a variable has values that are not."""
+    buffer = write.place.buffer
+    reads = [x for x in statements if isinstance(x, ir.Read) and x.place.buffer is buffer]
+    if write.version != 0:
+        return not any(math.prod(x.place.shape) <= x.out.size for x in reads)
+    is_carried = write.value in downstream(statements, [buffer], has_slope)
+    return not (is_carried and any(x.version for x in reads))
 
 
 def _may_be_skipped(x: Statement) -> bool:

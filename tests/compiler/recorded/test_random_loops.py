@@ -6,6 +6,7 @@ from hypothesis import Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 import checks
+from later_calls import assert_same_step, later_values
 from loopgrad.compiler.recorded import plan as plans
 from loopgrad.compiler.recorded.replay import loop_in_torch
 from recording import assert_alike, outcome, plan_of, recording_of
@@ -24,6 +25,7 @@ STATEMENTS = [
     "rows.append({value})", "rows.append(h)", "h = h.clone(); h[j] = ({value}).sum()",
     "with torch.no_grad(): {place}.mul_(0.5)", "kept = {place}", "h = kept + h",
     "m = ({value}) > 0; h = h.clone(); h[m] = g[m].cos()", "h = h + b.sum(0)",
+    "h = torch.maximum(h, ({value}).amax())", "h = g[({value}).argmax()] + h",
 ]  # fmt: skip
 
 
@@ -82,6 +84,8 @@ def compare(source):
 
     args = arguments()
     assert_alike(outcome(replayed, args), outcome(program, args), 1e-6)
+    for x, w in later_values((N, N), (N,)):
+        assert_same_step(replayed, program, (x, w, *args[2:]), tol=1e-6)
 
 
 @settings(max_examples=5 * settings().max_examples, phases=[Phase.generate])
