@@ -64,7 +64,10 @@ class Judge:
                 tried = candidate.of_elements(plan, state)
                 trial = Trial(self._planner.fn, call, state, tried, through_numpy=False)
                 try:
-                    plan.is_right_with[found] = trial.plain_backward_raises or trial.check()
+                    is_same = trial.plain_backward_raises or (
+                        trial.check() and trial.has_same_surprises()
+                    )
+                    plan.is_right_with[found] = is_same
                 except CompileError:
                     plan.is_right_with[found] = False
         return plan.is_right_with[found]

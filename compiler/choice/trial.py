@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from loopgrad.compiler.budget import Budget, affordable
 from loopgrad.compiler.choice.candidate import Candidate
 from loopgrad.compiler.choice.check import Seen, mismatch, variations
@@ -12,6 +14,7 @@ from loopgrad.compiler.choice.rehearsal import Rehearsal, Run
 from loopgrad.compiler.elements.admission.catching import site_of, unsupported
 from loopgrad.compiler.errors import CLONE_IT, FEEDS_OTHERS, CompileError, refusal, start_of
 from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.surprises import have_same_surprises
 from loopgrad.compiler.trees import Arguments
 
 SECONDS = 2.0  # for one run of the plain function, forward and backward
@@ -84,6 +87,12 @@ class Trial:
             cause = f"its program and the plain function disagree on {part}"
             raise refusal(cause, start, REPORT)
         return True
+
+    def has_same_surprises(self) -> bool:
+        """Whether NaN and infinity stand where torch has them. `check` allows for rounding."""
+        ours, plain = self._compiled.seen, self._plain.seen
+        pairs = zip(ours.values, plain.values, strict=True) if ours and plain else ()
+        return all(have_same_surprises(a, b) for a, b in pairs if isinstance(b, Tensor))
 
     def check_feeding(self, can_feed: bool) -> None:
         """Refuse a plan in which a result misses the gradient of others that are made from it.

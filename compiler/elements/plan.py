@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -84,7 +85,7 @@ class Write(NamedTuple):
 class Plan:
     emitted: Emitted
     template: Template
-    results: list[Fresh | Alias | Part]  # one for each of the template's holes
+    results: list[Fresh | Alias | Part]  # one for each of the template's holes, and then bases
     writes: list[Write]
     checks: list[tuple[int, Exception]]  # raise if the output has a true element
     error: Exception | None
@@ -154,13 +155,18 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
         outputs.append(Output(view.storage.dtype, tracer.heap.last_writes.get(view.storage)))
         return len(tables) - 1
 
-    parts = {} if state.has_jax_arrays else _parts(traced.proxies)
+    views = [x.region if isinstance(x, TracedTensor) else None for x in traced.proxies]
+    bases = {} if state.has_jax_arrays else _overlapped_bases(views)
+    parts = {} if state.has_jax_arrays else _parts([*views, *bases.values()])
     results = [
         _alias(x, tracer)
         or parts.get(i)
         or Fresh(output(x.region), type(x), x.device, x.region.grad is Grad.LIVE)
         for i, x in enumerate(traced.proxies)
     ]
+    for i, base in bases.items():
+        device = traced.proxies[i].device
+        results.append(Fresh(output(base), TracedTensor, device, base.grad is Grad.LIVE))
     written = {p: view for p, view in tracer.inputs.views.items() if view.storage.writes}
     for position in [p for p in written if state.described[p].is_jax]:
         view = written.pop(position)
@@ -234,19 +240,33 @@ def make_plan(traced: Trace, family: Family, is_steered_by_arguments: bool) -> P
     )
 
 
-def _parts(proxies: list[Proxy]) -> dict[int, Part]:
+def _is_whole(view: View) -> bool:
+    is_dense = view.access is Access.KEEP and view.strides == dense_strides(view.shape)
+    return is_dense and math.prod(view.shape) == view.storage.ids.size > 0
+
+
+def _overlapped_bases(views: list[View | None]) -> dict[int, View]:
+    """The whole of each new tensor that is returned only in parts which overlap, by one of them."""
+    groups = defaultdict(list)
+    for i, view in enumerate(views):
+        if view is not None and type(view.storage.origin) is not int:
+            groups[view.storage].append((i, view))
+    bases = {}
+    for storage, group in groups.items():
+        if len(group) > 1 and not any(_is_whole(view) for _, view in group):
+            cells = (x.offset + memory.relative_cells(x.shape, x.strides) for _, x in group)
+            if (np.bincount(np.concatenate([*map(np.unique, cells)])) > 1).any():
+                bases[group[0][0]] = View(storage, 0, (storage.ids.size,), (1,))
+    return bases
+
+
+def _parts(views: list[View | None]) -> dict[int, Part]:
     """The tensors whose whole storage is another result, so that each sees the other's changes."""
-    views = {i: x.region for i, x in enumerate(proxies) if isinstance(x, TracedTensor)}
-    wholes = {
-        view.storage: i
-        for i, view in reversed(views.items())
-        if view.access is Access.KEEP
-        and view.strides == dense_strides(view.shape)
-        and math.prod(view.shape) == view.storage.ids.size > 0
-    }
+    known = [(i, view) for i, view in enumerate(views) if view is not None]
+    wholes = {view.storage: i for i, view in reversed(known) if _is_whole(view)}
     return {
         i: Part(whole, (view.shape, view.strides, int(view.offset)), view.access is Access.CUT)
-        for i, view in views.items()
+        for i, view in known
         if (whole := wholes.get(view.storage, i)) != i and type(view.storage.origin) is not int
     }
 

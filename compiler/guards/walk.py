@@ -174,7 +174,7 @@ def _walk_array(state: State, array: Any, path: str) -> None:
     state.described.append(about)
     state.paths.append(path)
     _part(state, (type(array) if isinstance(array, Tensor) else None, about), path)
-    if type(array) in (Tensor, torch.nn.Parameter) and vars(array):
+    if type(array) in (Tensor, torch.nn.Parameter) and (vars(array) or state.reach is not None):
         _walk_added(state, array, path)
 
 

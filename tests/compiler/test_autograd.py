@@ -66,6 +66,20 @@ def test_a_result_may_be_changed_in_place(change, way):
     assert_same_outcome(use, both)
 
 
+def test_results_that_overlap_see_each_others_changes(way):
+    def halves(xs, w):
+        out = stacked(xs, w)
+        return out[:8], out[4:]
+
+    def use(fn):
+        xs, w = randn(12, 3), randn(3)
+        first, second = fn(xs, w)
+        first *= 3
+        return second, torch.autograd.grad(second.sum(), (xs, w))
+
+    assert_same_outcome(use, halves)
+
+
 def test_a_result_may_grow(way):
     def use(fn):
         return fn(randn(12, 3).detach(), randn(3).detach()).resize_(20, 3)[:12]

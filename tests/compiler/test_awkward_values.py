@@ -87,11 +87,12 @@ def test_dividing_by_a_count_of_nothing_raises(divide, way):
         op(-x.abs())
 
 
-def test_ties_go_as_in_torch(way):
+@pytest.mark.parametrize("rank", [lambda x: x.topk(2).indices, lambda x: x.argsort(0, True)])
+def test_ties_go_as_in_torch(rank, way):
     def route(scores, experts):
-        return torch.stack([experts[row.topk(2).indices] for row in scores])
+        return torch.stack([experts[rank(row)] for row in scores])
 
-    scores, experts = values(40, 6), values(6)
+    scores, experts = values(40, 32), values(32)
     assert_later_call(route, [scores, experts], [scores.round(), experts])
 
 

@@ -49,6 +49,11 @@ CHANGES = {
     "UserList": (collections.UserList, lambda x: x.append(1), len),
     "array": (lambda: np.zeros(1), lambda x: np.add(x, 1, out=x), lambda x: x[0]),
     "buffer": (with_buffer, registered, lambda x: x.calls),
+    "tensor": (
+        lambda: torch.zeros(()),
+        lambda x: setattr(x, "n", getattr(x, "n", 0) + 1),
+        lambda x: x.n,
+    ),
     "namespace": (
         lambda: types.SimpleNamespace(n=0),
         lambda x: vars(x).update(n=x.n + 1),

@@ -117,11 +117,21 @@ def _sorted(tracer: Tracer, x: Any, dim: int, descending: bool) -> tuple[Any, An
     )
 
 
+def _require_no_tie(tracer: Tracer, ordered: Any, dim: int, first: int) -> None:
+    """Torch's order among equal values is its own."""
+    count = min(first, ordered.shape[dim] - 1) if ordered.ndim else 0
+    if count > 0 and not (tracer.through_numpy or tracer.state.has_jax_arrays):
+        before, after = (ordered.narrow(dim, start, count) for start in (0, 1))
+        arithmetic.require(tracer, "eq", (before < after) | (before > after), 0, Tied())
+
+
 def _sort(
     call: LibraryCall, input: Any, dim: int = -1, descending: bool = False, stable: Any = 0
 ) -> Any:
     call.result()
     values, indices = _sorted(call.tracer, input, dim, descending)
+    if not stable:
+        _require_no_tie(call.tracer, values, dim, values.numel())
     return indices if call.name == "argsort" else _named("sort", (values, indices))
 
 
@@ -132,11 +142,8 @@ def _topk(
     call._replace(args=(input, k, dim), kwargs={}).result()
     if not sorted:
         call.refuse(" with sorted=False, which leaves the order open")
-    tracer, parts = call.tracer, _sorted(call.tracer, input, dim, largest)
-    count = min(k, input.shape[dim] - 1) if input.ndim else 0
-    if count > 0 and not (tracer.through_numpy or tracer.state.has_jax_arrays):
-        before, after = (parts[0].narrow(dim, start, count) for start in (0, 1))
-        arithmetic.require(tracer, "eq", (before < after) | (before > after), 0, Tied())
+    parts = _sorted(call.tracer, input, dim, largest)
+    _require_no_tie(call.tracer, parts[0], dim, k)
     return _named("topk", [x.narrow(dim, 0, k).clone() if x.ndim else x for x in parts])
 
 
