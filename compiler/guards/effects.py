@@ -46,6 +46,7 @@ class Writes:
     keys: set[Hashable] = field(default_factory=set)  # attributes, globals and keys of dicts
     wholes: set[int] = field(default_factory=set)  # the ids of objects that may change anywhere
     kinds: set[type] = field(default_factory=set)  # all objects of which may, as arrays by views
+    suspects: set[Hashable] = field(default_factory=set)  # instructions that may change a container
 
     def note(self, value: Any) -> None:
         if issubclass(type(value), np.ndarray):
@@ -61,7 +62,8 @@ class Writes:
             return True
         holder = self.objects[position]
         ids = id(holder), id(getattr(holder, "__dict__", holder))
-        is_noted = not self.wholes.isdisjoint(ids) or isinstance(holder, tuple(self.kinds))
+        kinds = *self.kinds, *(CONTAINERS if self.suspects else ())
+        is_noted = not self.wholes.isdisjoint(ids) or isinstance(holder, kinds)
         return is_noted or (key is not None and key in self.keys)
 
 

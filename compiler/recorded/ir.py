@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loopgrad.compiler.errors import Site
 
-_JUMPS = frozenset((
+_JUMPS = frozenset(("amax", "amin", "aminmax", "max", "min", "median",
     "floor", "ceil", "round", "trunc", "frac", "sign", "heaviside", "floor_divide", "remainder",
     "fmod",
 ))  # fmt: skip

@@ -3,7 +3,9 @@
 import collections
 import copy
 import dataclasses
+import threading
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -171,3 +173,28 @@ def test_a_hook_that_a_call_registers_is_refused_and_leaves_nothing():
     with pytest.raises(lg.CompileError):
         strict(hooked)(randn(8, 3), layer := nn.Identity())
     assert not layer._forward_hooks
+
+
+@pytest.mark.usefixtures("replays")
+def test_what_another_thread_adds_during_a_recording_is_kept():
+    buffer, stop, added = collections.deque([1]), threading.Event(), [1]
+
+    def produce():
+        while not stop.wait(0.001):
+            buffer.append(1)
+            added[0] += 1
+
+    def train(xs):
+        out, total, steps = torch.zeros_like(xs), 0, 0
+        for t, x in enumerate(xs):
+            total += x.sin()
+            out[t] = total * buffer[0]
+            steps += 2
+        return out / steps
+
+    (thread := threading.Thread(target=produce)).start()
+    with warnings.catch_warnings(action="ignore"):
+        lg.compile(train)(randn(200, 3))
+    stop.set()
+    thread.join()
+    assert len(buffer) == added[0]

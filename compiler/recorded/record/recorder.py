@@ -118,7 +118,7 @@ class Recorder:
             if name in tensor_uses.SIZES and args and isinstance(args[0], Tensor):
                 self._selections.measure(self.tensors.find(args[0]))
             return fn(*args, **kwargs)
-        self._site, self._function = watch.site(), name
+        self._site, self._function = watch.torch_call(), name
         try:
             is_callers = bool(args) and isinstance(args[0], Tensor)
             is_callers = is_callers and self.tensors.find(args[0]) is None

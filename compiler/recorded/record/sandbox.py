@@ -8,6 +8,7 @@ import collections
 import dis
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable, Hashable
 from types import CellType, CodeType
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.errors import CompileError, refusal, start_of
+from loopgrad.compiler.errors import CompileError, Site, refusal, start_of
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.reach import Reach, is_cache
 from loopgrad.compiler.guards.state import Globals, State, Table
@@ -25,6 +26,7 @@ from loopgrad.compiler.recorded.record.log import OUTSIDE, Stopped, stop
 Snapshot = dict[int, Any]
 
 _SETTERS = "setattr", "delattr", "__setattr__", "__delattr__"
+_CONSTANTS = "LOAD_CONST", "LOAD_SMALL_INT"
 _CHANGE_ARGUMENTS = "heapq", "bisect", "operator", "collections", "numpy"
 _UNSEEN = (
     np.ufunc,
@@ -74,9 +76,15 @@ class Sandbox:
     def note_stores(self, code: CodeType, is_users: bool) -> None:
         """A library's `__setattr__` sets what its caller has named."""
         if not self.writes.was_alone and (is_users or code.co_name not in _SETTERS):
-            keys, kinds = _stores(code)
+            keys, kinds, offsets = _stores(code)
             self.writes.keys |= keys
             self.writes.kinds |= kinds
+            self.writes.suspects |= {(id(code), offset) for offset in offsets}
+
+    def note_torch_call(self, site: Site | None) -> None:
+        """An `x[i] = y` or an `x += y` that calls torch changes no container."""
+        if site is not None:
+            self.writes.suspects.discard((id(site.code), site.offset))
 
     def note_call(self, fn: Any, owner: Any) -> None:
         """A C function, or a method of `owner`, is about to run. Its arguments cannot be seen."""
@@ -172,19 +180,27 @@ def _identity(holder: Any) -> Hashable:
 
 
 @functools.lru_cache(1024)
-def _stores(code: CodeType) -> tuple[frozenset[str], frozenset[type]]:
-    """The names that some code assigns, and the kinds of object that it may change by no name."""
-    names = set[str]()
+def _stores(code: CodeType) -> tuple[frozenset[str], frozenset[type], frozenset[int]]:
+    """The names that some code assigns, and the kinds of object that it may change by no name.
+
+    Last come the offsets of the instructions that may change any container.
+    """
+    names, offsets = set[str](), set[int]()
     kinds: set[type] = {collections.defaultdict}  # A mere lookup may change one.
-    for step in dis.get_instructions(code):
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
         verb, _, what = step.opname.partition("_")
-        is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         if verb in ("STORE", "DELETE") and what in ("ATTR", "GLOBAL"):
             names.add(step.argval)
         elif verb in ("STORE", "DELETE") and what == "DEREF":
             kinds.add(CellType)
-        elif is_in_place or (verb in ("STORE", "DELETE") and what in ("SUBSCR", "SLICE")):
-            kinds.update(effects.CONTAINERS)
+        elif verb in ("STORE", "DELETE") and what in ("SUBSCR", "SLICE"):
+            offsets.add(step.offset)
+        elif step.opname == "BINARY_OP" and step.argrepr.endswith("="):
+            is_count = before.opname in _CONSTANTS and type(before.argval) in (int, float)
+            if is_count and step.argrepr != "*=":
+                kinds |= {np.ndarray, Table}
+            else:
+                offsets.add(step.offset)
         elif step.argval in _SETTERS:
             kinds.add(object)
-    return frozenset(names), frozenset(kinds)
+    return frozenset(names), frozenset(kinds), frozenset(offsets)

@@ -81,6 +81,11 @@ class Watch:
             frame = frame.f_back
         return None if frame is None else Site(frame.f_code, frame.f_lasti)
 
+    def torch_call(self) -> Site | None:
+        """The site of a torch call that is about to run."""
+        self._sandbox.note_torch_call(site := self.site())
+        return site
+
     def stop(self, cause: str, cure: str = OUTSIDE, site: Site | None = None) -> NoReturn:
         self.failure = self.failure or Stopped(refusal(cause, site or self.site(), cure))
         raise self.failure

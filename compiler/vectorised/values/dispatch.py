@@ -180,7 +180,9 @@ class _Session:
             if op.name in _DIVISIONS and all(x.storage.may_be_number for x in parts):
                 _require_divisor(b, args[1])
             is_exact = op.name in _DIVISIONS and results[0].is_floating_point()
-            statement = b.apply(call, may_fail="checks" in rule.extras and not is_exact)
+            # A graph cannot leave a tie to torch, which promises no order anyway.
+            is_open = op.name in ("sort", "topk") and b.state.is_for_a_graph
+            statement = b.apply(call, "checks" in rule.extras and not (is_exact or is_open))
             if statement.fault is not None:
                 s.require(b, s.Symbol(bool, b.op("logical_not", statement.fault)))
             values = statement.call.outs
