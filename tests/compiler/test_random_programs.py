@@ -21,7 +21,7 @@ def compare(source, compile, seed):
     for args in later_arguments(seed):
         log.clear()
         try:
-            assert_same_step(op, program, args, log, may_spread_nan=True)
+            assert_same_step(op, program, args, log)
         except lg.CompileError:
             # Where its backward raises, the plain function is nothing to fall back on.
             assume(compile is strict or not eager_backward_raises(program, *args))

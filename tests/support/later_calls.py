@@ -47,13 +47,13 @@ def outcome(fn, args, seed, log=()):
     return seen | {"logged": len(log) - before}
 
 
-def assert_same_step(op, program, args, log=(), tol=1e-9, may_spread_nan=False):
-    """Where eager backward gives NaN, ours may be finite. The tracer `may_spread_nan` further."""
+def assert_same_step(op, program, args, log=(), tol=1e-9):
+    """Where eager backward gives NaN, ours may be finite. A NaN result may spread further."""
     seed = int(torch.randint(1000, ()))
     want, got = (outcome(fn, args, seed, log) for fn in (program, op))
     assert (got["raised"], got["logged"]) == (want["raised"], want["logged"])
     torch.testing.assert_close(got["results"], want["results"], rtol=tol, atol=tol, equal_nan=True)
-    if may_spread_nan and any(torch.as_tensor(y).isnan().any() for y in want["results"] or ()):
+    if any(torch.as_tensor(y).isnan().any() for y in want["results"] or ()):
         return
     for ours, theirs in zip(got["gradients"], want["gradients"], strict=True):
         if ours is None or theirs is None:

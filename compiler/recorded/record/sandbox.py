@@ -43,6 +43,7 @@ class Sandbox:
         self._cached: set[int] = set()  # the ids of the code of cached helpers
         self._streams: dict[torch.Generator, torch.Tensor] = {}
         self._numpys = _numpy_stream()
+        self._may_draw = False  # Code that names `np.random` has run.
         self.writes = effects.Writes(self.objects)
         self._extend()
 
@@ -77,6 +78,7 @@ class Sandbox:
         """A library's `__setattr__` sets what its caller has named."""
         if not self.writes.was_alone and (is_users or code.co_name not in _SETTERS):
             keys, kinds, offsets = _stores(code)
+            self._may_draw |= "random" in code.co_names
             self.writes.keys |= keys
             self.writes.kinds |= kinds
             self.writes.suspects |= {(id(code), offset) for offset in offsets}
@@ -163,7 +165,7 @@ class Sandbox:
         has_drawn = _numpy_stream()[2:] != self._numpys[2:] or not np.array_equal(
             _numpy_stream()[1], self._numpys[1]
         )
-        if has_drawn and self.writes.was_alone:
+        if has_drawn and (self.writes.was_alone or self._may_draw):
             np.random.set_state(self._numpys)
         return effects.undo(self.objects, self._before, self.writes.is_author), has_drawn
 
