@@ -128,6 +128,7 @@ def same_generator(a: torch.Generator, b: torch.Generator) -> bool:
 _interceptors = threading.local()
 _intercepting: list[object] = []  # an entry for each block that is open, on any thread
 _intercepting_lock = threading.Lock()
+_APPLY = vars(torch.autograd.Function)["apply"]
 
 
 def _intercepted_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,9 +141,12 @@ def _intercepted_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def intercepting_functions(handler: Callable[..., Any]) -> Iterator[None]:
     """Send each `autograd.Function` on this thread to `handler(cls, apply, args, kwargs)`.
 
-    No mode sees one. `Function.apply` may have been bound long ago, but it ends in `super().apply`.
+    No mode sees one. `Function.apply` may have been bound long ago, but while it is written in
+    Python it ends in `super().apply`. For the one in C, see `is_unseen_apply`.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    is_in_python = isinstance(_APPLY, classmethod)
+    functions = torch.autograd.function
+    base: Any = functions._SingleLevelFunction if is_in_python else functions.Function
     before, _interceptors.handler = getattr(_interceptors, "handler", None), handler
     with _intercepting_lock:
         _intercepting.append(handler)
@@ -154,7 +158,12 @@ def intercepting_functions(handler: Callable[..., Any]) -> Iterator[None]:
         with _intercepting_lock:
             _intercepting.pop()
             if not _intercepting:
-                del base.apply
+                delattr(base, "apply") if is_in_python else setattr(base, "apply", _APPLY)
+
+
+def is_unseen_apply(owner: Any) -> bool:
+    """Whether a C method of this owner is a Function's `apply`, bound before it was intercepted."""
+    return isinstance(owner, torch.autograd.function.FunctionMeta)
 
 
 @contextlib.contextmanager

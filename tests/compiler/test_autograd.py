@@ -1,5 +1,7 @@
 """A compiled call keeps the rules of torch's autograd."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -192,3 +194,19 @@ def test_a_write_through_data_leaves_an_earlier_use_valid():
         return torch.autograd.grad(fn(xs * w, w).sum(), (xs, w)), w
 
     assert_same_outcome(use, clipped)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+@pytest.mark.usefixtures("replays")
+@pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
+@pytest.mark.parametrize("apply", [Doubled.apply, functools.partial(Doubled.apply)])
+def test_an_apply_that_was_bound_long_ago_keeps_its_backward(apply, monkeypatch):
+    def recur(xs):
+        return functools.reduce(lambda h, x: apply(h * x).sin(), xs)
+
+    monkeypatch.setattr("loopgrad.compiler.choice.trial.Trial.check", lambda _: True)
+    checks.assert_like_loop(recur, randn(8, 3), op=lg.compile(recur))

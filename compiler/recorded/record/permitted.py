@@ -73,6 +73,8 @@ def answer(question: Callable[[], Any]) -> Any:
 def may_call(fn: Any, owner: Any) -> bool:
     """Whether a C function, or a method of `owner`, may be called."""
     module, name = module_of(fn, owner), fn.__name__
+    if internals.is_unseen_apply(owner):
+        return False
     if name in ("__instancecheck__", "__subclasscheck__", "__subclasses__", "mro"):
         return True
     if module.partition(".")[0] != "torch":

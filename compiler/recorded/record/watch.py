@@ -117,6 +117,9 @@ class Watch:
             owner = permitted.owner_of(arg)
             key = arg if owner is None else (type(owner), arg.__qualname__)
             if key not in self._permitted:
+                if internals.is_unseen_apply(owner):
+                    cause = "this torch hides a call of an `apply` that was kept under another name"
+                    self.stop(cause, f"Call it as `{owner.__name__}.apply(...)`.")
                 if not permitted.may_call(arg, owner):
                     self._refuse(arg.__name__)
                 self._permitted.add(key)

@@ -122,7 +122,7 @@ def test_an_error_comes_from_the_function_after_its_earlier_writes(clock):
 
     out = torch.zeros(4)
     roots(torch.ones(4), out)
-    with pytest.raises(ValueError, match="math domain") as raised:
+    with pytest.raises(ValueError, match=r"math domain|nonnegative") as raised:
         roots(torch.tensor([4.0, 9, -1, 16]), out)
     assert (out.tolist(), raised.traceback[-1].name) == ([2, 3, 1, 1], "roots")
     with pytest.raises(IndexError):
