@@ -32,6 +32,9 @@ HARMLESS_BY_MODULE = {
 # Where locks are defined, and the modules whose objects call C code unseen by a profile function.
 LOCKS, FOREIGN_CALLERS = "_thread", ("_ctypes", "_cffi")
 
+# Since Python 3.14 a class keeps its annotations as a function, which holds all of its namespace.
+ANNOTATES = "__annotate_func__"
+
 # A logger calls this once it has decided to emit a message.
 EMITS_LOG_MESSAGE = logging.Logger._log.__code__
 

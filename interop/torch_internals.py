@@ -95,6 +95,9 @@ OF_AUTOGRAD, OF_MEMORY = ("_grad", "_grad_fn", "_version", "_base"), ("_typed_st
 LAYER_PARTS = "_parameters", "_buffers", "_modules"
 LAYER_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
+# The globals of the wrapper that a decorator such as `torch.no_grad()` makes. Its name varies.
+CONTEXT_DECORATORS = vars(torch.utils._contextlib)
+
 # Where `parametrize.cached()` counts its open blocks, and keeps the weights.
 PARAMETRIZATION_CACHE = vars(torch.nn.utils.parametrize), ("_cache_enabled", "_cache")
 

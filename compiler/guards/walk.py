@@ -30,7 +30,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -52,7 +52,7 @@ from loopgrad.compiler.guards.names import (
 from loopgrad.compiler.guards.reach import Reach, changeable_answers, is_cache
 from loopgrad.compiler.guards.state import Described, Globals, State, Table, cell_value
 from loopgrad.interop.bridge.op import is_transformed
-from loopgrad.interop.python_internals import FOREIGN_CALLERS, LOCKS
+from loopgrad.interop.python_internals import ANNOTATES, FOREIGN_CALLERS, LOCKS
 from loopgrad.interop.specs import TORCH_DTYPES
 from loopgrad.interop.torch_internals import (
     LAYER_HOOKS,
@@ -324,7 +324,7 @@ def _walk_class(state: State, cls: type, path: str) -> None:
             plain += [n for n, m in members.items() if _has_run(state, m) and n not in plain]
             # A constructor runs only if the code names the class, and most names are its own.
             is_made = base.__name__ in state.names or state.reach is not None
-            special = [n for n in special if n != "__init__" or is_made]
+            special = [n for n in special if n != ANNOTATES and (n != "__init__" or is_made)]
             special += [n for n in ("__new__",) if n in members and n in state.names]
             _walk_named(state, members, special + plain, f"{base.__name__}.")
 
@@ -333,7 +333,7 @@ def _has_run(state: State, member: Any) -> bool:
     """A library may call a method that the user never names, as autograd calls `backward`."""
     if state.reach is None or not isinstance(member, FunctionType | staticmethod | classmethod):
         return False
-    return id(getattr(inspect.unwrap(member), "__code__", None)) in state.reach.codes
+    return id(getattr(inspect.unwrap(cast(Any, member)), "__code__", None)) in state.reach.codes
 
 
 def _walk_wrapper(state: State, wrapper: Any, path: str) -> None:

@@ -198,3 +198,16 @@ def test_what_another_thread_adds_during_a_recording_is_kept():
     stop.set()
     thread.join()
     assert len(buffer) == added[0]
+
+
+def test_a_class_with_annotations_and_a_decorator_of_torchs_are_compiled():
+    class Gain:
+        value: torch.Tensor
+
+        @torch.no_grad()
+        def times(self, x):
+            return self.value * x
+
+    gain, x = Gain(), randn(4)
+    gain.value = randn(4)
+    assert_close(strict(lambda x: gain.times(x))(x), gain.times(x))

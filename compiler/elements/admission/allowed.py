@@ -11,7 +11,12 @@ import torch
 
 from loopgrad.compiler.guards.libraries import PURE, is_pure
 from loopgrad.compiler.guards.names import is_library
-from loopgrad.interop.torch_internals import OP_MODULES, OP_OWNERS, TENSOR_METHODS
+from loopgrad.interop.torch_internals import (
+    CONTEXT_DECORATORS,
+    OP_MODULES,
+    OP_OWNERS,
+    TENSOR_METHODS,
+)
 
 # Torch's own switches are many and new ones come, so here the harmless part is what is listed.
 _TORCH_MODULES = (
@@ -32,7 +37,7 @@ _LAYER_READS = frozenset((
     "__init__", "__setattr__",
 ))  # fmt: skip
 # These call the function that they wrap once, inside a context that is listed above.
-_WRAPPERS = ("context_decorator.", "_wrap_generator.", "autocast_decorator.", "contextmanager.")
+_WRAPPERS = ("autocast_decorator.", "contextmanager.")
 
 
 def may_call(fn: object, owner: object, module: str) -> bool:
@@ -69,7 +74,8 @@ def may_read(module: ModuleType, member: object) -> bool:
 
 
 def is_plain_wrapper(fn: FunctionType) -> bool:
-    return fn.__code__.co_qualname.startswith(_WRAPPERS) and hasattr(fn, "__wrapped__")
+    is_known = fn.__globals__ is CONTEXT_DECORATORS or fn.__code__.co_qualname.startswith(_WRAPPERS)
+    return is_known and hasattr(fn, "__wrapped__")
 
 
 def is_users_function(value: object) -> bool:
