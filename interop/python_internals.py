@@ -4,6 +4,7 @@ Code is recognised by its identity where that is possible, since private names c
 """
 
 import dis
+import functools
 import gc
 import importlib
 import importlib.util
@@ -73,3 +74,20 @@ def cached_answers(cache: Any) -> list[Any]:
     store = [x for x in parts if type(x) is dict][-1]
     answers = [x for x in parts if x is not store]
     return answers + [*store.values()] * (cache.cache_parameters()["maxsize"] is None)
+
+
+def sole_variable(frame: FrameType) -> str | None:
+    """The name in the running call `f(name)`, if its argument is a variable of the frame."""
+    return _sole_variable(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(256)
+def _sole_variable(code: CodeType, offset: int) -> str | None:
+    for step in reversed([x for x in dis.get_instructions(code) if x.offset <= offset]):
+        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            return step.argval if isinstance(step.argval, str) else None
+        if step.opname not in ("CALL", "PRECALL") or step.is_jump_target:
+            return None
+        if step.opname == "CALL" and step.offset != offset:
+            return None
+    return None

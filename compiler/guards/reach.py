@@ -20,8 +20,8 @@ class Reach:
     names: set[str] = field(default_factory=set)
     codes: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)  # by id
     imported: dict[str, None] = field(default_factory=dict)  # inside a function
-    reads_identities: bool = False  # It has called `id` or `hash`.
-    pinned: set[int] = field(default_factory=set)  # the ids of the objects that a plan holds
+    reads_identities: bool = False  # It has called `id` or `hash`, on an unknown object.
+    pinned: set[int] = field(default_factory=set)  # the ids of objects whose identity counts
 
     def add(self, code: CodeType, namespace: dict[str, Any]) -> bool:
         """Note code with its globals, and say whether it is new."""

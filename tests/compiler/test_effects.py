@@ -211,3 +211,11 @@ def test_a_class_with_annotations_and_a_decorator_of_torchs_are_compiled():
     gain, x = Gain(), randn(4)
     gain.value = randn(4)
     assert_close(strict(lambda x: gain.times(x))(x), gain.times(x))
+
+
+def test_the_id_of_a_layer_does_not_tie_a_plan_to_its_tensors(replays):
+    gains = {id(layer := nn.Identity()): 3}
+    op, inputs = strict(lambda xs, owner: gains[id(owner)] * smooth(xs)), randn(2, 8, 3).unbind()
+    for xs in inputs:
+        assert_close(op(xs, layer), 3 * smooth(xs))
+    assert replays[0] is replays[1]

@@ -126,8 +126,15 @@ class Watch:
                 if owner is None and internals.QUESTIONS.match(arg.__name__):
                     self.questions.add(arg)
             if (arg is id or arg is hash) and id(frame.f_code) in self._users:
-                self._sandbox.reach.reads_identities = True
+                self._note_identity(frame)
             self._sandbox.note_call(arg, owner)
+
+    def _note_identity(self, frame: FrameType) -> None:
+        """If the object cannot be told, all count, and then a new tensor needs a new recording."""
+        if (name := cpython.sole_variable(frame)) is None:
+            self._sandbox.reach.reads_identities = True
+        else:
+            self._sandbox.reach.pinned.add(id(frame.f_locals[name]))
 
     def _refuse(self, name: str) -> NoReturn:
         self.stop(
