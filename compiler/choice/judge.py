@@ -55,7 +55,7 @@ class Judge:
         """Whether a call may use its outputs. Each new kind of NaN or infinity is checked once."""
         if not plan.may_surprise or self._planner.through_numpy or state.has_jax_arrays:
             return True
-        inputs = [state.arrays[position] for position in plan.touched]
+        inputs = (state.arrays[position] for position in plan.touched)
         found = surprise(outputs, inputs) if all(map(is_untraced, outputs)) else None
         if found is None or _keeps_buffer(plan, state) or not can_rehearse(state):
             return True

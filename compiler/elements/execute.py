@@ -104,12 +104,11 @@ def _run_on_torch(plan: Plan, state: State) -> Any:
         skipped = plan.unused(flags) if flags else ()
         return {i for i, position in enumerate(plan.emitted.inputs) if position in skipped}
 
+    roundable = {i for i, p in enumerate(plan.emitted.inputs) if p in plan.roundable}
     for stage in plan.stages:
         given = [*inputs, *[outputs[i] for i in stage.given]]
         shared = {i for i, x in enumerate(given) if i >= len(inputs) or id(x) in state.positions}
-        exact = {i for i, p in enumerate(plan.emitted.inputs) if p not in plan.roundable}
-        exact.update(range(len(inputs), len(given) + len(extras)))
-        apply = functools.partial(apply_stage, stage, shared, exact, unused)
+        apply = functools.partial(apply_stage, stage, shared, roundable, unused)
         results = call_with_tensors(stage.function, given + extras, {}, name_of(state.fn), apply)
         outputs.update(zip(stage.outputs, results, strict=True))
     found = _trimmed(plan, [outputs[i] for i in range(len(outputs))])
@@ -174,9 +173,8 @@ def _write_back(write: Write, target: Tensor, values: Tensor) -> None:
     if is_stale(write, target):
         target.detach_()
     is_ours = not target.requires_grad
-    (target.data if write.is_unversioned else target).copy_(
-        values if write.has_gradient else values.detach()
-    )
+    memory = target.data if write.is_unversioned else target
+    memory.copy_(values if write.has_gradient else values.detach())
     if is_ours:
         mark_history(target, write.linked)
 

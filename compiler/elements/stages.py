@@ -30,13 +30,13 @@ class Stage(NamedTuple):
 
 
 def apply_stage(
-    stage: Stage, to_copy: Collection[int], exact: Collection[int],
+    stage: Stage, to_copy: Collection[int], roundable: Collection[int],
     unused: Callable[[], Collection[int]], kernel: AnyKernel, tensors: Sequence[Tensor],
 ) -> Sequence[Tensor]:  # fmt: skip
     """As the bridge's `apply`. The collections hold positions among the tensors.
 
     Backward computes the program again, so it keeps copies of the tensors that the caller could
-    change. No codec may round the `exact` ones. Those that this call has left `unused` get None.
+    change. A codec may round only the `roundable` ones. Those that the call left `unused` get None.
     """
     has_history = torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
     if not has_history or is_transformed() or is_observed(tensors):
@@ -46,7 +46,7 @@ def apply_stage(
     wanted = tuple(i in reached for i in range(len(tensors)))
     reads = kernel.saved_for(wanted) if reached else (False,) * len(tensors)
     saved = [
-        None if not reads[i] else copy_to_save(x, i in exact, is_shared=i in to_copy)
+        None if not reads[i] else copy_to_save(x, i not in roundable, is_shared=i in to_copy)
         for i, x in enumerate(tensors)
     ]
     with torch.no_grad():

@@ -321,7 +321,8 @@ def _walk_class(state: State, cls: type, path: str) -> None:
                 n for n, m in members.items() if isinstance(m, FunctionType) and n[:2] == "__"
             ]
             plain = _members(state, members)
-            plain += [n for n, m in members.items() if _has_run(state, m) and n not in plain]
+            if (reach := state.reach) is not None:
+                plain += [n for n, m in members.items() if _has_run(reach, m) and n not in plain]
             # A constructor runs only if the code names the class, and most names are its own.
             is_made = base.__name__ in state.names or state.reach is not None
             special = [n for n in special if n != ANNOTATES and (n != "__init__" or is_made)]
@@ -329,11 +330,11 @@ def _walk_class(state: State, cls: type, path: str) -> None:
             _walk_named(state, members, special + plain, f"{base.__name__}.")
 
 
-def _has_run(state: State, member: Any) -> bool:
+def _has_run(reach: Reach, member: Any) -> bool:
     """A library may call a method that the user never names, as autograd calls `backward`."""
-    if state.reach is None or not isinstance(member, FunctionType | staticmethod | classmethod):
+    if not isinstance(member, FunctionType | staticmethod | classmethod):
         return False
-    return id(getattr(inspect.unwrap(cast(Any, member)), "__code__", None)) in state.reach.codes
+    return id(getattr(inspect.unwrap(cast(Any, member)), "__code__", None)) in reach.codes
 
 
 def _walk_wrapper(state: State, wrapper: Any, path: str) -> None:

@@ -1,5 +1,6 @@
 """What it takes to call the backward of a user's `autograd.Function`, without its forward."""
 
+import functools
 import types
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class Context:
     are_tensors: tuple[bool, ...]  # by argument of forward
     gives_tensors: tuple[bool, ...]  # by result of forward
 
-    @property
+    @functools.cached_property
     def values(self) -> list[Value]:
         return [*dict.fromkeys(leaves(self.attributes, Value))]
 

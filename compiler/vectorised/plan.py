@@ -157,13 +157,14 @@ def _stages(reading: Reading, routine: Routine, whole: Executable) -> Iterator[S
         )
 
 
-def _roundable(reading: Reading) -> list[int]:
+def _roundable(reading: Reading) -> set[int]:
     """Backward computes the program again, so an error would grow through a scan."""
+    if reading.steps_in_turn:
+        return set()
     statements = reading.program.statements
     choices = [x for x in statements if isinstance(x, ir.Apply) and is_discrete(x.call)]
     deciding = flow.upstream(statements, [y for x in choices for y in x.operands])
-    given = (x for x in statements if isinstance(x, ir.Given) and not reading.steps_in_turn)
-    return [x.position for x in given if x.out not in deciding]
+    return {x.position for x in statements if isinstance(x, ir.Given) and x.out not in deciding}
 
 
 def _writes(reading: Reading, still_used: set[int]) -> list[traced.Write]:

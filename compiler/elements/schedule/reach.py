@@ -26,7 +26,8 @@ def partly_reached(
     outputs = [x for x, dtype in zip(graph.outputs, dtypes, strict=True) if dtype.is_floating_point]
     is_float = np.array([*(op.dtype.is_floating_point for op in ops), False])
     is_branch = np.array([*(_rule_name(op) == BRANCH for op in ops), False])
-    if not differentiable or not any(map(is_steep, ops)):
+    are_steep = [*map(is_steep, ops)]
+    if not differentiable or not any(are_steep):
         return set()
 
     edges = graph.edges()
@@ -34,10 +35,7 @@ def partly_reached(
     inputs = [
         i for i, op in enumerate(ops) if op.kind is Kind.INPUT and op.detail in differentiable
     ]
-    at_risk = reached(edges[::-1], np.array(inputs, int), len(is_float)) & [
-        *map(is_steep, ops),
-        False,
-    ]
+    at_risk = reached(edges[::-1], np.array(inputs, int), len(is_float)) & [*are_steep, False]
     cutting = [op for op in ops if any(_has_cut(x) for p in graph.batches[op] for x in p.operands)]
     is_sure = is_float & ~is_branch & [*(op not in cutting for op in ops), False]
     is_uniform = len(outputs) == 1 and is_sure[:-1].all() and not any(map(_has_cut, graph.outputs))

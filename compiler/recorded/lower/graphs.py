@@ -71,9 +71,8 @@ def _custom(op: p.Custom) -> Any:
 
     def forward(*arrays: Array) -> Any:
         outputs = evaluate(op.forward, arrays, checks := list[Array]())
-        return (*outputs[:count], _all(checks)), outputs[
-            count : len(outputs) - len(op.context.values)
-        ]
+        saved = outputs[count : len(outputs) - len(op.context.values)]
+        return (*outputs[:count], _all(checks)), saved
 
     def backward(saved: Any, cotangents: Any) -> Any:
         """JAX's complex cotangents are the conjugates of torch's."""

@@ -67,9 +67,9 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
         )
         return known.setdefault(node, views.emit(node.op, args, node.meta, None))
 
-    for i, node in enumerate(inputs):
+    for i, (node, logged) in enumerate(zip(inputs, log.inputs, strict=True)):
         if node.store.version:
-            is_unversioned = [*log.inputs][i] in log.unversioned
+            is_unversioned = logged in log.unversioned
             output(memory.read(node), Block(i, None, node.store.is_live, is_unversioned))
             # Backward may read the old values, which the call overwrites in the end.
             old, graph.inputs[i] = graph.inputs[i], Value(node.meta)

@@ -28,10 +28,8 @@ Snapshot = dict[int, Any]
 _SETTERS = "setattr", "delattr", "__setattr__", "__delattr__"
 _CONSTANTS = "LOAD_CONST", "LOAD_SMALL_INT"
 _CHANGE_ARGUMENTS = "heapq", "bisect", "operator", "collections", "numpy"
-_UNSEEN = (
-    np.ufunc,
-    type(np.copyto),
-)  # These may write to an array, and no watch sees them.
+# These may write to an array, and no watch sees them.
+_UNSEEN = np.ufunc, type(np.copyto)
 
 
 class Sandbox:
