@@ -11,6 +11,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from loopgrad.ops.fused.expansions import EXPANSIONS
 from loopgrad.ops.pieces.jax_internals import vary_alike
 
 
@@ -37,4 +38,5 @@ opaque_p.def_impl(_value)
 opaque_p.def_abstract_eval(lambda x, beside: x)
 ad.primitive_jvps[opaque_p] = _jvp
 batching.primitive_batchers[opaque_p] = _batch
+EXPANSIONS[opaque_p.name] = lambda x, beside: x  # A kernel merges no ops of its own accord.
 mlir.register_lowering(opaque_p, mlir.lower_fun(_value, multiple_results=False))

@@ -1,1 +1,1 @@
-"""How the scans of both front ends are lowered for a GPU, where each step costs launches."""
+"""What becomes of the scans of every front end, once autodiff has run and the device is known."""

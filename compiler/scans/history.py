@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from loopgrad.compiler.scans.equations import Atom, Bind, aval, upstream
-from loopgrad.ops.pieces.dtypes import accumulator, widen
-
-SUMS = ("add", "add_any")
+from loopgrad.ops.pieces import equations
+from loopgrad.ops.pieces.equations import Atom, Bind, aval, upstream
 
 
 @dataclass
@@ -22,8 +20,8 @@ class History:
     equations: Sequence[JaxprEqn]
     length: int
     bind: Bind
-    steady: dict[Var, Array] = field(default_factory=dict)
-    rows: dict[Var, Array] = field(default_factory=dict)
+    steady: dict[Var, Array]
+    rows: dict[Var, Array]
 
     def has(self, x: Var) -> bool:
         return x in self.steady or x in self.rows
@@ -33,10 +31,11 @@ class History:
         for equation in upstream(self.equations, wanted, self.has):
             args = [self._held(x) for x in equation.invars]
             axes = [0 if self._varies(x) else None for x in equation.invars]
-            if 0 in axes:
-                results = jax.vmap(functools.partial(self.bind, equation), (axes,))(args)
+            if 0 in axes:  # It is batched first, since a kernel cannot be.
+                batched = jax.vmap(functools.partial(equations.bind, equation), (axes,))
+                results = equations.call(jax.make_jaxpr(batched)(args), args, self.bind)
             else:
-                results = self.bind(equation, args)
+                results = [*self.bind(equation, args)]
             kept = self.rows if 0 in axes else self.steady
             kept.update(zip(equation.outvars, results, strict=True))
 
@@ -46,32 +45,6 @@ class History:
         if self._varies(x):
             return self._held(x)
         return lax.broadcast(jnp.asarray(self._held(x), aval(x).dtype), (self.length,))
-
-    def total(self, x: Atom) -> Array:
-        """The sum of a value's rows, in the dtype for sums.
-
-        A shared weight's gradient is a product at each step, and their sum is a single product.
-        """
-        makers = upstream(self.equations, [x], self.has)
-        if not makers:
-            return widen(self.stacked(x)).sum(0)
-        name, operands, params = makers[-1].primitive.name, makers[-1].invars, makers[-1].params
-        if name in SUMS and all(aval(part).shape == aval(x).shape for part in operands):
-            return self.total(operands[0]) + self.total(operands[1])
-        if name in ("transpose", "reshape", "squeeze"):
-            return self.bind(makers[-1], [self.total(operands[0])])[0]
-        if name != "dot_general":
-            return widen(self.stacked(x)).sum(0)
-        summed, batch = (
-            [tuple(i + 1 for i in side) for side in axes] for axes in params["dimension_numbers"]
-        )
-        return lax.dot_general(
-            self.stacked(operands[0]),
-            self.stacked(operands[1]),
-            (((0, *summed[0]), (0, *summed[1])), (batch[0], batch[1])),
-            params["precision"],
-            accumulator(aval(x).dtype),
-        )
 
     def _varies(self, x: Atom) -> bool:
         return isinstance(x, Var) and x in self.rows

@@ -1,9 +1,10 @@
 """Keep a function together until it is lowered, when its platform is known.
 
-Its derivatives and its batched form are kept together likewise. So a GPU's rewriting sees the scans
+Its derivatives and its batched form are kept together likewise. So the rewriting sees the scans
 that autodiff has made, and is never differentiated itself: it cannot change what a gradient means.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -13,13 +14,20 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from loopgrad.compiler.scans import equations, rewrite
+from loopgrad.compiler.scans import rewrite
 from loopgrad.interop.kernels.derivations import spread, varying
-from loopgrad.ops.pieces.jax_internals import holds_any_jaxpr, pruned, register_pruning
+from loopgrad.ops.pieces import equations
+from loopgrad.ops.pieces.jax_internals import (
+    holds_any_jaxpr,
+    is_exported,
+    is_on_one_device,
+    pruned,
+    register_pruning,
+)
 
 
 def staged(fn: Callable[..., Sequence[Array]], *args: Array) -> list[Array]:
-    """`fn(*args)`, whose scans are rewritten on any device but a CPU. `fn` holds no tracer."""
+    """`fn(*args)`, whose scans become kernels. `fn` holds no tracer."""
     return _bind(jax.make_jaxpr(fn)(*args), args)
 
 
@@ -39,8 +47,12 @@ def _plain(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:
     return jaxpr_as_fun(jaxpr)(*args)
 
 
-def _rewritten(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:
-    return equations.call(jaxpr, args, rewrite.bind)
+def _lower(platform: str, context: Any, *args: Any, jaxpr: ClosedJaxpr) -> Any:
+    """XLA cannot divide a kernel among devices, and an export cannot hold one."""
+    if not is_on_one_device(context):
+        return mlir.lower_fun(_plain)(context, *args, jaxpr=jaxpr)
+    how = functools.partial(rewrite.bind, rewrite.Destination(platform, not is_exported(context)))
+    return mlir.lower_fun(lambda *arrays: equations.call(jaxpr, arrays, how))(context, *args)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr) -> Any:
@@ -108,5 +120,6 @@ ad.primitive_transposes[_staged_p] = _transpose
 batching.primitive_batchers[_staged_p] = _batch
 register_pruning(_staged_p, _drop_unused)
 holds_any_jaxpr(_staged_p)
-mlir.register_lowering(_staged_p, mlir.lower_fun(_rewritten))
-mlir.register_lowering(_staged_p, mlir.lower_fun(_plain), platform="cpu")
+mlir.register_lowering(_staged_p, functools.partial(_lower, "other"))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_staged_p, functools.partial(_lower, _platform), platform=_platform)

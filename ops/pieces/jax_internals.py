@@ -1,12 +1,15 @@
 """Every private JAX name and calling convention that loopgrad uses, each with its reason."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
+import jax
+import numpy as np
 from jax._src import compilation_cache, config, core, xla_bridge
-from jax._src.lib import _jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax._src.lib import _jax, cuda_path
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import partial_eval
 
 # The primitives that only call a jaxpr once derivatives have been taken, and where they hold it.
@@ -39,6 +42,9 @@ cache_for_xla = config.persistent_cache_enable_xla_caches
 
 # Fails on an entry of that cache that was cut short.
 decompress_entry = compilation_cache.decompress_executable
+
+# Where JAX has found CUDA's compiler and its libraries, if anywhere.
+cuda_folder: str | None = cuda_path
 
 # The public DLPack functions spend ten times the hand-off's own time on finding a device and
 # a stream for each array. We know both already.
@@ -87,3 +93,47 @@ def holds_any_jaxpr(primitive: Primitive) -> None:
 
 def is_on_one_device(lowering_context: Any) -> bool:
     return getattr(lowering_context.module_context.axis_context, "num_devices", None) == 1
+
+
+def is_exported(lowering_context: Any) -> bool:
+    return lowering_context.module_context.lowering_parameters.for_export
+
+
+def cached_bytes(key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, kept beside XLA's executables and under the same settings."""
+    cache = compilation_cache._get_cache(xla_bridge.get_backend()) if cache_enabled.value else None
+    try:
+        if cache is not None and (stored := cache.get(key)) is not None:
+            return decompress_entry(stored)
+    except Exception:
+        if cache_raises.value:
+            raise
+    made = make()
+    with contextlib.suppress(OSError):
+        if cache is not None:
+            cache.put(key, compilation_cache.compress_executable(made))
+    return made
+
+
+def default_branch(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """Of a `cond` that `lax.platform_dependent` has made, the form that serves any platform."""
+    platforms = equation.params.get("branches_platforms") or ()
+    return equation.params["branches"][platforms.index(None)] if None in platforms else None
+
+
+def linear_solve(*args: Any, const_lengths: Any, jaxprs: Any) -> Any:
+    """What `lax.custom_linear_solve` computes. Its operands start with each function's constants."""
+    start = const_lengths.matvec + const_lengths.vecmat
+    constants, right = args[start : start + const_lengths.solve], args[sum(const_lengths) :]
+    return jaxpr_as_fun(jaxprs.solve)(*constants, *right)
+
+
+def launch_ptx(
+    ptx: str, name: str, blocks: int, threads: int, operands: Sequence[Any], results: Sequence[Any]
+) -> list[Any]:
+    """XLA's own call for a kernel in PTX, which takes the addresses of operands and then results."""
+    sizes = dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
+    sizes |= {"grid_x": blocks, "block_x": threads, "shared_mem_bytes": 0}
+    attributes: dict[str, Any] = {key: np.int32(size) for key, size in sizes.items()}
+    call = jax.ffi.ffi_call("__gpu$xla.gpu.ptx", results)
+    return [*call(*operands, name=name, kernel_type="ptx", kernel_data=ptx, **attributes)]

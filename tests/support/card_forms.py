@@ -1,16 +1,20 @@
 """Make the CPU run the forms that are written for a GPU, so that their arithmetic is tested."""
 
+import functools
+
 import jax
 from jax import lax
 from jax.interpreters import mlir
 
+import emulated_gpu
 from loopgrad.compiler.recorded.lower import kernels
 from loopgrad.compiler.scans import staged
 from loopgrad.interop.bridge import entry
 from loopgrad.interop.kernels import call
+from loopgrad.ops.fused import cuda
 from loopgrad.ops.pieces import multilinear
 
-_BY_PLATFORM = lax.platform_dependent
+_BY_PLATFORM, _LAUNCH = lax.platform_dependent, cuda.launch
 
 
 def _on_a_card(*args, **branches):
@@ -20,11 +24,12 @@ def _on_a_card(*args, **branches):
 
 def switch(is_on):
     whole = mlir.lower_fun(multilinear._whole, multiple_results=False)
-    scans = mlir.lower_fun(staged._rewritten if is_on else staged._plain)
+    scans = functools.partial(staged._lower, "cuda" if is_on else "cpu")
     mlir.register_lowering(
         multilinear._solve_p, whole if is_on else multilinear._lower_for_cpu, platform="cpu"
     )
     mlir.register_lowering(staged._staged_p, scans, platform="cpu")
+    cuda.launch = emulated_gpu.launch if is_on else _LAUNCH
     lax.platform_dependent = _on_a_card if is_on else _BY_PLATFORM
     jax.clear_caches()
     for cached in (call.specialise, entry._cached, kernels._kernels):

@@ -1,23 +1,17 @@
 """A jaxpr as a flat list of equations, and the ways to walk and to run them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from loopgrad.ops.pieces.jax_internals import called_jaxpr
+from loopgrad.ops.pieces.jax_internals import called_jaxpr, scan_operands
 
 Atom = Var | Literal
 Bind = Callable[[JaxprEqn, Sequence[Array]], Sequence[Array]]
-
-# Each of these only copies, if its result has the size and the dtype of its operand.
-_SAME_AT_SAME_SIZE = (
-    *("broadcast_in_dim", "squeeze", "slice", "reduce_sum"),
-    *("convert_element_type", "copy", "stop_gradient"),
-)
 
 
 def aval(x: Atom) -> ShapedArray:
@@ -60,9 +54,9 @@ def call(closed: ClosedJaxpr, args: Sequence[Array], how: Bind = bind) -> list[A
     return run(jaxpr.eqns, known, jaxpr.outvars, inlining)
 
 
-def inlined(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+def inlined(jaxpr: ClosedJaxpr, how: Bind = bind) -> ClosedJaxpr:
     """The same function, with no calls among its equations."""
-    return jax.make_jaxpr(lambda *args: call(jaxpr, args))(*jaxpr.in_avals)
+    return jax.make_jaxpr(lambda *args: call(jaxpr, args, how))(*jaxpr.in_avals)
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -98,18 +92,48 @@ def between(
     return upstream(equations, results, lambda x: x not in reached)
 
 
-def keeps_order(equation: JaxprEqn) -> bool:
-    """Whether its result has just the elements of its operand, in their order."""
-    name, params = equation.primitive.name, equation.params
-    if len(equation.invars) != 1 or len(equation.outvars) != 1:
-        return False
-    x, y = aval(equation.invars[0]), aval(equation.outvars[0])
-    if (x.size, x.dtype) != (y.size, y.dtype):
-        return False
-    if name == "rev":
-        return all(x.shape[axis] == 1 for axis in params["dimensions"])
-    if name in ("transpose", "reshape"):
-        order = params["permutation" if name == "transpose" else "dimensions"] or ()
-        long = [axis for axis in order if x.shape[axis] > 1]
-        return long == sorted(long)
-    return name in _SAME_AT_SAME_SIZE
+def types_in(jaxpr: ClosedJaxpr) -> Iterator[ShapedArray]:
+    """Of every operand and result, in its scans too."""
+    for equation in jaxpr.eqns:
+        yield from map(aval, (*equation.invars, *equation.outvars))
+        if equation.primitive.name == "scan":
+            yield from types_in(equation.params["jaxpr"])
+
+
+class Loop(NamedTuple):
+    """A scan. Its body takes constants, carries and rows, and gives carries and rows."""
+
+    closed: ClosedJaxpr
+    constants: int
+    carries: int
+    length: int
+    reverse: bool
+
+    @staticmethod
+    def of(equation: JaxprEqn) -> "Loop":
+        params, (constants, carries, _) = equation.params, scan_operands(equation, equation.invars)
+        return Loop(
+            params["jaxpr"], len(constants), len(carries), params["length"], params["reverse"]
+        )
+
+    @property
+    def body(self) -> Jaxpr:
+        return self.closed.jaxpr
+
+    def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The constants, the carries and the rows among its operands."""
+        start, stop = self.constants, self.constants + self.carries
+        return [*args[:start]], [*args[start:stop]], [*args[stop:]]
+
+    def scan(
+        self, args: Sequence[Any], how: Bind, given: Callable[[Any], Any] = lambda y: y
+    ) -> list[Any]:
+        """Run it as a `lax.scan` whose equations are applied by `how`, and whose results are `given`."""
+        constants, firsts, stacks = self.split(args)
+
+        def step(carries: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = [*map(given, call(self.closed, [*constants, *carries, *rows], how))]
+            return results[: self.carries], results[self.carries :]
+
+        lasts, results = lax.scan(step, firsts, stacks, self.length, self.reverse)
+        return [*lasts, *results]

@@ -1,0 +1,204 @@
+"""Divide a scan's body into what runs step by step, and what runs for all steps at once.
+
+What is the same at every step always comes before the loop, and `sums.py` puts reductions after it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Var
+
+from loopgrad.compiler.scans import sums, tables
+from loopgrad.compiler.scans.history import History
+from loopgrad.ops.pieces.dtypes import accumulator
+from loopgrad.ops.pieces.equations import (
+    Atom,
+    Bind,
+    Loop,
+    aval,
+    between,
+    downstream,
+    upstream,
+    variables,
+)
+
+# A value that leaves the loop is held for all steps. It may take this much, or twice as much as one
+# of the scan's own stacks.
+_MOST_BYTES = 256 << 20
+_LARGE_PRODUCT = 1 << 15  # multiplications
+_SMALL_PART = 8  # A read of a carry that is this many times larger stays in the loop.
+
+_FREE = "broadcast_in_dim", "iota"  # These cost nothing where they are used.
+_SHAPING = "reshape", "squeeze", "transpose"
+_PICKS = "slice", "dynamic_slice", "gather"
+
+
+class Outside(Enum):
+    """What else leaves the loop."""
+
+    NOTHING = "nothing that needs memory for each step"
+    PRODUCTS = (
+        "the large matrix products that no later step depends on, or that need no earlier one"
+    )
+    ALL = "everything but the way from one step's carries to the next's"
+
+
+class Division:
+    def __init__(self, loop: Loop, outside: Outside) -> None:
+        self._loop, body = loop, loop.body
+        _, befores, self._rows = loop.split(body.invars)
+        self._carries = dict(zip(befores, body.outvars, strict=False))
+        finder = sums.Finder(body, stacks_factors=outside is not Outside.NOTHING)
+        found = {x: finder.sum_of(x, after) for x, after in self._carries.items()}
+        self._sums = {x: total for x, total in found.items() if total is not None}
+        self._looped = {x: after for x, after in self._carries.items() if x not in self._sums}
+        self._varying = downstream(body.eqns, [*self._looped, *self._rows])
+        leaves = [(x.kind, y) for x in self._sums.values() for y in x.accumulated]
+        stacked = [
+            *body.outvars[loop.carries :],
+            *(y for x in self._sums.values() for y in x.factors),
+        ]
+        wanted = [*self._looped.values(), *stacked, *(y for _, y in leaves)]
+        self._inside = self._steps(upstream(body.eqns, wanted, lambda _: False), outside)
+        made = {*self._looped, *(y for x in self._inside for y in x.outvars)} & self._varying
+        self._totals = [
+            *dict.fromkeys((k, y) for k, y in leaves if isinstance(y, Var) and y in made)
+        ]
+        later = [*stacked, *(y for _, y in leaves if not (isinstance(y, Var) and y in made))]
+        after = upstream(body.eqns, later, made.__contains__)
+        read = variables([*later, *(x for equation in after for x in equation.invars)])
+        self._stacked = [x for x in dict.fromkeys(read) if x in made]
+        operands = variables([*self._looped.values(), *(y for x in self._inside for y in x.invars)])
+        own = {*self._looped, *(y for x in self._inside for y in x.outvars)}
+        self._given = [x for x in dict.fromkeys(operands) if x not in own]
+        self.batched = [
+            x
+            for x in (*upstream(body.eqns, self._given, lambda _: False), *after)
+            if self._varies(x)
+        ]
+
+    @property
+    def has_loop(self) -> bool:
+        return bool(self._looped or self._totals or self._stacked)
+
+    @property
+    def held_bytes(self) -> list[int]:
+        """Of each value that is held for all steps, though the scan itself did not stack it."""
+        results = [y for x in self.batched for y in x.outvars]
+        own = variables(self._loop.body.outvars[self._loop.carries :])
+        return [self._loop.length * _bytes(x) for x in {*self._stacked, *results} - {*own}]
+
+    @property
+    def fits(self) -> bool:
+        own = [*self._rows, *self._loop.body.outvars[self._loop.carries :]]
+        most = max(_MOST_BYTES, 2 * self._loop.length * max(map(_bytes, own), default=0))
+        return max(self.held_bytes, default=0) <= most
+
+    def _varies(self, equation: JaxprEqn) -> bool:
+        return equation.outvars[0] in self._varying
+
+    def _steps(self, needed: list[JaxprEqn], outside: Outside) -> list[JaxprEqn]:
+        """The equations that stay in the loop."""
+        carried = downstream(needed, self._looped)
+        picks = [x.outvars[0] for x in needed if _is_small_part(x) and x.outvars[0] in carried]
+        cycle = {*map(id, between(needed, self._looped, [*self._looped.values(), *picks]))}
+        others = [x for x in needed if self._varies(x) and id(x) not in cycle]
+        if outside is not Outside.ALL:
+            products = [x for x in others if outside is Outside.PRODUCTS and self._is_product(x)]
+            results = [x.outvars[0] for x in products]
+            early = upstream(needed, [y for y in results if y not in carried], lambda _: False)
+            late = downstream(needed, [y for y in results if y in carried])
+            others = [*early, *(x for x in others if x.outvars[0] in late)]
+        left, free = {*map(id, others)}, set[Var]()
+        for x in needed:
+            name = x.primitive.name
+            if name in _FREE or (name in _SHAPING and free.intersection(variables(x.invars))):
+                free.update(x.outvars)
+        kept = [x for x in needed if self._varies(x) and id(x) not in left]
+        operands = variables([*self._looped.values(), *(y for x in kept for y in x.invars)])
+        spread = upstream(needed, operands, lambda x: x not in free)
+        chosen = {*map(id, kept), *map(id, spread)}
+        return [x for x in needed if id(x) in chosen]
+
+    def _is_product(self, equation: JaxprEqn) -> bool:
+        """Of a matrix that all steps share, so that their products are one."""
+        if (
+            equation.primitive.name != "dot_general"
+            or {*variables(equation.invars)} <= self._varying
+        ):
+            return False
+        size = aval(equation.outvars[0]).size
+        for dim in equation.params["dimension_numbers"][0][0]:
+            size *= aval(equation.invars[0]).shape[dim]
+        return size >= _LARGE_PRODUCT
+
+    def start(self, args: Sequence[Array], bind: Bind) -> History:
+        """Compute what comes before the loop."""
+        loop = self._loop
+        (constants, _, stacks), names = loop.split(args), loop.split(loop.body.invars)[0]
+        steady = zip([*loop.body.constvars, *names], [*loop.closed.consts, *constants], strict=True)
+        rows = zip(self._rows, stacks, strict=True)
+        history = History(loop.body.eqns, loop.length, bind, dict(steady), dict(rows))
+        history.fill(self._given)
+        return history
+
+    def scan(self, args: Sequence[Array], history: History, bind: Bind) -> Callable[[], Any]:
+        """The loop, as a function that calls `lax.scan`."""
+        firsts = dict(zip(self._carries, self._loop.split(args)[1], strict=True))
+        varying = [x for x in self._given if x in history.rows]
+        wanted: list[Atom] = [*self._looped.values(), *(x for _, x in self._totals), *self._stacked]
+
+        def step(state: Any, rows: list[Array]) -> Any:
+            carries, totals = state
+            known = history.steady | dict(
+                zip([*self._looped, *varying], carries + rows, strict=True)
+            )
+            values = iter(tables.run(self._inside, known, wanted, bind))
+            carries = [jnp.asarray(next(values), x.dtype) for x in carries]
+            pairs = zip(self._totals, totals, strict=True)
+            totals = [kind.join(total, kind.held(next(values))) for (kind, _), total in pairs]
+            return (carries, totals), [*values]
+
+        def run() -> Any:
+            carries = [jnp.asarray(firsts[x], aval(x).dtype) for x in self._looped]
+            totals = [
+                jnp.full(aval(x).shape, kind.identity, _total_dtype(x)) for kind, x in self._totals
+            ]
+            rows = [history.rows[x] for x in varying]
+            return lax.scan(step, (carries, totals), rows, self._loop.length, self._loop.reverse)
+
+        return run
+
+    def finish(self, args: Sequence[Array], history: History, results: Any) -> list[Array]:
+        """The whole scan's results, from those of the loop."""
+        (carries, totals), stacks = results
+        history.rows.update(zip(self._stacked, stacks, strict=True))
+        lasts = dict(zip(self._looped, carries, strict=True))
+        last = functools.partial(
+            sums.Sum.last, totals=dict(zip(self._totals, totals, strict=True)), history=history
+        )
+        pairs = zip(self._carries, self._loop.split(args)[1], strict=True)
+        ends = [
+            lasts[x] if x in lasts else last(self._sums[x], jnp.asarray(first, aval(x).dtype))
+            for x, first in pairs
+        ]
+        return [*ends, *map(history.stacked, self._loop.body.outvars[self._loop.carries :])]
+
+
+def _bytes(x: Atom) -> int:
+    return aval(x).size * aval(x).dtype.itemsize
+
+
+def _total_dtype(x: Var) -> Any:
+    dtype = aval(x).dtype
+    return accumulator(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def _is_small_part(equation: JaxprEqn) -> bool:
+    if equation.primitive.name not in _PICKS:
+        return False
+    return _SMALL_PART * aval(equation.outvars[0]).size <= aval(equation.invars[0]).size

@@ -1,0 +1,214 @@
+"""Decide how a CPU runs a scan: its tiles of lanes, its buffers' layout, and each nest's loops.
+
+Every choice is made by one rough count of cycles.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from loopgrad.ops.fused import expressions as e
+from loopgrad.ops.fused import nests
+from loopgrad.ops.fused.emit import I32, LONGEST_SHUFFLE, computed_for, operands
+from loopgrad.ops.fused.expressions import Axis, Buffer, Index
+from loopgrad.ops.fused.loops import Range, Schedule
+from loopgrad.ops.fused.nests import Nest, Statement
+
+# The cycles of an op on one vector, if they are not `_PLAIN`. A library's call is for each element.
+_CYCLES = {"exp": 12, "expm1": 12, "log": 20, "log1p": 30, "tanh": 20, "div": 5, "sqrt": 8}
+_PLAIN, _CALL, _GATHERED, _SCATTERED, _ACROSS, _LOOP = 0.5, 40, 1.5, 3, 6, 4
+_NEW_ROW, _WAKING = 10, 100_000  # A stream's jump to its next row, and a sleeping thread's start
+# How much slower a tile's step is once its buffers pass so many bytes.
+_CACHES = (512 << 10, 2.0), (32 << 10, 1.25), (0, 1.0)
+_LIGHT = 8  # A nest with no more cycles than this waits for its sums, unless it has several.
+
+
+class Processor(NamedTuple):
+    vector_bytes: int
+    registers: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A task takes a tile of the lanes. In its buffers, the `innermost` axis of lanes lies last."""
+
+    lanes: tuple[int, ...]
+    tile: tuple[int, ...]
+    innermost: int | None
+
+    @property
+    def counts(self) -> list[int]:
+        return [-(-size // n) for size, n in zip(self.lanes, self.tile, strict=True)]
+
+    def size(self, axis: Axis) -> int:
+        return axis.size if axis.lane is None else self.tile[axis.lane]
+
+    def shape(self, buffer: Buffer) -> list[int]:
+        pairs = zip(buffer.shape, buffer.lanes, strict=True)
+        return [size if lane is None else self.tile[lane] for size, lane in pairs]
+
+    def bytes(self, buffer: Buffer) -> int:
+        return math.prod(self.shape(buffer)) * buffer.dtype.itemsize
+
+    def strides(self, buffer: Buffer) -> list[int]:
+        if not buffer.is_local:
+            return e.strides_of(buffer.shape)
+        shape, is_last = (
+            self.shape(buffer),
+            [x is not None and x == self.innermost for x in buffer.lanes],
+        )
+        order = sorted(range(len(shape)), key=is_last.__getitem__)
+        strides = e.strides_of([shape[dim] for dim in order])
+        return [strides[order.index(dim)] for dim in range(len(shape))]
+
+
+class _Access(NamedTuple):
+    buffer: Buffer
+    terms: list[tuple[int, Axis, int]]  # a dimension, an axis, and its factor there
+    irregular: frozenset[Axis]  # These move it in some other way.
+    is_store: bool
+
+
+class Profile:
+    """What the count needs to know of a nest, under any tiling."""
+
+    def __init__(self, nest: Nest) -> None:
+        nodes = [*e.walk([x for store in nest.stores for x in computed_for(store)], (), operands)]
+        self.nest = nest
+        self.cycles = sum(_CYCLES.get(x.op, _PLAIN) for x in nodes if x.args and x.op != "load")
+        self.calls = sum(x.op == "call" for x in nodes)
+        self.itemsize = max(4, *(x.dtype.itemsize for x in nodes if x.axes or x is nodes[-1]))
+        self.as_numbers = {x.value for x in nodes if x.op == "axis"}
+        self.accesses = [_access(*pair, False) for pair in nest.loads]
+        self.accesses += [_access(s.buffer, s.index, True) for s in nest.stores]
+
+
+def _access(buffer: Buffer, index: Index, is_store: bool) -> _Access:
+    terms = [(dim, x, n) for dim, i in enumerate(index) for x, n in e.terms_of(i)[0]]
+    irregular = frozenset[Axis]().union(*[x.axes for _, x, _ in terms if x.op != "axis"])
+    return _Access(
+        buffer, [(d, x.value, n) for d, x, n in terms if x.op == "axis"], irregular, is_store
+    )
+
+
+def best_tiling(
+    body: Sequence[Statement], lanes: tuple[int, ...], steps: int, processor: Processor
+) -> tuple[Tiling, float]:
+    """With the cycles that the scan then takes."""
+    runs = [(Profile(nest), times) for nest, times in nests.nests_in(body, steps)]
+    buffers = nests.buffers_in(body)
+    streams = sum(x.is_stack for x in buffers)
+
+    def cycles(tiling: Tiling) -> float:
+        work = sum(times * _best_vector(x, tiling, processor)[0] for x, times in runs)
+        held = sum(tiling.bytes(x) for x in buffers if x.is_local)
+        slowing = next(factor for size, factor in _CACHES if held >= size)
+        tasks = math.prod(tiling.counts)
+        waking = _WAKING * (min(tasks, processor.threads) > 1)
+        return (
+            -(-tasks // processor.threads) * (work * slowing + steps * streams * _NEW_ROW) + waking
+        )
+
+    costs = {tiling: cycles(tiling) for tiling in dict.fromkeys(_tilings(lanes, processor))}
+    return min(costs.items(), key=lambda pair: pair[1])
+
+
+def _tilings(lanes: tuple[int, ...], processor: Processor) -> Iterator[Tiling]:
+    """The outermost lanes are cut first, so that a tile lies together in memory."""
+    width = processor.vector_bytes // 4
+    for innermost in (None, *range(len(lanes))):
+        order = sorted(range(len(lanes)), key=lambda lane: lane == innermost)
+        for tasks in (1, *(processor.threads << shift for shift in (0, 1, 2, 4, 6, 10))):
+            tile = [*lanes]
+            for lane in order:
+                size = -(-lanes[lane] // tasks)
+                if lane == order[-1] and (lane == innermost or size > width):
+                    size += -size % width
+                tile[lane] = min(size, lanes[lane])
+                tasks = -(-tasks // -(-lanes[lane] // tile[lane]))
+            yield Tiling(lanes, tuple(tile), innermost)
+
+
+def _best_vector(
+    profile: Profile, tiling: Tiling, processor: Processor
+) -> tuple[float, list[Axis]]:
+    """The cycles of one tile's run of a nest, and the axes that its vectors lie along."""
+    nest, steps = profile.nest, []
+    for buffer, terms, _, _ in profile.accesses:
+        strides, step = tiling.strides(buffer), Counter[Axis]()
+        for dim, axis, factor in terms:
+            step[axis] += strides[dim] * factor
+        steps.append(step)
+    points, results = (math.prod(map(tiling.size, axes)) for axes in (nest.axes, nest.outer))
+    options: list[tuple[float, list[Axis]]] = []
+    for axis in reversed(nest.axes if nest.reduces else nest.outer):
+        if tiling.size(axis) == 1:
+            continue
+        group = _contiguous(profile, tiling, steps, axis)
+        size, width = math.prod(map(tiling.size, group)), processor.vector_bytes // profile.itemsize
+        each, trips = profile.cycles + _CALL * profile.calls * min(size, width), -(-size // width)
+        once = _ACROSS * (axis in nest.inner) * sum(bool(x.reduction) for x in nest.stores)
+        for access, step, k in zip(profile.accesses, steps, range(-len(steps), 0), strict=True):
+            cost = _access_cycles(access, axis, step[axis], min(size, width))
+            if access.is_store and nest.stores[k].reduction:
+                once += cost if axis in nest.inner else cost * trips / size
+            else:
+                each += cost
+        options.append((points / size * trips * each + results * once + _LOOP, group))
+    each = profile.cycles + _CALL * profile.calls + _PLAIN * len(steps)
+    return min([*options, (points * each + _LOOP, [])], key=lambda option: option[0])
+
+
+def _access_cycles(access: _Access, axis: Axis, step: int, width: int) -> float:
+    if axis not in access.irregular and step in (0, 1):
+        return _PLAIN * (width.bit_count() if step else 1)
+    if access.is_store:
+        return _SCATTERED * width + 4
+    is_near = axis not in access.irregular and abs(step) <= LONGEST_SHUFFLE
+    return 1.5 * abs(step) if is_near else _GATHERED * width + 4
+
+
+def _contiguous(
+    profile: Profile, tiling: Tiling, steps: list[Counter[Axis]], axis: Axis
+) -> list[Axis]:
+    """An axis, and the others that go on where it ends in every buffer."""
+    nest, group, size = profile.nest, [axis], tiling.size(axis)
+    for other in reversed(nest.axes if axis not in profile.as_numbers else ()):
+        if (
+            other == axis
+            or other in profile.as_numbers
+            or (other in nest.inner) != (axis in nest.inner)
+        ):
+            continue
+        if tiling.size(other) > 1 and all(step[other] == size * step[axis] for step in steps):
+            group.append(other)
+            size *= tiling.size(other)
+    return group
+
+
+def schedule(nest: Nest, tiling: Tiling, processor: Processor) -> Schedule:
+    profile = Profile(nest)
+    group = _best_vector(profile, tiling, processor)[1]
+    sizes = {axis: tiling.size(axis) for axis in nest.axes if axis not in group}
+    steps, vector = dict.fromkeys(sizes, 1), group[0] if group else None
+    width, sums = processor.vector_bytes // profile.itemsize, 1
+    if nest.reduces and profile.cycles <= _LIGHT and not profile.calls:
+        sums = processor.registers * 3 // 4 if nest.is_product else 4
+    if vector is not None:
+        sizes[vector] = size = math.prod(map(tiling.size, group))
+        vectors = min(sums, processor.registers // 8, -(-size // width))
+        if vector in nest.inner:
+            vectors = 1 if size < 8 * width else vectors
+        steps[vector], sums = vectors * width, min(8, sums // vectors)
+    others = [axis for axis in nest.outer if axis not in group and sizes[axis] > 1]
+    if others and sums > 1:
+        size = sizes[axis := max(reversed(others), key=lambda axis: min(sizes[axis], sums))]
+        steps[axis] = next((n for n in range(sums, (sums - 1) // 2, -1) if not size % n), sums)
+    outer, inner = (
+        [Range(axis, sizes[axis], steps[axis]) for axis in sizes if axis in axes]
+        for axes in (nest.outer, nest.inner)
+    )
+    return Schedule(outer, inner, vector, dict.fromkeys(group[1:], I32(0)))
