@@ -7,11 +7,14 @@ import jax
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.scans.residuals import halves_of
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.autograd import apply, pull_back
 from loopgrad.interop.bridge.graph_op import is_observed
 from loopgrad.interop.bridge.histories import Gradients, with_histories
 from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.kernels.derivations import spread
+from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.kernels.sketch import AnyKernel
 from loopgrad.interop.saved.tolerance import copy_to_save
 
@@ -35,7 +38,7 @@ def apply_stage(
 ) -> Sequence[Tensor]:  # fmt: skip
     """As the bridge's `apply`. The collections hold positions among the tensors.
 
-    Backward computes the program again, so it keeps copies of the tensors that the caller could
+    Backward computes all but the scans again, so it keeps copies of what the caller could
     change. A codec may round only the `roundable` ones. Those that the call left `unused` get None.
     """
     has_history = torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
@@ -49,14 +52,23 @@ def apply_stage(
         None if not reads[i] else copy_to_save(x, i not in roundable, is_shared=i in to_copy)
         for i, x in enumerate(tensors)
     ]
+    can_keep = reached and isinstance(kernel, Kernel) and not internals.in_forward_mode()
+    halves = halves_of(kernel, wanted) if can_keep else None
     with torch.no_grad():
-        results = apply(
-            kernel, [x if y is None else y for x, y in zip(tensors, saved, strict=True)]
-        )
+        given = [x if y is None else y for x, y in zip(tensors, saved, strict=True)]
+        outputs = apply(halves.forward if halves else kernel, given)
+    results, residuals = outputs[: len(kernel.outputs)], outputs[len(kernel.outputs) :]
+    saved += [copy_to_save(x, is_exact=True, is_shared=False) for x in residuals]
 
     def pullback(saved: Sequence[Any], cotangents: Gradients, asked: Collection[int]) -> Gradients:
-        flags = tuple(i in asked for i in range(len(saved)))
-        gradients = pull_back(kernel, saved, cotangents, flags)
+        flags = tuple(i in asked for i in range(len(wanted)))
+        if halves and _is_first_order(cotangents):
+            backward = halves.backward(flags, tuple(g is not None for g in cotangents))
+            gradients = spread(
+                apply(backward, [*saved, *(g for g in cotangents if g is not None)]), flags
+            )
+        else:
+            gradients = pull_back(kernel, saved[: len(wanted)], cotangents, flags)
         skipped = () if internals.has_legacy_batch(gradients) or is_transformed() else unused()
         return [
             None if i in skipped and g is not None and not g.any() else g
@@ -64,3 +76,10 @@ def apply_stage(
         ]
 
     return with_histories(kernel.label, results, tensors, sources, saved, pullback)
+
+
+def _is_first_order(cotangents: Gradients) -> bool:
+    """Whether this backward pass is a plain one, which nothing differentiates, batches or traces."""
+    given = [g for g in cotangents if g is not None]
+    is_watched = is_transformed() or is_observed(given) or internals.has_legacy_batch(given)
+    return not (torch.is_grad_enabled() or internals.in_forward_mode() or is_watched)

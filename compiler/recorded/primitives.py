@@ -159,6 +159,7 @@ STRIDED = Op("strided", _strided)
 DETACH = Op("detach", torch.detach)
 ROWS = Op("rows", _rows)
 UNBIND = Op("unbind", torch.unbind)
+SPLIT = Op("split", torch.split_with_sizes)
 STACK = Op("stack", torch.stack)
 NUMBERS = Op("numbers", lambda xs, meta: torch.tensor(xs, dtype=meta.dtype, device=meta.device))
 CAT = Op("cat", torch.cat)
@@ -172,7 +173,9 @@ PUT = Op("put", lambda base, pieces, starts, at: _Put.apply(at, starts, base, *p
 # A tensor that the caller gets, with these strides. Later calls use it, so it gets their gradient.
 RESULT = Op("result", copy_with)
 TO_SAVE = Op("to_save", lambda x: copy_to_save(x, is_exact=False))
-ALIASES = frozenset((SELECT, NARROW, RESHAPE, PERMUTE, STRIDED, DETACH, ROWS, UNBIND, ASSIGN, LEAF))
+ALIASES = frozenset(
+    (SELECT, NARROW, RESHAPE, PERMUTE, STRIDED, DETACH, ROWS, UNBIND, SPLIT, ASSIGN, LEAF)
+)
 
 
 @dataclass(frozen=True, eq=False)

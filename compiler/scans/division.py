@@ -22,6 +22,7 @@ from loopgrad.ops.pieces.equations import (
     aval,
     between,
     downstream,
+    reads_a_table,
     upstream,
     variables,
 )
@@ -30,11 +31,9 @@ from loopgrad.ops.pieces.equations import (
 # of the scan's own stacks.
 _MOST_BYTES = 256 << 20
 _LARGE_PRODUCT = 1 << 15  # multiplications
-_SMALL_PART = 8  # A read of a carry that is this many times larger stays in the loop.
 
 _FREE = "broadcast_in_dim", "iota"  # These cost nothing where they are used.
 _SHAPING = "reshape", "squeeze", "transpose"
-_PICKS = "slice", "dynamic_slice", "gather"
 
 
 class Outside(Enum):
@@ -104,7 +103,7 @@ class Division:
     def _steps(self, needed: list[JaxprEqn], outside: Outside) -> list[JaxprEqn]:
         """The equations that stay in the loop."""
         carried = downstream(needed, self._looped)
-        picks = [x.outvars[0] for x in needed if _is_small_part(x) and x.outvars[0] in carried]
+        picks = [x.outvars[0] for x in needed if reads_a_table(x) and x.outvars[0] in carried]
         cycle = {*map(id, between(needed, self._looped, [*self._looped.values(), *picks]))}
         others = [x for x in needed if self._varies(x) and id(x) not in cycle]
         if outside is not Outside.ALL:
@@ -196,9 +195,3 @@ def _bytes(x: Atom) -> int:
 def _total_dtype(x: Var) -> Any:
     dtype = aval(x).dtype
     return accumulator(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
-
-
-def _is_small_part(equation: JaxprEqn) -> bool:
-    if equation.primitive.name not in _PICKS:
-        return False
-    return _SMALL_PART * aval(equation.outvars[0]).size <= aval(equation.invars[0]).size

@@ -31,6 +31,13 @@ def staged(fn: Callable[..., Sequence[Array]], *args: Array) -> list[Array]:
     return _bind(jax.make_jaxpr(fn)(*args), args)
 
 
+def unstaged(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
+    """`equations.bind`, which opens a staged function."""
+    if equation.primitive is _staged_p:
+        return equations.call(equation.params["jaxpr"], args, unstaged)
+    return equations.bind(equation, args)
+
+
 def _bind(traced: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
     """An argument that is returned stays itself, so that saving it for backward copies nothing."""
     jaxpr = traced.jaxpr

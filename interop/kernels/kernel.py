@@ -43,8 +43,8 @@ class Kernel:
         self.call, self.derivations = call, derivations
         devices.start(target.device)
         with entered(target, width):
-            self._traced = jax.make_jaxpr(fn)(*(spec.aval() for spec in inputs))
-        self.outputs = tuple(map(spec_of_result, self._traced.out_avals))
+            self.traced = jax.make_jaxpr(fn)(*(spec.aval() for spec in inputs))
+        self.outputs = tuple(map(spec_of_result, self.traced.out_avals))
         self.differentiable = tuple(spec.differentiable for spec in self.outputs)
         self._pruned, self.reads = self._prune((True,) * len(self.outputs))
         self._saved: dict[Flags, Flags] = {}
@@ -54,6 +54,10 @@ class Kernel:
     @functools.cached_property
     def label(self) -> str:
         return label_of(self.call, self.derivations)
+
+    def function(self, *inputs: Any) -> list[Any]:
+        """The traced function."""
+        return list(self._pruned(*compress(inputs, self.reads)))
 
     def derive(self, derivation: Derivation, batch: int | None = None) -> "Kernel":
         """The kernel that `derivation` makes of this one."""
@@ -97,7 +101,7 @@ class Kernel:
 
     def _prune(self, needed: Flags) -> tuple[Flat, Flags]:
         """The function from the inputs that the needed outputs read to those outputs."""
-        smaller, reads = pruned(self._traced, needed)
+        smaller, reads = pruned(self.traced, needed)
         return jaxpr_as_fun(smaller), tuple(reads)
 
 

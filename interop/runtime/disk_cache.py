@@ -8,13 +8,12 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 
 from loopgrad.ops.pieces.jax_internals import (
     cache_dir,
@@ -48,17 +47,17 @@ def describe() -> str:
     return f"off, since {fault}" if fault else str(folder())
 
 
-def compile(lowered: Lowered, options: dict[str, Any] | None) -> Compiled:
-    """Load a kernel, or compile and store it."""
+def run(compile: Callable[[], Compiled]) -> Compiled:
+    """Lower and compile with the cache on, so that both steps load what they can."""
     if _users_setting() or _fault_of(folder()):
-        return lowered.compile(options)
+        return compile()
     with _in_use():
         try:
             with cache_raises(True):
-                return lowered.compile(options)
+                return compile()
         except Exception:  # If it was not the cache that raised, the second try raises too.
             _drop_damaged(folder())
-        return lowered.compile(options)
+        return compile()
 
 
 def _users_setting() -> str | None:

@@ -18,6 +18,7 @@ from loopgrad.interop.runtime.progress import working_on
 from loopgrad.interop.settings import Target
 from loopgrad.interop.specs import Flat, Specs, dense_strides
 from loopgrad.interop.torch_internals import capsule_to_tensor
+from loopgrad.ops.fused.runtime import limit_threads
 from loopgrad.ops.pieces.jax_internals import array_to_capsule, capsule_to_array
 
 Runner = Callable[[Iterable[Tensor]], tuple[Tensor, ...]]
@@ -105,8 +106,10 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable
     jitted = jax.jit(loopgrad_kernel, out_shardings=here, donate_argnums=donated, keep_unused=True)
     avals = [*spares, *(spec.aval() for spec in inputs)]
     abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
+    options = options_for(target, is_repeatable)
+    limit_threads(torch.get_num_threads())
     with working_on(f"compiling a kernel for shapes {[tuple(x.shape) for x in inputs[:3]]}"):
-        compiled = disk_cache.compile(jitted.lower(*abstract), options_for(target, is_repeatable))
+        compiled = disk_cache.run(lambda: jitted.lower(*abstract).compile(options))
     supplies = [recycling.supply(aval, here) for aval in spares]
     if device.type == "cuda":
         return functools.partial(_run_on_cuda, compiled, jax_device(device), device.index)
@@ -115,6 +118,7 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable
 
 
 def _until_done(compiled: Any, *arrays: jax.Array) -> Sequence[jax.Array]:
+    limit_threads(torch.get_num_threads())
     results = compiled(*arrays)
     if results:
         results[0].block_until_ready()

@@ -16,6 +16,7 @@ from loopgrad.ops.pieces.equations import Loop
 from loopgrad.ops.pieces.jax_internals import default_branch, linear_solve
 
 _LARGEST_MATRIX = 8  # A solver is written out in full.
+_LONGEST_SORTED = 32  # Every key is compared with every other.
 
 
 def bind(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
@@ -47,6 +48,19 @@ def _position(extreme: Any, x: Array, axes: Sequence[int], index_dtype: np.dtype
     is_best = (x == extreme(x, axes, keepdims=True)) | (x != x)
     places = lax.broadcasted_iota(np.int32, x.shape, axes[0])
     return jnp.min(jnp.where(is_best, places, x.shape[axes[0]] - 1), axes).astype(index_dtype)
+
+
+def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
+    """Each key's place is the number of those that come before it. NaN comes last."""
+    keys = jnp.moveaxis(arrays[0], dimension, -1)
+    if num_keys > 1 or keys.shape[-1] > _LONGEST_SORTED or jnp.iscomplexobj(keys):
+        raise Declined(f"it sorts {keys.shape[-1]} values at a time")
+    a, b, places = keys[..., None, :], keys[..., None], jnp.arange(keys.shape[-1], dtype=np.int32)
+    is_less, is_tie = (a < b) | ((a == a) & (b != b)), (a == b) | ((a != a) & (b != b))
+    ranks = (is_less | (is_tie & (places < places[:, None]))).sum(-1, np.int32)
+    order = jnp.where(ranks[..., None, :] == places[:, None], places, 0).sum(-1, np.int32)
+    order = jnp.moveaxis(order, -1, dimension)
+    return [jnp.take_along_axis(x, order, dimension, mode="clip") for x in arrays]
 
 
 def _order_of(a: Array) -> int:
@@ -120,6 +134,7 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "reduce_precision": _reduce_precision,
     "argmax": functools.partial(_position, jnp.max),
     "argmin": functools.partial(_position, jnp.min),
+    "sort": _sort,
     "lu": _lu,
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,

@@ -52,7 +52,8 @@ def libdevice() -> Path | None:
 def host_machine(level: int = 2) -> llvm.TargetMachine:
     triple, processor, features = _host()
     target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(processor, features, level, "pic", "small", jit=True)
+    # The linker may put code and constants more than 2 GB apart, so addresses must be whole.
+    return target.create_target_machine(processor, features, level, "static", "large", jit=True)
 
 
 def for_host(text: str) -> bytes:

@@ -19,14 +19,11 @@ from loopgrad.ops.fused.arithmetic import ELEMENTWISE, held_as, rounded
 from loopgrad.ops.fused.expressions import Buffer, Expr, Index
 from loopgrad.ops.fused.nests import Declined, Nest, Repeat, Statement, Store, axes_for
 from loopgrad.ops.fused.views import VIEWS, Array, Shape, array
-from loopgrad.ops.pieces.equations import Atom, Loop, aval, variables
+from loopgrad.ops.pieces.equations import Atom, Loop, aval, reads_a_table, variables
 
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {x: x for x in ("max", "min", "and", "or", "xor")}
 _SCATTERS = {"scatter": None} | {f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}
-_PICKS = "slice", "dynamic_slice", "gather"
 
-# A part of an array that is this many times smaller is read at once, before the array changes.
-_SMALL_PART = 8
 _DEEPEST = 24  # primitives in one expression, which Python builds by recursion
 
 
@@ -153,11 +150,9 @@ class _Builder:
                 continue
             results = self._apply(equation, [*map(read, equation.invars)])
             depth = 1 + max((depths[x] for x in variables(equation.invars)), default=0)
-            is_part = (
-                name in _PICKS and _SMALL_PART * aval(first).size <= aval(equation.invars[0]).size
-            )
             is_reused = (name in ELEMENTWISE or name == "gather") and counts[first] > 1.001
-            if is_part or is_reused or (depth > _DEEPEST and name in ELEMENTWISE):
+            # A part of a table is read at once, since the table may change before it is used.
+            if reads_a_table(equation) or is_reused or (depth > _DEEPEST and name in ELEMENTWISE):
                 results, depth = [self._held(results[0])], 0
             known.update(zip(equation.outvars, results, strict=True))
             depths.update(dict.fromkeys(equation.outvars, depth))

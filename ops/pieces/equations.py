@@ -14,6 +14,10 @@ Atom = Var | Literal
 Bind = Callable[[JaxprEqn, Sequence[Array]], Sequence[Array]]
 
 
+# An array is a table if it is at least this many times as large as what a step touches of it.
+SMALL_PART = 8
+
+
 def aval(x: Atom) -> ShapedArray:
     """The shape and dtype of a value."""
     return cast(ShapedArray, x.aval)
@@ -92,6 +96,12 @@ def between(
     return upstream(equations, results, lambda x: x not in reached)
 
 
+def reads_a_table(equation: JaxprEqn) -> bool:
+    """Whether it takes a small part of its operand."""
+    is_pick = equation.primitive.name in ("slice", "dynamic_slice", "gather")
+    return is_pick and SMALL_PART * aval(equation.outvars[0]).size <= aval(equation.invars[0]).size
+
+
 def types_in(jaxpr: ClosedJaxpr) -> Iterator[ShapedArray]:
     """Of every operand and result, in its scans too."""
     for equation in jaxpr.eqns:
@@ -128,7 +138,7 @@ class Loop(NamedTuple):
     def scan(
         self, args: Sequence[Any], how: Bind, given: Callable[[Any], Any] = lambda y: y
     ) -> list[Any]:
-        """Run it as a `lax.scan` whose equations are applied by `how`, and whose results are `given`."""
+        """As a `lax.scan`, whose equations `how` applies, and whose results pass through `given`."""
         constants, firsts, stacks = self.split(args)
 
         def step(carries: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -42,7 +42,7 @@ class Body:
             x = self.pick()
             x = x if x.ndim else x[None]
             y = self.random.choice([*steps, self.step_arithmetic])(x, self.random.randrange(x.ndim))
-            if y.size <= 3000 and y.ndim <= 4:
+            if 0 < y.size <= 3000 and y.ndim <= 4:
                 self.values.append(y)
 
     def indices(self, shape, size):

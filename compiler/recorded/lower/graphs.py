@@ -13,6 +13,7 @@ from torch import Tensor
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.ir import Call, Graph, substitute
 from loopgrad.compiler.recorded.lower.calls import apply
+from loopgrad.compiler.scans.residuals import recomputed
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array], checks: list[Array]) -> list[Any]:
@@ -46,10 +47,9 @@ def _all(checks: list[Array]) -> Array:
 
 
 def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
-    """Backward recomputes each iteration's cheap values, which is quicker than storing them."""
     first_row = loop.constants + loop.carries
 
-    @functools.partial(jax.checkpoint, prevent_cse=False, policy=_is_costly)
+    @recomputed
     def step(state: Any, rows: Any) -> Any:
         carries, *checks = state
         outputs = evaluate(loop.body, [*arrays[: loop.constants], *carries, *rows], checks)
@@ -58,12 +58,6 @@ def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
     state: Any = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * loop.has_checks
     (lasts, *checks), stacks = lax.scan(step, state, [*arrays[first_row:]], loop.length)
     return [*lasts, *stacks, _all(checks)]
-
-
-def _is_costly(primitive: Any, *avals: Any, **_: Any) -> bool:
-    """JAX fails to save a complex value."""
-    is_real = not any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in avals)
-    return is_real and primitive.name in ("dot_general", "conv_general_dilated", "lu", "cholesky")
 
 
 def _custom(op: p.Custom) -> Any:

@@ -6,7 +6,6 @@ from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 from jax import Array
 from torch import Tensor
@@ -16,7 +15,7 @@ from loopgrad.compiler.recorded.ir import Graph, Value, is_discrete, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate, loop_in_torch
 from loopgrad.compiler.scans.staged import staged
-from loopgrad.compiler.surprises import have_same_surprises, surprise
+from loopgrad.compiler.surprises import are_finite, have_same_surprises, surprise
 from loopgrad.interop.bridge.histories import Gradients, with_histories
 from loopgrad.interop.kernels.derivations import spread
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
@@ -105,8 +104,7 @@ class _Kernels:
         def run(*arrays: Array) -> list[Array]:
             leaves = [fixed if place is None else arrays[place] for place, fixed in self._leaves]
             pullback = jax.tree.unflatten(self._tree, leaves)
-            gradients = [g.conj() for g in pullback([g.conj() for g in arrays[len(saved) :]])]
-            return [*gradients, jnp.stack([jnp.isfinite(g).all() for g in gradients]).all()]
+            return [g.conj() for g in pullback([g.conj() for g in arrays[len(saved) :]])]
 
         return self._kernel(run, (*saved, *compress(outputs, self.live)))
 
@@ -153,8 +151,8 @@ def _gradients(
     if not (torch.is_grad_enabled() or is_batched) and kernels.settings() == settings:
         pairs = compress(zip(cotangents, kernels.forward.outputs, strict=False), kernels.live)
         given = [inputs[0].new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in pairs]
-        *gradients, is_finite = kernels.backward.run([*saved, *given])
-        if is_finite:
+        gradients = kernels.backward.run([*saved, *given])
+        if are_finite(gradients):
             return spread(gradients, kernels.wanted)
     return _gradients_in_torch(kernels.loop, inputs, kernels.wanted, cotangents)
 

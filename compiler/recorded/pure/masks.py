@@ -6,13 +6,13 @@ import torch
 
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.aten import Aten, of
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, prune, substitute
+from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, substitute
 
 _WHERE = of(torch.ops.aten.where.self, 3)
 
 
 def without_masks(graph: Graph) -> Graph:
-    """What a mask has selected is also computed for every element. What is not used is dropped."""
+    """What a mask has selected is also computed for every element. The old calls stay."""
     new = Graph(graph.inputs, [], graph.outputs, graph.constants)
     wholes: dict[Value, tuple[Value, Value]] = {}  # the mask, and the values at every element
     for call in graph.calls:
@@ -25,7 +25,7 @@ def without_masks(graph: Graph) -> Graph:
         elif wholes and (op is p.DETACH or (isinstance(op, Aten) and op.is_pointwise)):
             _widen(call, wholes, new)
         new.calls.append(call)
-    return prune(new, optional=p.EXPECT_SHAPE_IF_USED)
+    return new
 
 
 def _mask_of(call: Call) -> Value | None:

@@ -1,13 +1,14 @@
 """A whole recording as a pure graph, with what it takes to hand its results back."""
 
 import collections
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.aten import of
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, substitute
+from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, prune, substitute
 from loopgrad.compiler.recorded.pure.masks import without_masks
 from loopgrad.compiler.recorded.pure.memory import Node
 from loopgrad.compiler.recorded.pure.translate import Translator
@@ -80,7 +81,27 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
         node = translator.node(hole)
         node.store.is_live |= needs_gradient and all(x.op is not p.DETACH for x in node.lineage())
     views.outputs = [*map(find, holes)]
-    return Program(_with_results(without_masks(graph), blocks), blocks, views)
+    return Program(_with_results(_pruned(without_masks(graph)), blocks), blocks, views)
+
+
+def _pruned(graph: Graph) -> Graph:
+    """Drop what no output needs, except from lines that are needed at other times.
+
+    A last iteration makes a state that nothing reads. With that, it is like the others, and can be
+    folded with them. Whatever is left of it outside a loop is dropped then.
+    """
+    live = {*prune(graph, optional=p.EXPECT_SHAPE_IF_USED).calls}
+    lines = {_line(call) for call in live if call.site and not call.op.is_ordered}
+    known, calls = {*graph.inputs, *graph.constants}, []
+    for call in graph.calls:
+        if call in live or (_line(call) in lines and known.issuperset(operands(call.args))):
+            known.update(call.outs)
+            calls.append(call)
+    return Graph(graph.inputs, calls, graph.outputs, graph.constants)
+
+
+def _line(call: Call) -> Hashable:
+    return call.op, call.site and (id(call.site.code), call.site.offset)
 
 
 def _with_results(graph: Graph, blocks: list[Block]) -> Graph:
@@ -88,7 +109,8 @@ def _with_results(graph: Graph, blocks: list[Block]) -> Graph:
 
     The caller may ask for its gradient, which includes what comes back through those calls.
     """
-    used = {x for call in graph.calls if call.grad and call.outs for x in operands(call.args)}
+    needed = prune(graph).calls
+    used = {x for call in needed if call.grad and call.outs for x in operands(call.args)}
     pairs = zip(graph.outputs, blocks, strict=True)
     marked = {y: b for y, b in pairs if b.has_gradient and b.input is None and y in used}
     calls = []

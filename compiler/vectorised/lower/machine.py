@@ -14,6 +14,7 @@ from jax import Array, lax
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.recorded.ir import Value
 from loopgrad.compiler.recorded.lower.calls import in_jax, is_pointwise
+from loopgrad.compiler.scans.residuals import recomputed
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count
 from loopgrad.compiler.vectorised.ir.statements import Name, Scan, Statement, Unfit
@@ -238,7 +239,10 @@ class Machine:
             lax.iota(np.int32, axis.size),
             [jnp.moveaxis(x.array, x.labels.index(axis), 0) for x in rows.values()],
         )
-        ends, stacks = lax.scan(step, [outer[y].array for y in carried], xs)
+        # A table's old versions are gone by the time of backward, so nothing can be recomputed.
+        is_whole = all(x.place.is_whole for x in inside if isinstance(x, ir.Write))
+        firsts = [outer[y].array for y in carried]
+        ends, stacks = lax.scan(recomputed(step) if is_whole else step, firsts, xs)
         self._held = held
         del self._steps[axis]
         for y, end in zip(carried, ends, strict=True):

@@ -9,7 +9,6 @@ from jax import Array, lax
 from loopgrad.compiler.exact import with_slopes_of
 from loopgrad.compiler.recorded.lower.rules.movement import within
 from loopgrad.compiler.recorded.lower.rules.table import rule, unless
-from loopgrad.compiler.scans.staged import staged
 
 Checks = list[Array]
 
@@ -134,7 +133,7 @@ def _searchsorted(
     side = "right" if right or side == "right" else "left"
     # JAX's search would place a NaN otherwise.
     if edges.ndim == 1 and len(edges) > _FEW_EDGES and jnp.result_type(edges, x).kind == "i":
-        return staged(lambda a, v: [jnp.searchsorted(a, v, side)], edges, x)[0]
+        return jnp.searchsorted(edges, x, side, method="scan_unrolled")
     edges = edges if edges.ndim == 1 else edges[..., None, :]
     is_past = edges > x[..., None] if side == "right" else edges >= x[..., None]
     return (~is_past).sum(-1)
