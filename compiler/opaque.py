@@ -1,9 +1,10 @@
-"""A value that neither XLA nor LLVM can see through, and that still fuses.
+"""Ways around XLA's arithmetic, which a fused kernel does not need.
 
-It is a primitive, so that a pass over a differentiated program can still tell it from arithmetic.
+They are primitives, so that a pass over a differentiated program can still tell them apart.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from loopgrad.ops.pieces.jax_internals import vary_alike
 
 
 def opaque(x: Array, beside: Array) -> Array:
-    """`x`, unless `beside` is NaN. Only `x` has a gradient."""
+    """`x`, unless `beside` is NaN, in a form that XLA cannot see through. Only `x` has a gradient."""
     return opaque_p.bind(*vary_alike(*jnp.broadcast_arrays(x, beside)))
 
 
@@ -40,3 +41,22 @@ ad.primitive_jvps[opaque_p] = _jvp
 batching.primitive_batchers[opaque_p] = _batch
 EXPANSIONS[opaque_p.name] = lambda x, beside: x  # A kernel merges no ops of its own accord.
 mlir.register_lowering(opaque_p, mlir.lower_fun(_value, multiple_results=False))
+
+
+def mended(
+    plain: Callable[[Array], Array], for_xla: Callable[[Array], Array]
+) -> Callable[[Array], Array]:
+    """An elementwise function with another form for XLA. It has no derivative of its own."""
+    return functools.partial(_mended_p.bind, plain=plain, for_xla=for_xla)
+
+
+def _for_xla(x: Array, *, plain: Any, for_xla: Any) -> Array:
+    return for_xla(x)
+
+
+_mended_p = Primitive("loopgrad_mended")
+_mended_p.def_impl(_for_xla)
+_mended_p.def_abstract_eval(lambda x, **_: x)
+batching.defvectorized(_mended_p)
+EXPANSIONS[_mended_p.name] = lambda x, plain, for_xla: plain(x)
+mlir.register_lowering(_mended_p, mlir.lower_fun(_for_xla, multiple_results=False))

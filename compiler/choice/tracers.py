@@ -20,14 +20,14 @@ from loopgrad.compiler.vectorised.values.builder import Lessons
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.torch_internals import outside_transforms
 
-# From how many values on the vectoriser is better: at arithmetic with no scan, at anything that
-# slices and reshapes can do, and at the rest, on which the tracer would take several seconds.
+# From how many values on the vectoriser is better: at arithmetic, at copies that slices and
+# reshapes can do, and at the rest, on which the tracer would take several seconds.
 _LARGE_IF_FLAT, _LARGE_IF_STRIDED, _LARGE = 1 << 14, 1 << 18, 1 << 22
 # The recorder is better at steps of this many values: side by side, and one after another.
 _COARSE, _COARSE_IN_TURN = 1024, 16
 _LONG = 300  # More statements take XLA seconds, which a small loop does not repay.
 _MANY = 256  # steps, which may be of any size if none waits for another
-_WIDE = 64  # A scan that has this many reads and writes in each step loses little to a wavefront.
+_WIDE = 64  # A scan that has this many reads and writes in each step holds loops of its own.
 
 
 class Attempt:
@@ -75,18 +75,21 @@ class Attempt:
         if reading is None or self._tried(functools.partial(getattr, reading, "body")) is None:
             return False
         steps, in_turn = max(1, reading.eager_steps), reading.steps_in_turn
-        is_wide, grain = steps >= _WIDE * in_turn, reading.values / steps
+        grain = reading.values / steps
+        is_recordable = steps < _WIDE * in_turn and grain >= _COARSE_IN_TURN
+        if is_recordable and (self._budget.may_give_way or not reading.is_indexed_by_data):
+            return False
         if reading.is_indexed_by_data:
-            return is_wide or grain < _COARSE_IN_TURN or not self._budget.may_give_way
+            return True
         is_many = steps >= _MANY and not in_turn
         is_fine = grain < _COARSE or is_many or not self._budget.may_give_way
         if reading.has_whole_windows:  # The tracer may find the kernel of `local_conv`.
             least = _LARGE
-        elif in_turn or reading.only_copies or len(reading.program.statements) > _LONG:
+        elif reading.only_copies or len(reading.program.statements) > _LONG:
             least = _LARGE_IF_STRIDED if reading.is_strided else _LARGE
         else:
-            least = _LARGE_IF_FLAT
-        return reading.values > least and is_wide and is_fine
+            least = _LARGE if in_turn and not reading.is_strided else _LARGE_IF_FLAT
+        return reading.values > least and is_fine
 
     def plan(self) -> Plan | None:
         if (reading := self._reading) is None:

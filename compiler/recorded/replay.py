@@ -10,7 +10,8 @@ from loopgrad.compiler.recorded.aten import flat_results
 from loopgrad.compiler.recorded.ir import Graph, Op, Value, operands, substitute
 from loopgrad.compiler.recorded.primitives import Custom, Loop, Missed
 
-RunLoop = Callable[[Loop, Sequence[Tensor]], Sequence[Tensor]]
+# It is also told which of the loop's results are used.
+RunLoop = Callable[[Loop, Sequence[Tensor], tuple[bool, ...]], Sequence[Tensor]]
 
 
 def iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
@@ -26,7 +27,7 @@ def iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[l
     return carries, [list(column) for column in zip(*rows, strict=True)]
 
 
-def loop_in_torch(loop: Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
+def loop_in_torch(loop: Loop, tensors: Sequence[Tensor], _used: object = ()) -> list[Tensor]:
     """Torch raises where a check fails, so the last result is always true."""
     carries, columns = iterate(loop, tensors)
     return [*carries, *map(torch.stack, columns), torch.tensor(True)]
@@ -39,6 +40,7 @@ class Replay:
         self._graph, self._run_loop = graph, run_loop
         last = {x: i for i, call in enumerate(graph.calls) for x in operands(call.args)}
         self._done: list[list[Value]] = [[] for _ in graph.calls]
+        self._used = {*last, *graph.outputs}
         for value in last.keys() - {*graph.outputs}:
             self._done[last[value]].append(value)
 
@@ -51,7 +53,9 @@ class Replay:
                     torch.set_grad_enabled(is_recording := not is_recording)
                 op, args = call.op, substitute(call.args, known.__getitem__)
                 if isinstance(op, Loop):
-                    result: Any = self._run_loop(op, args)
+                    result: Any = self._run_loop(
+                        op, args, tuple(y in self._used for y in call.outs)
+                    )
                 else:
                     result = _in_torch(op, args)
                 known.update(zip(call.outs, flat_results(result), strict=False))

@@ -70,7 +70,7 @@ class Halves:
         traced = jax.make_jaxpr(linearised)(inputs, [*compress(inputs, self._wanted)])
         self._traced = traced = equations.inlined(traced, unstaged)
         tangents = equations.downstream(traced.eqns, traced.jaxpr.invars[len(inputs) :])
-        scanned = {y for x in traced.eqns if _is_recurrence(x) for y in x.outvars} - tangents
+        scanned = {y for x in traced.eqns for y in _recurrent(x)} - tangents
         self._pushed = traced.jaxpr.outvars[count:]
         needed = equations.upstream(traced.eqns, self._pushed, scanned.__contains__)
         read = equations.variables([x for equation in needed for x in equation.invars])
@@ -109,11 +109,17 @@ class Halves:
 @functools.lru_cache(CACHE_SIZE)
 def halves_of(kernel: Kernel, wanted: Flags) -> Halves | None:
     """None if the kernel has no scan whose values backward needs."""
-    if not any(map(_is_recurrence, equations.inlined(kernel.traced, unstaged).eqns)):
+    if not any(map(_recurrent, equations.inlined(kernel.traced, unstaged).eqns)):
         return None
     halves = Halves(kernel, wanted)
     return halves if len(halves.forward.outputs) > len(kernel.outputs) else None
 
 
-def _is_recurrence(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "scan" and Loop.of(equation).carries > 0
+def _recurrent(equation: JaxprEqn) -> list[Var]:
+    """The results of a scan that depend on its carries. The others need no loop."""
+    if equation.primitive.name != "scan":
+        return []
+    loop = Loop.of(equation)
+    carried = equations.downstream(loop.body.eqns, loop.split(loop.body.invars)[1])
+    pairs = enumerate(zip(equation.outvars, loop.body.outvars, strict=True))
+    return [y for i, (y, x) in pairs if i < loop.carries or (isinstance(x, Var) and x in carried)]

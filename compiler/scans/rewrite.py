@@ -18,6 +18,11 @@ from loopgrad.ops.pieces import equations
 from loopgrad.ops.pieces.equations import Loop, aval
 
 _GPU_BYTES_PER_SECOND = 1e12  # of a value that is written and then read again
+# Each of these changes nothing, if its result has the type of its operand.
+_SAME_IF_ALIKE = frozenset((
+    "reduce_sum", "reduce_and", "reduce_or", "broadcast_in_dim", "slice", "convert_element_type",
+    "copy", "stop_gradient",
+))  # fmt: skip
 _WIDE = 8  # A matrix with this many columns fills a vector.
 
 
@@ -81,7 +86,7 @@ def _kernels(
 
 def _prepared(loop: Loop) -> Loop:
     """With no calls in its body, its inner scans divided, and its matrices laid out for reading."""
-    flat = equations.inlined(loop.closed, functools.partial(bind, _INSIDE_A_SCAN))
+    flat = equations.inlined(loop.closed, _simplified)
     varying = equations.downstream(flat.eqns, flat.jaxpr.invars[loop.constants :])
 
     def laid_out(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
@@ -94,6 +99,14 @@ def _prepared(loop: Loop) -> Loop:
 
     has_products = any(equation.primitive is lax.dot_general_p for equation in flat.eqns)
     return loop._replace(closed=equations.inlined(flat, laid_out) if has_products else flat)
+
+
+def _simplified(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
+    if equation.primitive.name in _SAME_IF_ALIKE and isinstance(args[0], Array):
+        x, y = aval(equation.invars[0]), aval(equation.outvars[0])
+        if (x.shape, x.dtype, x.weak_type) == (y.shape, y.dtype, y.weak_type):
+            return args
+    return bind(_INSIDE_A_SCAN, equation, args)
 
 
 def _with_sums_first(

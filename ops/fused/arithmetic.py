@@ -61,8 +61,8 @@ def _is_float(x: Expr) -> bool:
 
 
 def _extreme(relation: str, a: Expr, b: Expr) -> Expr:
-    wins = compare(relation, a, b)
-    return select(wins | is_nan(a) if _is_float(a) else wins, a, b)
+    best = select(compare(relation, a, b), a, b)
+    return select(is_nan(a), a, best) if _is_float(a) else best
 
 
 maximum, minimum = functools.partial(_extreme, ">"), functools.partial(_extreme, "<")

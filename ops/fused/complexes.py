@@ -16,7 +16,8 @@ from loopgrad.ops.pieces.equations import Loop, aval
 # These act on the two parts alike, and on each alone.
 _LINEAR = frozenset((
     *VIEWS, "split", "unstack", "stack", "concatenate", "pad", "dynamic_update_slice", "scatter",
-    "scatter-add", "scatter-sub", "select_n", "add", "add_any", "sub", "neg", "reduce_sum", "cumsum",
+    "scatter-add", "scatter-sub", "select_n", "add", "add_any", "sub", "neg", "reduce_sum",
+    "cumsum",
 ))  # fmt: skip
 
 
@@ -70,7 +71,7 @@ def _converted(x: Any, dtype: Any) -> Any:
     real, imag = x if isinstance(x, _Pair) else (x, jnp.zeros_like(x))
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return _Pair(*(jnp.asarray(part).astype(jnp.finfo(dtype).dtype) for part in (real, imag)))
-    return (real != 0) | (imag != 0) if dtype == bool else real.astype(dtype)
+    return (real != 0) | (imag != 0) if dtype == jnp.bool_ else real.astype(dtype)
 
 
 def _product(times: Callable[[Array, Array], Array], x: _Pair, y: _Pair) -> _Pair:

@@ -17,10 +17,10 @@ def coalesced(body: Sequence[Statement]) -> list[Statement]:
     while rest:
         x = rest.pop(0)
         pair = _copied(x)
-        if pair and pair[0] in own and pair[1] not in seen and _is_new(pair[1], rest):
-            if (shared := _sharing(x, *pair, rest)) is not None:
-                rest = shared
-                continue
+        is_first = pair and pair[0] in own and pair[1] not in seen and _is_new(pair[1], rest)
+        if pair and is_first and (shared := _sharing(x, *pair, rest)) is not None:
+            rest = shared
+            continue
         if not pair or pair[0] is not pair[1]:
             done.append(x)
             seen |= x.reads | x.writes

@@ -90,7 +90,7 @@ class Kernel:
         return module, scratch
 
     def _allocate(self, emitter: Emitter, scratch: Value, lane: Value) -> int:
-        """A lane's small buffers lie in registers or in shared memory, and the others in scratch."""
+        """A lane's small buffers lie in registers or shared memory, and the others in scratch."""
         b, shared, used = emitter.builder, 0, 0
         own = (x for x in nests.buffers_in(self.program.body) if x.is_local)
         for buffer in sorted(own, key=lambda x: math.prod(_shape(x))):

@@ -46,22 +46,22 @@ def _reduced(x: Expr) -> tuple[Expr, Expr]:
     return _bits(rounded) - _bits(shift), apply("fma", r * r, tail, r)
 
 
-def _below_overflow(x: Expr) -> Expr:
-    top = (np.finfo(x.dtype).maxexp + 0.4) * math.log(2)
-    return select(x > top, top, x)
-
-
 def exp(x: Expr) -> Expr:
+    """It scales by adding to the exponent, since a product that is subnormal is slow."""
     about = np.finfo(x.dtype)
-    is_zero = x < (about.minexp - about.nmant - 1) * math.log(2)
-    n, q = _reduced(select(is_zero, 0, _below_overflow(x)))
-    half = apply("ashr", n, 1)  # Two factors reach the subnormal numbers and infinity.
-    scale = _power_of_two(half, x.dtype)
-    return select(is_zero, 0, apply("fma", q, scale, scale) * _power_of_two(n - half, x.dtype))
+    digits = about.nmant - about.minexp  # of the least subnormal number, after the point
+    lowest, whole = -(digits + 2) * math.log(2), x.like(2.0**about.nmant)
+    n, q = _reduced(select(x > lowest, x, lowest))
+    bits = _bits(q + 1) + apply("shl", n, about.nmant)
+    subnormal = _bits(bitcast(bits + (digits << about.nmant), x.dtype) + whole) - _bits(whole)
+    y = bitcast(select(bits < 1 << about.nmant, subnormal, bits), x.dtype)
+    highest = np.nextafter(x.dtype.type(math.log(about.max)), x.dtype.type(0))
+    return select(compare("<=", x, highest), y, x + math.inf)
 
 
 def expm1(x: Expr) -> Expr:
-    n, q = _reduced(select(x < -40, -40, _below_overflow(x)))
+    top = (np.finfo(x.dtype).maxexp + 0.4) * math.log(2)
+    n, q = _reduced(select(x < -40, -40, select(x > top, top, x)))
     half = _power_of_two(n - 1, x.dtype)
     is_tiny = apply("fabs", x) < np.finfo(x.dtype).eps / 4
     return select(is_tiny, x, apply("fma", half, q, half - 0.5) * 2)

@@ -5,6 +5,7 @@ A value that is the same all along the vector stays a scalar.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -250,23 +251,22 @@ class Point:
     def _address(self, buffer: Buffer, index: Index) -> tuple[Value, int, list[tuple[Value, int]]]:
         """The first point's pointer, the stride to the next, and any offsets that are vectors."""
         b, (pointer, strides) = self._builder, self._emitter.memory[buffer]
-        offset, step, scalars, vectors = 0, 0, [], []
-        for dim, (i, stride) in enumerate(zip(index, strides, strict=True)):
-            terms, shift = e.terms_of(i)
-            offset += stride * shift
-            for x, factor in terms:
-                if x.op != "axis":
-                    value = self.value(x)
-                else:
-                    is_tiled = buffer.is_local and buffer.lanes[dim] is not None
-                    value = self._place[x.value] if is_tiled else self._position(x.value)
-                    step += stride * factor * (x.value == self._vector)
-                if _width(value):
-                    vectors.append((value, stride * factor))
-                elif isinstance(value, ir.Constant):
-                    offset += stride * factor * value.constant
-                else:
-                    scalars.append((b.sext(value, I64), stride * factor))
+        terms, offset = e.terms_of(e.linear(zip(index, strides, strict=True)))
+        step, scalars, vectors = 0, [], []
+        for x, factor in terms:
+            value = self._place[x.value] if x.op == "axis" else self.value(x)
+            step += factor * (x.op == "axis" and x.value == self._vector)
+            if _width(value):
+                vectors.append((value, factor))
+            elif isinstance(value, ir.Constant):
+                offset += factor * value.constant
+            else:
+                scalars.append((b.sext(value, I64), factor))
+        for i, stride, lane in itertools.zip_longest(index, strides, buffer.lanes):
+            for x, factor in e.terms_of(i)[0] if lane is None else ():
+                if x.op == "axis" and x.value.lane is not None:
+                    origin = self._emitter.origins[x.value.lane]
+                    scalars.append((b.sext(origin, I64), stride * factor))
         kind = _in_memory(buffer.dtype)
         return b.gep(pointer, [self._sum(scalars, I64(offset))], source_etype=kind), step, vectors
 

@@ -162,6 +162,14 @@ def linear(terms: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
         offset += int(factor) * shift
         for term, n in inner:
             factors[term] = factors.get(term, 0) + int(factor) * n
+    for x, n in factors.items():
+        if (
+            x.op == "remainder"
+            and n
+            and factors.get(whole := _quotient(*x.args, x.value)) == n * x.value
+        ):
+            others = [pair for pair in factors.items() if pair[0] not in (x, whole)]
+            return linear([*others, (x.args[0], n)], offset)
     kept = sorted(((x, n) for x, n in factors.items() if n), key=lambda pair: -abs(pair[1]))
     if len(kept) == 1 and kept[0][1] == 1 and not offset:
         return kept[0][0]
@@ -191,10 +199,13 @@ def divided(x: Expr, size: int) -> tuple[Expr, Expr]:
     if low >= 0 and high < size:
         return whole, rest
     if low < 0:
-        whole, rest, high = ZERO, x, x.bounds[1]
-    quotient = make("quotient", INDEX, (rest,), size, (0, high // size))
+        whole, rest = ZERO, x
     remainder = make("remainder", INDEX, (rest,), size, (0, size - 1))
-    return linear([(whole, 1), (quotient, 1)]), remainder
+    return linear([(whole, 1), (_quotient(rest, size), 1)]), remainder
+
+
+def _quotient(x: Expr, size: int) -> Expr:
+    return make("quotient", INDEX, (x,), size, (0, x.bounds[1] // size))
 
 
 def clamped(x: Expr, high: int) -> Expr:

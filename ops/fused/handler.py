@@ -16,9 +16,9 @@ _TYPES = """
 ; how many threads have come and have yet to leave, and the kernel's arguments.
 %Job = type {ptr, ptr, ptr, i32, i32, i32, i32, i32, [0 x ptr]}
 
-@type_id = external global i64
+@kind = external global i64
 @most_threads = external global i32
-@no_memory = private constant [14 x i8] c"out of memory\\00"
+@no_room = private constant [14 x i8] c"out of memory\\00"
 declare ptr @malloc(i64)
 declare void @free(ptr)
 """
@@ -65,7 +65,7 @@ ARCHITECTURES = frozenset(_FLOAT_MODES)
 # In XLA's table of functions: 0 makes an error, 2 destroys one, 8 gets the state, 11 schedules a
 # task, 13 makes a future, and 14 completes one.
 _FUNCTIONS = """
-; Call a function of XLA's on a structure of up to five words, and give the word that it fills in.
+; Call a function of XLA's on a structure of up to six words. It gives an error, and the last word.
 define private {ptr, ptr} @ask(ptr %api, i32 %which, i64 %words, ptr %a, ptr %b, ptr %c, ptr %d) {
   %args = alloca [6 x ptr]
   %size = mul i64 %words, 8
@@ -170,7 +170,7 @@ start:
 describe:
   %field = getelementptr {i64, i32, ptr, ptr}, ptr %extension, i32 0, i32 3
   %metadata = load ptr, ptr %field
-  %id = load i64, ptr @type_id
+  %id = load i64, ptr @kind
   %filled = insertvalue %Metadata {i64 48, i64 24, ptr null, i32 0, i32 3, i32 0, i64 0}, i64 %id, 6
   store %Metadata %filled, ptr %metadata
   ret ptr null
@@ -179,7 +179,7 @@ allocate:
   %context = extractvalue %Frame %frame, 3
   %operands = extractvalue %Frame %frame, 5
   %results = extractvalue %Frame %frame, 6
-  %got = call {ptr, ptr} @ask(ptr %api, i32 8, i64 6, ptr %context, ptr null, ptr @type_id, ptr null)
+  %got = call {ptr, ptr} @ask(ptr %api, i32 8, i64 6, ptr %context, ptr null, ptr @kind, ptr null)
   %error = extractvalue {ptr, ptr} %got, 0
   %has_state = icmp eq ptr %error, null
   br i1 %has_state, label %reserve, label %no_state
@@ -196,7 +196,7 @@ reserve:
   br i1 %has_memory, label %fill, label %exhausted
 exhausted:
   %code = inttoptr i64 8 to ptr
-  %made = call {ptr, ptr} @ask(ptr %api, i32 0, i64 4, ptr @no_memory, ptr %code, ptr null, ptr null)
+  %made = call {ptr, ptr} @ask(ptr %api, i32 0, i64 4, ptr @no_room, ptr %code, ptr null, ptr null)
   %new_error = extractvalue {ptr, ptr} %made, 0
   ret ptr %new_error
 fill:

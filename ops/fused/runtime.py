@@ -92,7 +92,7 @@ class _Linker:
         code = toolchain.for_host(handler.source(toolchain.architecture()))
         self._jit = llvm.create_lljit_compiler(toolchain.host_machine())
         library = self._link(
-            code, "execute", "release", type_id=self._type_id, most_threads=_most_threads
+            code, "execute", "release", kind=self._type_id, most_threads=_most_threads
         )
         self._execute = _Function(library["execute"])
         about = _TypeInfo(ctypes.sizeof(_TypeInfo), None, library["release"])

@@ -40,7 +40,7 @@ class Fused:
     kernel: cpu.Kernel | cuda.Kernel
 
     def __call__(self, steps: Array | None = None) -> Any:
-        """Run it, or just the scan's first `steps` rows. The other rows of a stack are then zero."""
+        """Run it, or just the scan's first `steps` rows. A stack's other rows are then zero."""
 
         def bind(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
             if equation.primitive.name != "scan":

@@ -30,10 +30,9 @@ def _with_split_axes(nest: Nest) -> Nest:
     """An axis that is divided by a factor of its size becomes two."""
     for x in nest.nodes:
         for term, factor in e.terms_of(x.args[0])[0] if x.op in ("quotient", "remainder") else ():
-            size, is_whole = x.value // factor, not x.value % factor
-            if term.op == "axis" and is_whole and 1 < size < term.value.size:
-                if not term.value.size % size:
-                    return _with_split_axes(_with_split_axis(nest, term.value, size))
+            size, whole = x.value // factor, term.value.size if term.op == "axis" else 0
+            if not x.value % factor and 1 < size < whole and not whole % size:
+                return _with_split_axes(_with_split_axis(nest, term.value, size))
     return nest
 
 

@@ -19,7 +19,8 @@ from loopgrad.ops.fused.nests import Nest, Statement
 # The cycles of an op on one vector, if they are not `_PLAIN`. A library's call is for each element.
 _CYCLES = {"exp": 12, "expm1": 12, "log": 20, "log1p": 30, "tanh": 20, "div": 5, "sqrt": 8}
 _PLAIN, _CALL, _GATHERED, _SCATTERED, _ACROSS, _LOOP = 0.5, 40, 1.5, 3, 6, 4
-_NEW_ROW, _WAKING = 10, 100_000  # A stream's jump to its next row, and a sleeping thread's start
+_FAR, _BLOCK = 1.5, 6  # What a load from a matrix adds, and how many rows of a product share it
+_NEW_ROW, _WAKING = 10, 300_000  # A stream's jump to its next row, and a sleeping thread's start
 # How much slower a tile's step is once its buffers pass so many bytes.
 _CACHES = (512 << 10, 2.0), (32 << 10, 1.25), (0, 1.0)
 _LIGHT = 8  # A nest with no more cycles than this waits for its sums, unless it has several.
@@ -69,6 +70,7 @@ class _Access(NamedTuple):
     buffer: Buffer
     terms: list[tuple[int, Axis, int]]  # a dimension, an axis, and its factor there
     irregular: frozenset[Axis]  # These move it in some other way.
+    axes: frozenset[Axis]
     is_store: bool
 
 
@@ -78,20 +80,24 @@ class Profile:
     def __init__(self, nest: Nest) -> None:
         nodes = [*e.walk([x for store in nest.stores for x in computed_for(store)], (), operands)]
         self.nest = nest
-        self.cycles = sum(_CYCLES.get(x.op, _PLAIN) for x in nodes if x.args and x.op != "load")
+        # What no inner axis changes is computed outside their loops.
+        ops = [x for x in nodes if x.args and x.op != "load" and self.is_repeated(x.axes)]
+        self.cycles = sum(_CYCLES.get(x.op, _PLAIN) for x in ops)
         self.calls = sum(x.op == "call" for x in nodes)
         self.itemsize = max(4, *(x.dtype.itemsize for x in nodes if x.axes or x is nodes[-1]))
         self.as_numbers = {x.value for x in nodes if x.op == "axis"}
         self.accesses = [_access(*pair, False) for pair in nest.loads]
         self.accesses += [_access(s.buffer, s.index, True) for s in nest.stores]
 
+    def is_repeated(self, axes: frozenset[Axis]) -> bool:
+        return not (self.nest.inner and axes.isdisjoint(self.nest.inner))
+
 
 def _access(buffer: Buffer, index: Index, is_store: bool) -> _Access:
     terms = [(dim, x, n) for dim, i in enumerate(index) for x, n in e.terms_of(i)[0]]
     irregular = frozenset[Axis]().union(*[x.axes for _, x, _ in terms if x.op != "axis"])
-    return _Access(
-        buffer, [(d, x.value, n) for d, x, n in terms if x.op == "axis"], irregular, is_store
-    )
+    steps = [(dim, x.value, n) for dim, x, n in terms if x.op == "axis"]
+    return _Access(buffer, steps, irregular, irregular | {x for _, x, _ in steps}, is_store)
 
 
 def best_tiling(
@@ -137,7 +143,7 @@ def _best_vector(
 ) -> tuple[float, list[Axis]]:
     """The cycles of one tile's run of a nest, and the axes that its vectors lie along."""
     nest, steps = profile.nest, []
-    for buffer, terms, _, _ in profile.accesses:
+    for buffer, terms, *_ in profile.accesses:
         strides, step = tiling.strides(buffer), Counter[Axis]()
         for dim, axis, factor in terms:
             step[axis] += strides[dim] * factor
@@ -151,10 +157,14 @@ def _best_vector(
         size, width = math.prod(map(tiling.size, group)), processor.vector_bytes // profile.itemsize
         each, trips = profile.cycles + _CALL * profile.calls * min(size, width), -(-size // width)
         once = _ACROSS * (axis in nest.inner) * sum(bool(x.reduction) for x in nest.stores)
-        for access, step, k in zip(profile.accesses, steps, range(-len(steps), 0), strict=True):
+        for access, step in zip(profile.accesses, steps, strict=True):
             cost = _access_cycles(access, axis, step[axis], min(size, width))
-            if access.is_store and nest.stores[k].reduction:
+            if not profile.is_repeated(access.axes):
                 once += cost if axis in nest.inner else cost * trips / size
+            elif nest.is_product:  # One load serves a block of results, but may come from far.
+                sharing = math.prod(tiling.size(x) for x in nest.outer if x not in access.axes)
+                is_far = not access.buffer.is_local and axis in access.axes
+                each += (cost + _FAR * is_far) / min(sharing, _BLOCK)
             else:
                 each += cost
         options.append((points / size * trips * each + results * once + _LOOP, group))

@@ -24,6 +24,7 @@ from loopgrad.ops.pieces.equations import Atom, Loop, aval, reads_a_table, varia
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {x: x for x in ("max", "min", "and", "or", "xor")}
 _SCATTERS = {"scatter": None} | {f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}
 
+_OFTEN = 8  # A row that is read so many times is copied, to where its layout can be chosen.
 _DEEPEST = 24  # primitives in one expression, which Python builds by recursion
 
 
@@ -123,7 +124,12 @@ class _Builder:
         states = [views.reshaped(_stored(c), x.shape) for c, x in zip(carries, firsts, strict=True)]
         most = length.bounds[1] if length.bounds else e.LARGEST_INDEX
         time, outer, self.body = e.counter(f"t{next(self._numbers)}", most), self.body, []
-        results = self._run(loop.body, [*constants, *states, *[views.row(x, time) for x in rows]])
+        counts = _times_read(loop.body)
+        pairs = zip(
+            [views.row(x, time) for x in rows], loop.split(loop.body.invars)[2], strict=True
+        )
+        rows = [self._held(row) if counts[x] >= _OFTEN else row for row, x in pairs]
+        results = self._run(loop.body, [*constants, *states, *rows], counts)
         stacked = zip(results[loop.carries :], loop.body.outvars[loop.carries :], strict=True)
         for buffer, (y, variable) in zip(stacks, stacked, strict=True):
             self.write(buffer, y, (time,), aval(variable).dtype)
@@ -134,9 +140,9 @@ class _Builder:
         self.body = [*outer, Repeat(time, length, loop.reverse, self.body)]
         return states
 
-    def _run(self, jaxpr: Jaxpr, args: Sequence[Array]) -> list[Array]:
+    def _run(self, jaxpr: Jaxpr, args: Sequence[Array], counts: dict[Var, float]) -> list[Array]:
         known: dict[Var, Array] = dict(zip(jaxpr.invars, args, strict=True))
-        counts, depths = _times_read(jaxpr), defaultdict[Var, int](int)
+        depths = defaultdict[Var, int](int)
 
         def read(x: Atom) -> Array:
             if isinstance(x, Literal):

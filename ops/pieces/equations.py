@@ -34,14 +34,15 @@ def bind(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
 def run(
     equations: Iterable[JaxprEqn], known: dict[Var, Any], wanted: Iterable[Atom], how: Bind
 ) -> list[Array]:
-    """Apply equations in order, add their results to `known`, and give the wanted values."""
+    """Apply equations in order, add what is new to `known`, and give the wanted values."""
 
     def read(x: Atom) -> Any:
         return x.val if isinstance(x, Literal) else known[x]
 
     for equation in equations:
         results = how(equation, [*map(read, equation.invars)])
-        known.update(zip(equation.outvars, results, strict=True))
+        for y, result in zip(equation.outvars, results, strict=True):
+            known.setdefault(y, result)
     return [*map(read, wanted)]
 
 
@@ -138,7 +139,7 @@ class Loop(NamedTuple):
     def scan(
         self, args: Sequence[Any], how: Bind, given: Callable[[Any], Any] = lambda y: y
     ) -> list[Any]:
-        """As a `lax.scan`, whose equations `how` applies, and whose results pass through `given`."""
+        """As a `lax.scan`, whose equations `how` applies, and whose results go through `given`."""
         constants, firsts, stacks = self.split(args)
 
         def step(carries: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -122,7 +122,7 @@ def default_branch(equation: JaxprEqn) -> ClosedJaxpr | None:
 
 
 def linear_solve(*args: Any, const_lengths: Any, jaxprs: Any) -> Any:
-    """What `lax.custom_linear_solve` computes. Its operands start with each function's constants."""
+    """What `lax.custom_linear_solve` computes. Each function's constants come first."""
     start = const_lengths.matvec + const_lengths.vecmat
     constants, right = args[start : start + const_lengths.solve], args[sum(const_lengths) :]
     return jaxpr_as_fun(jaxprs.solve)(*constants, *right)
@@ -131,7 +131,7 @@ def linear_solve(*args: Any, const_lengths: Any, jaxprs: Any) -> Any:
 def launch_ptx(
     ptx: str, name: str, blocks: int, threads: int, operands: Sequence[Any], results: Sequence[Any]
 ) -> list[Any]:
-    """XLA's own call for a kernel in PTX, which takes the addresses of operands and then results."""
+    """XLA's own call for a kernel in PTX, which takes its operands and then its results."""
     sizes = dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
     sizes |= {"grid_x": blocks, "block_x": threads, "shared_mem_bytes": 0}
     attributes: dict[str, Any] = {key: np.int32(size) for key, size in sizes.items()}

@@ -19,6 +19,9 @@ Function = Callable[..., Array]
 
 # Where these give an infinity, their slopes are still finite.
 _BEAR_INFINITY = frozenset(("amax", "amin", "log_softmax"))
+# In these, a shared value that is not finite spoils every row. So it can be replaced without a look
+# at the rows, which would tie a kernel's lanes together.
+_PRODUCTS = frozenset(("dot", "mv", "mm", "bmm", "addmv", "addmm"))
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,9 @@ def by_rows(name: str, fn: Function, rank: int) -> Function:
             return odd_rows.reshape(*odd_rows.shape, *(1,) * (x.ndim - rank))
 
         varying = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        harmless = [jnp.where(by_row(x), 1, x) for x in args]
+        is_shared = [name in _PRODUCTS and x.shape[:rank] != is_odd.shape for x in args]
+        pairs = zip(args, is_shared, strict=True)
+        harmless = [jnp.where(~jnp.isfinite(x) if alone else by_row(x), 1, x) for x, alone in pairs]
 
         def of_varying(*values: Array) -> Array:
             given = dict(zip(varying, values, strict=True))

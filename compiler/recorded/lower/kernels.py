@@ -28,15 +28,17 @@ from loopgrad.interop.torch_internals import has_legacy_batch, profiled
 Flags = tuple[bool, ...]
 
 
-def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor]) -> list[Tensor]:
+def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor], used: Flags) -> list[Tensor]:
     tensors = [moved(x, loop.device) for x in tensors]
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in tensors)
-    kernels = _kernels(loop, wanted, target_for(loop.device)._replace(is_loop=True))
+    kernels = _kernels(loop, wanted, used, target_for(loop.device)._replace(is_loop=True))
     count, label = len(kernels.live), f"loopgrad::{name}"
     with profiled(label):
         outputs = kernels.forward.run(tensors)
     results: Sequence[Tensor] = outputs[:count]
-    if (found := surprise(results, tensors)) is not None and found not in kernels.expected:
+    if (
+        found := surprise(compress(results, used), tensors)
+    ) is not None and found not in kernels.expected:
         in_torch = loop_in_torch(loop, tensors)
         if not all(map(have_same_surprises, results[:-1], in_torch)):
             return in_torch
@@ -62,9 +64,13 @@ def specs_of(loop: p.Loop) -> tuple[Spec, ...]:
 class _Kernels:
     """Forward also gives what backward reads, but for the inputs, which torch has already."""
 
-    def __init__(self, loop: p.Loop, wanted: Flags, target: Target) -> None:
+    def __init__(self, loop: p.Loop, wanted: Flags, used: Flags, target: Target) -> None:
         self.loop, self.wanted, self._target = loop, wanted, target
-        self.sources = [found & {*compress(range(len(wanted)), wanted)} for found in _sources(loop)]
+        varied, pairs = (
+            {*compress(range(len(wanted)), wanted)},
+            zip(_sources(loop), used, strict=False),
+        )
+        self.sources = [found & varied if is_used else set() for found, is_used in pairs]
         self.live = (*map(bool, self.sources), False)
         self._inputs = specs_of(loop)
         self.forward = self._kernel(self._forward, self._inputs)
