@@ -17,7 +17,7 @@ from loopgrad.ops.pieces.jax_internals import vary_alike
 
 
 def opaque(x: Array, beside: Array) -> Array:
-    """`x`, unless `beside` is NaN, in a form that XLA cannot see through. Only `x` has a gradient."""
+    """`x`, unless `beside` is NaN, hidden from XLA's simplifier. Only `x` has a gradient."""
     return opaque_p.bind(*vary_alike(*jnp.broadcast_arrays(x, beside)))
 
 

@@ -4,8 +4,6 @@ On a CPU, XLA takes a subnormal number for zero. A logarithm or a division then 
 digit into an infinity, so such a result is compared with torch's before it is trusted.
 """
 
-import cmath
-import functools
 import math
 from collections.abc import Hashable, Iterable
 
@@ -25,12 +23,6 @@ def surprise(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> Hashable:
 
 def have_same_surprises(ours: Tensor, theirs: Tensor) -> bool:
     return ours.isnan().equal(theirs.isnan()) and ours.isinf().equal(theirs.isinf())
-
-
-def are_finite(tensors: Iterable[Tensor]) -> bool:
-    """On a GPU this waits, once. Values whose sum overflows count as infinite."""
-    sums = (x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in tensors)
-    return cmath.isfinite(functools.reduce(torch.add, sums).item())
 
 
 def _kinds(x: Tensor) -> tuple[bool, bool]:

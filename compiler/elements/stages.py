@@ -79,7 +79,7 @@ def apply_stage(
 
 
 def _is_first_order(cotangents: Gradients) -> bool:
-    """Whether this backward pass is a plain one, which nothing differentiates, batches or traces."""
+    """Whether nothing differentiates, batches or traces this backward pass."""
     given = [g for g in cotangents if g is not None]
     is_watched = is_transformed() or is_observed(given) or internals.has_legacy_batch(given)
     return not (torch.is_grad_enabled() or internals.in_forward_mode() or is_watched)

@@ -15,7 +15,9 @@ from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.template import Template
 from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.recorded.fold.edges import without_copies
 from loopgrad.compiler.recorded.fold.loops import Folder, Note
+from loopgrad.compiler.recorded.fold.sink import sunk
 from loopgrad.compiler.recorded.ir import Call, Graph
 from loopgrad.compiler.recorded.lower.kernels import loop_in_xla
 from loopgrad.compiler.recorded.lower.survey import Survey
@@ -165,8 +167,8 @@ def make_plan(recording: Recording, budget: Budget, fewest_calls: int) -> Plan:
     reads = (call.args[1] for call in program.graph.calls if call.op in p.EXPECTATIONS)
     path = {outcome.number: outcome.key for outcome in reads}
     reads_numbers = not {*path.values()} <= {"True", "False", "[True]", "[False]"}
-    folder = Folder(Survey(), budget, fewest_calls)
-    graph = folder.fold(program.graph)
+    folder = Folder(survey := Survey(), budget, fewest_calls)
+    graph = folder.shared(without_copies(sunk(folder.fold(program.graph), survey.is_simple)))
     return Plan(
         name=name_of(recording.state.fn),
         graph=with_copies(graph) if log.live and torch.is_grad_enabled() else graph,

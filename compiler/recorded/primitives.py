@@ -319,6 +319,7 @@ class Loop(Op):
     carries: int
     length: int
     has_checks: bool = True
+    reverse: bool = False  # It takes and gives its rows from the last to the first.
 
     @functools.cached_property
     def device(self) -> torch.device:

@@ -20,11 +20,12 @@ def iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[l
     carries, rows = [*tensors[loop.constants : first]], []
     pairs = zip(tensors[first:], loop.body.inputs[first:], strict=True)
     columns = [x.tolist() if value.meta.is_number else x.unbind() for x, value in pairs]
-    for i in range(loop.length):
+    order = slice(None, None, -1 if loop.reverse else 1)
+    for i in range(loop.length)[order]:
         outputs = replay([*tensors[: loop.constants], *carries, *[x[i] for x in columns]])
         carries = outputs[: loop.carries]
         rows.append(outputs[loop.carries :])
-    return carries, [list(column) for column in zip(*rows, strict=True)]
+    return carries, [list(column) for column in zip(*rows[order], strict=True)]
 
 
 def loop_in_torch(loop: Loop, tensors: Sequence[Tensor], _used: object = ()) -> list[Tensor]:

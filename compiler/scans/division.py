@@ -48,7 +48,7 @@ class Outside(Enum):
 
 class Division:
     def __init__(self, loop: Loop, outside: Outside) -> None:
-        self._loop, body = loop, loop.body
+        self._loop, self.outside, body = loop, outside, loop.body
         _, befores, self._rows = loop.split(body.invars)
         self._carries = dict(zip(befores, body.outvars, strict=False))
         finder = sums.Finder(body, stacks_factors=outside is not Outside.NOTHING)
@@ -89,7 +89,7 @@ class Division:
         """Of each value that is held for all steps, though the scan itself did not stack it."""
         results = [y for x in self.batched for y in x.outvars]
         own = variables(self._loop.body.outvars[self._loop.carries :])
-        return [self._loop.length * _bytes(x) for x in {*self._stacked, *results} - {*own}]
+        return sorted(self._loop.length * _bytes(x) for x in {*self._stacked, *results} - {*own})
 
     @property
     def fits(self) -> bool:

@@ -17,7 +17,8 @@ from loopgrad.ops.fused.scan import Fused, fuse
 from loopgrad.ops.pieces import equations
 from loopgrad.ops.pieces.equations import Loop, aval
 
-_GPU_BYTES_PER_SECOND = 1e12  # of a value that is written and then read again
+# What a value costs that is held for all steps: some seconds, and its bytes at some rate.
+_OUTSIDE_COSTS = {"cpu": (3e-5, 4e9), "cuda": (cuda.LAUNCH, 1e12)}
 # Each of these changes nothing, if its result has the type of its operand.
 _SAME_IF_ALIKE = frozenset((
     "reduce_sum", "reduce_and", "reduce_or", "broadcast_in_dim", "slice", "convert_element_type",
@@ -37,19 +38,19 @@ _INSIDE_A_SCAN = Destination("", False)
 def bind(destination: Destination, equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
     """`equations.bind`, which rewrites a scan."""
     how = functools.partial(bind, destination)
-    if equation.primitive.name == "loopgrad_scans":
+    if equation.primitive.name == "loopgrad_scans":  # in a scan's body
         return equations.call(equation.params["jaxpr"], args, how)
     if equation.primitive.name != "scan" or equation.effects or not _has_fixed_sizes(equation):
         return equations.bind(equation, args)
-    divisions = [*_divisions(_prepared(Loop.of(equation)), destination)]
+    divisions = _divisions(_prepared(Loop.of(equation)))
     if not divisions[-1].has_loop:
         return divisions[-1].finish(args, divisions[-1].start(args, how), (([], []), []))
     options = _kernels(divisions, args, destination) if destination.takes_kernels else ()
     if best := min(options, key=lambda option: option[0], default=None):
         _, division, history, kernel = best
         return division.finish(args, history, kernel())
-    # Each op of a step costs a GPU a launch, and a CPU would rather keep its values in the cache.
-    division = divisions[0 if destination.platform in ("cpu", "") else -1]
+    is_launched = destination.platform not in ("cpu", "")  # Each op of a step is then costly.
+    division = [x for x in divisions if is_launched or x.outside is not Outside.ALL][-1]
     history = division.start(args, how)
     return division.finish(args, history, division.scan(args, history, how)())
 
@@ -61,27 +62,34 @@ def _has_fixed_sizes(equation: JaxprEqn) -> bool:
     return not any(map(jax.export.is_symbolic_dim, [length, *sizes])) and length > 0
 
 
-def _divisions(loop: Loop, destination: Destination) -> Iterator[Division]:
-    """Those that fit in memory, with the most in the loop first."""
-    usual, least = Division(loop, Outside.PRODUCTS), Division(loop, Outside.ALL)
-    yield usual if usual.fits else Division(loop, Outside.NOTHING)
-    if least.fits and len(least.batched) > len(usual.batched):
-        yield least
+def _divisions(loop: Loop) -> list[Division]:
+    """Those that differ and that fit in memory, with the most in the loop first."""
+    found = [Division(loop, Outside.NOTHING)]
+    for outside in (Outside.PRODUCTS, Outside.ALL):
+        division = Division(loop, outside)
+        if division.fits and (division.held_bytes != found[-1].held_bytes or not division.has_loop):
+            found.append(division)
+    return found
 
 
 def _kernels(
     divisions: Sequence[Division], args: Sequence[Array], destination: Destination
 ) -> Iterator[tuple[float, Division, History, Fused]]:
     """Each with a forecast of its seconds. What is not used is dead code, which XLA never sees."""
+    (each, rate), has_one = _OUTSIDE_COSTS[destination.platform], False
     for division in divisions:
+        if has_one and destination.platform == "cpu" and division.outside is Outside.ALL:
+            return  # A CPU would rather keep a step's values in its cache.
         history = division.start(args, functools.partial(bind, destination))
         with contextlib.suppress(Declined):
             fused = fuse(division.scan(args, history, equations.bind), destination.platform)
-            held = division.held_bytes
-            outside = len(held) * cuda.LAUNCH + sum(held) / _GPU_BYTES_PER_SECOND
-            yield fused.kernel.seconds + outside, division, history, fused
-            if destination.platform == "cpu":
-                return
+            held, has_one = division.held_bytes, True
+            yield (
+                fused.kernel.seconds + each * len(held) + sum(held) / rate,
+                division,
+                history,
+                fused,
+            )
 
 
 def _prepared(loop: Loop) -> Loop:

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from loopgrad.compiler.scans import rewrite
+from loopgrad.compiler.scans.totals import with_totals_carried
 from loopgrad.interop.kernels.derivations import spread, varying
 from loopgrad.ops.pieces import equations
 from loopgrad.ops.pieces.jax_internals import (
@@ -59,7 +60,8 @@ def _lower(platform: str, context: Any, *args: Any, jaxpr: ClosedJaxpr) -> Any:
     if not is_on_one_device(context):
         return mlir.lower_fun(_plain)(context, *args, jaxpr=jaxpr)
     how = functools.partial(rewrite.bind, rewrite.Destination(platform, not is_exported(context)))
-    return mlir.lower_fun(lambda *arrays: equations.call(jaxpr, arrays, how))(context, *args)
+    flat = with_totals_carried(equations.inlined(jaxpr, unstaged))
+    return mlir.lower_fun(lambda *arrays: equations.call(flat, arrays, how))(context, *args)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr) -> Any:

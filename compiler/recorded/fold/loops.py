@@ -101,6 +101,17 @@ class Folder:
             self.notes += [note for (a, b, _), note in failed if is_taken[a:b].mean() < 0.5]
         return tidy(self._spliced(graph, drafts))
 
+    def shared(self, graph: Graph) -> Graph:
+        """Make the loops that later passes have changed alike one object again."""
+        for call in graph.calls:
+            if isinstance(call.op, p.Loop):
+                call.op = self._shared(call.op)
+        return graph
+
+    def _shared(self, loop: p.Loop) -> p.Loop:
+        key = fingerprint(loop.body), loop.length, loop.constants, loop.carries, loop.reverse
+        return self._loops.setdefault(key, loop)
+
     def _refine(self, made: Draft, calls: int) -> Note | None:
         bundle_carries(made)
         if len(made.body.inputs) + len(made.body.outputs) > _MOST_EDGES:
@@ -133,9 +144,7 @@ class Folder:
             length=made.length,
             has_checks=self._survey.has_checks(body),
         )
-        loop = self._loops.setdefault(
-            (fingerprint(body), loop.length, loop.constants, loop.carries), loop
-        )
+        loop = self._shared(loop)
         is_on_card = loop.device.type == "cuda"
         for row, numbers in made.tables.items():  # They lie where it runs, so no call uploads them.
             table = torch.tensor(numbers, dtype=row.meta.dtype, device="cpu")

@@ -18,7 +18,7 @@ class _Pick(NamedTuple):
 
 
 def tidy(graph: Graph) -> Graph:
-    return _unbound(_split(prune(_Tidier(graph).graph)))
+    return _unbound(prune(_Tidier(graph).graph))
 
 
 def _pick_of(call: Call) -> _Pick | None:
@@ -131,48 +131,6 @@ def _move(a: Any, b: Any) -> tuple[int, int] | None:
     start, length, step = a[axes[0]]
     distance = b[axes[0]][0] - start
     return (axes[0], distance) if length == 1 or (step == 1 and abs(distance) == length) else None
-
-
-def _span(call: Call) -> range | None:
-    """The rows that a call takes, if they lie side by side."""
-    if pick := _pick_of(call):
-        return range(pick.row, pick.row + 1) if pick.row >= 0 else None
-    if call.op is p.ROWS and call.args[3] is None and call.args[2].stride in (1, -1):
-        return range(min(call.args[2].places), max(call.args[2].places) + 1)
-    return None
-
-
-def _split(graph: Graph) -> Graph:
-    """Where a loop takes most rows of a tensor and other calls the rest, split the tensor once.
-
-    Backward then joins the parts' gradients, and makes no gradient of the whole for each of them.
-    """
-    spans = {call: span for call in graph.calls if call.grad and (span := _span(call))}
-    groups: dict[Any, list[Call]] = collections.defaultdict(list)
-    for call in spans:
-        groups[call.args[:2]].append(call)
-    new, parts = Graph(graph.inputs, [], graph.outputs, graph.constants), dict[Any, Any]()
-    for call in graph.calls:
-        group = groups[call.args[:2]] if call in spans else []
-        if group and call is group[0] and any(x.op is p.ROWS for x in group) and len(group) > 1:
-            (source, dim), taken = call.args[:2], {spans[x] for x in group}
-            ends = sorted(
-                {0, source.shape[dim], *(x.start for x in taken), *(x.stop for x in taken)}
-            )
-            pieces = [*itertools.starmap(range, itertools.pairwise(ends))]
-            if taken <= {*pieces}:
-                shapes = [(*source.shape[:dim], len(x), *source.shape[dim + 1 :]) for x in pieces]
-                outs = tuple(Value(source.meta.shaped(shape)) for shape in shapes)
-                new.calls.append(
-                    Call(p.SPLIT, (source, tuple(map(len, pieces)), dim), outs, call.site)
-                )
-                parts |= {x: outs[pieces.index(spans[x])] for x in group}
-        if call in parts:
-            start, (_, dim, rows, *rest) = spans[call].start, call.args
-            rows = 0 if call.op is p.SELECT else p.Starts([row - start for row in rows.places])
-            call.args = parts[call], dim, rows, *rest
-        new.calls.append(call)
-    return new
 
 
 def _unbound(graph: Graph) -> Graph:

@@ -56,7 +56,9 @@ def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
         return (outputs[: loop.carries], *[_all(checks)] * loop.has_checks), outputs[loop.carries :]
 
     state: Any = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * loop.has_checks
-    (lasts, *checks), stacks = lax.scan(step, state, [*arrays[first_row:]], loop.length)
+    (lasts, *checks), stacks = lax.scan(
+        step, state, [*arrays[first_row:]], loop.length, loop.reverse
+    )
     return [*lasts, *stacks, _all(checks)]
 
 

@@ -1,11 +1,13 @@
 """Run a loop in XLA, as one node of torch's autograd graph."""
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from jax import Array
 from torch import Tensor
@@ -15,7 +17,7 @@ from loopgrad.compiler.recorded.ir import Graph, Value, is_discrete, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate, loop_in_torch
 from loopgrad.compiler.scans.staged import staged
-from loopgrad.compiler.surprises import are_finite, have_same_surprises, surprise
+from loopgrad.compiler.surprises import have_same_surprises, surprise
 from loopgrad.interop.bridge.histories import Gradients, with_histories
 from loopgrad.interop.kernels.derivations import spread
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
@@ -24,6 +26,7 @@ from loopgrad.interop.saved.tolerance import keep_exact
 from loopgrad.interop.settings import Target, Width, target_for
 from loopgrad.interop.specs import Flat, Spec, Specs
 from loopgrad.interop.torch_internals import has_legacy_batch, profiled
+from loopgrad.ops.pieces.dtypes import widen
 
 Flags = tuple[bool, ...]
 
@@ -34,11 +37,11 @@ def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor], used: Flags)
     kernels = _kernels(loop, wanted, used, target_for(loop.device)._replace(is_loop=True))
     count, label = len(kernels.live), f"loopgrad::{name}"
     with profiled(label):
-        outputs = kernels.forward.run(tensors)
+        *outputs, total = kernels.forward.run(tensors)
     results: Sequence[Tensor] = outputs[:count]
-    if (
-        found := surprise(compress(results, used), tensors)
-    ) is not None and found not in kernels.expected:
+    is_suspect = total.is_cpu and not math.isfinite(total)
+    found = surprise(compress(results, used), tensors) if is_suspect else None
+    if found is not None and found not in kernels.expected:
         in_torch = loop_in_torch(loop, tensors)
         if not all(map(have_same_surprises, results[:-1], in_torch)):
             return in_torch
@@ -62,14 +65,15 @@ def specs_of(loop: p.Loop) -> tuple[Spec, ...]:
 
 
 class _Kernels:
-    """Forward also gives what backward reads, but for the inputs, which torch has already."""
+    """Forward also gives what backward reads, but for the inputs, which torch has already.
+
+    Each kernel's last output is the sum of its results, which shows whether they are all finite.
+    """
 
     def __init__(self, loop: p.Loop, wanted: Flags, used: Flags, target: Target) -> None:
         self.loop, self.wanted, self._target = loop, wanted, target
-        varied, pairs = (
-            {*compress(range(len(wanted)), wanted)},
-            zip(_sources(loop), used, strict=False),
-        )
+        varied, self._used = {*compress(range(len(wanted)), wanted)}, used
+        pairs = zip(_sources(loop), used, strict=False)
         self.sources = [found & varied if is_used else set() for found, is_used in pairs]
         self.live = (*map(bool, self.sources), False)
         self._inputs = specs_of(loop)
@@ -94,28 +98,39 @@ class _Kernels:
             return [*compress(results, self.live)], results
 
         if not any(self.live):
-            return scan(self.loop, arrays)
+            results = scan(self.loop, arrays)
+            return [*results, self._watched(results)]
         _, pullback, results = jax.vjp(run, *compress(arrays, self.wanted), has_aux=True)
         leaves, self._tree = jax.tree.flatten(pullback)
         saved = {id(x): x for x in (*arrays, *leaves) if isinstance(x, jax.core.Tracer)}
         places = {key: i for i, key in enumerate(saved)}
         self._leaves = [(places.get(id(x)), None if id(x) in places else x) for x in leaves]
-        return [*results, *[*saved.values()][len(arrays) :]]
+        return [*results, *[*saved.values()][len(arrays) :], self._watched(results)]
+
+    def _watched(self, results: Sequence[Array]) -> Array:
+        """A GPU keeps subnormal numbers, so nothing looks at its forward."""
+        return _total([*compress(results, self._used)] if self.loop.device.type == "cpu" else [])
 
     @functools.cached_property
     def backward(self) -> Kernel:
-        outputs, count = self.forward.outputs, len(self.live)
+        outputs, count = self.forward.outputs[:-1], len(self.live)
         saved = *self._inputs, *outputs[count:]
 
         def run(*arrays: Array) -> list[Array]:
             leaves = [fixed if place is None else arrays[place] for place, fixed in self._leaves]
             pullback = jax.tree.unflatten(self._tree, leaves)
-            return [g.conj() for g in pullback([g.conj() for g in arrays[len(saved) :]])]
+            gradients = [g.conj() for g in pullback([g.conj() for g in arrays[len(saved) :]])]
+            return [*gradients, _total(gradients)]
 
         return self._kernel(run, (*saved, *compress(outputs, self.live)))
 
 
 _kernels = functools.lru_cache(CACHE_SIZE)(_Kernels)
+
+
+def _total(arrays: Sequence[Array]) -> Array:
+    sums = (widen(x).sum() for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact))
+    return sum(map(jnp.abs, sums), jnp.zeros((), jnp.float32))
 
 
 def _sources(loop: p.Loop) -> list[set[int]]:
@@ -157,8 +172,8 @@ def _gradients(
     if not (torch.is_grad_enabled() or is_batched) and kernels.settings() == settings:
         pairs = compress(zip(cotangents, kernels.forward.outputs, strict=False), kernels.live)
         given = [inputs[0].new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in pairs]
-        gradients = kernels.backward.run([*saved, *given])
-        if are_finite(gradients):
+        *gradients, total = kernels.backward.run([*saved, *given])
+        if math.isfinite(total):
             return spread(gradients, kernels.wanted)
     return _gradients_in_torch(kernels.loop, inputs, kernels.wanted, cotangents)
 

@@ -45,6 +45,10 @@ class Survey:
             map(self.has_checks, customs)
         )
 
+    def is_simple(self, call: Call) -> bool:
+        """Whether XLA gives all of a call's results, for any data."""
+        return self._finding(call) == _Finding()
+
     def _finding(self, call: Call) -> _Finding:
         names = {x: x.meta for x in operands(call.args)}
         key = call.op, spelled(call.args, names), *[y and y.meta for y in call.outs]

@@ -149,7 +149,6 @@ rules({
     "reshape": jnp.reshape,
     "permute": jnp.transpose,
     "unbind": lambda x, dim: jnp.unstack(x, axis=dim),
-    "split": lambda x, sizes, dim: lax.split(x, sizes, dim),
     "numbers": lambda numbers, _meta: jnp.stack(numbers),
     "flip": lambda x, dims: jnp.flip(x, dims) if x.ndim else x,
     "roll": _roll,
