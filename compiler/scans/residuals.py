@@ -11,22 +11,65 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.extend.core import JaxprEqn, Var
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from loopgrad.compiler.scans.staged import staged, unstaged
 from loopgrad.interop.kernels.derivations import Flags, Vjp, spread, varying
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.specs import Flat, Specs
+from loopgrad.ops.fused.arithmetic import ELEMENTWISE
+from loopgrad.ops.fused.views import VIEWS
 from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import SMALL_PART, Atom, Loop
+from loopgrad.ops.pieces.equations import SMALL_PART, Atom, Loop, aval, reads_a_table
 
 _COSTLY = "dot_general", "conv_general_dilated", "lu", "cholesky"
+
+# A stack of this size is out of the cache by the time of backward. To store and to load one of its
+# elements takes about as long as this many ops.
+LARGE_STACK_BYTES, _CHEAP = 4 << 20, 24
+_OPS_OF = dict.fromkeys(("exp", "log", "tanh", "logistic", "pow", "loopgrad_mended"), 12)
+_STRETCHES = *range(16, 33), *range(15, 7, -1)
 
 
 def recomputed(step: Callable[..., Any]) -> Callable[..., Any]:
     """A scan's step that keeps only its carries, its products, and what it reads of a table."""
     return jax.checkpoint(step, prevent_cse=False, policy=_is_kept)
+
+
+def scan_in_stretches(
+    step: Callable[..., Any], state: Any, stacks: Sequence[Array], length: int, reverse: bool
+) -> Any:
+    """`lax.scan` of a `recomputed` step, for a CPU.
+
+    Where a step is cheaper to take than its carries are to store and to load, only the carries at
+    the start of each stretch are kept. Backward's kernel takes a stretch again, within the cache.
+    """
+    rows = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks]
+    carries = jax.tree.leaves(state)
+    is_large = length * sum(x.size * x.dtype.itemsize for x in carries) >= LARGE_STACK_BYTES
+    if not is_large or _ops(jax.make_jaxpr(step)(state, rows)) > _CHEAP * sum(
+        x.size for x in carries
+    ):
+        return lax.scan(step, state, stacks, length, reverse)
+    size = next((n for n in _STRETCHES if not length % n), length)
+    stretch = functools.partial(lax.scan, step, length=size, reverse=reverse)
+    grouped = [x.reshape(length // size, size, *x.shape[1:]) for x in stacks]
+    whole = jax.checkpoint(stretch, prevent_cse=False)
+    state, results = lax.scan(whole, state, grouped, length // size, reverse)
+    return state, [lax.collapse(y, 0, 2) for y in results]
+
+
+def _ops(step: ClosedJaxpr) -> float:
+    """About as many plain ops on elements as a step takes in a kernel."""
+    total = 0.0
+    for equation in equations.inlined(step).eqns:
+        name, sizes = equation.primitive.name, [aval(x).size for x in equation.outvars]
+        if name in _OPS_OF or name in ELEMENTWISE or name.startswith("reduce_"):
+            total += _OPS_OF.get(name, 1) * max(*sizes, aval(equation.invars[0]).size)
+        elif name not in (*VIEWS, "stop_gradient", "loopgrad_opaque") or reads_a_table(equation):
+            return math.inf
+    return total
 
 
 def _is_kept(primitive: Any, *avals: Any, **params: Any) -> bool:
@@ -109,7 +152,7 @@ class Halves:
 @functools.lru_cache(CACHE_SIZE)
 def halves_of(kernel: Kernel, wanted: Flags) -> Halves | None:
     """None if the kernel has no scan whose values backward needs."""
-    if not any(map(_recurrent, equations.inlined(kernel.traced, unstaged).eqns)):
+    if "scan" not in equations.primitives_in(kernel.traced.jaxpr):
         return None
     halves = Halves(kernel, wanted)
     return halves if len(halves.forward.outputs) > len(kernel.outputs) else None

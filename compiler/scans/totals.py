@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -13,31 +14,38 @@ from loopgrad.ops.pieces.equations import Loop, aval
 
 def with_totals_carried(flat: ClosedJaxpr) -> ClosedJaxpr:
     """Each sum of a whole stack becomes one more carry of its scan."""
-    scans = [x for x in flat.eqns if x.primitive.name == "scan" and not x.effects]
-    stacks = {y for x in scans for y in x.outvars[Loop.of(x).carries :]}
-    sums = [
-        x for x in flat.eqns if x.primitive is lax.reduce_sum_p and not aval(x.outvars[0]).shape
-    ]
-    summed = {
-        y for x in sums for y in equations.variables(x.invars) if aval(y).dtype.itemsize >= 4
-    } & stacks
+    stacks = {y: y for x in flat.eqns if _is_scan(x) for y in x.outvars[Loop.of(x).carries :]}
+    sums = {}  # by the result of a sum, its stack
+    for equation in flat.eqns:
+        x, y = next(iter(equations.variables(equation.invars)), None), equation.outvars[:1]
+        if x in stacks and equation.primitive is lax.reshape_p:
+            stacks[y[0]] = stacks[x]
+        elif x in stacks and equation.primitive is lax.reduce_sum_p and not aval(y[0]).shape:
+            sums |= {y[0]: stacks[x]} if aval(x).dtype.itemsize >= 4 else {}
+    summed = {*sums.values()}
     totals: dict[Any, Array] = {}
 
     def bind(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
-        if any(equation is x for x in sums) and summed.intersection(
-            equations.variables(equation.invars)
-        ):
-            return [totals[equation.invars[0]]]
+        if equation.outvars and equation.outvars[0] in sums:
+            return [totals[sums[equation.outvars[0]]]]
         if summed.isdisjoint(equation.outvars):
             return equations.bind(equation, args)
         loop, chosen = Loop.of(equation), [i for i, y in enumerate(equation.outvars) if y in summed]
         constants, firsts, given = loop.split(args)
 
+        def body(*operands: Array) -> list[Array]:
+            results = equations.call(loop.closed, operands)
+            return [*results, *(jnp.sum(results[i], dtype=results[i].dtype) for i in chosen)]
+
+        inner = with_totals_carried(jax.make_jaxpr(body)(*loop.closed.in_avals))
+
         def step(state: Any, rows: list[Array]) -> Any:
-            results = equations.call(loop.closed, [*constants, *state[0], *rows])
-            pairs = zip(state[1], chosen, strict=True)
-            sums = [total + jnp.sum(results[i], dtype=total.dtype) for total, i in pairs]
-            return (results[: loop.carries], sums), results[loop.carries :]
+            results, count = (
+                equations.call(inner, [*constants, *state[0], *rows]),
+                len(equation.outvars),
+            )
+            ends = [*map(lax.add, state[1], results[count:])]
+            return (results[: loop.carries], ends), results[loop.carries : count]
 
         zeros = [jnp.zeros((), aval(equation.outvars[i]).dtype) for i in chosen]
         (lasts, ends), results = lax.scan(step, (firsts, zeros), given, loop.length, loop.reverse)
@@ -45,3 +53,7 @@ def with_totals_carried(flat: ClosedJaxpr) -> ClosedJaxpr:
         return [*lasts, *results]
 
     return equations.inlined(flat, bind) if summed else flat
+
+
+def _is_scan(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "scan" and not equation.effects

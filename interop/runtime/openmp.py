@@ -19,7 +19,7 @@ from loopgrad.interop.torch_internals import EXTENSION_FILE
 _T = TypeVar("_T")
 
 # Waking a thread again takes some tens of microseconds, which a short kernel cannot repay.
-_FEWEST_SECONDS, _SECONDS_PER_THREAD = 1e-3, 5e-5
+_FEWEST_SECONDS, _SECONDS_PER_THREAD = 3e-4, 5e-5
 _SEMAPHORE_WORDS = 8
 
 

@@ -20,7 +20,7 @@ from loopgrad.ops.fused.nests import Nest, Statement
 _CYCLES = {"exp": 12, "expm1": 12, "log": 20, "log1p": 30, "tanh": 20, "div": 5, "sqrt": 8}
 _PLAIN, _CALL, _GATHERED, _SCATTERED, _ACROSS, _LOOP = 0.5, 40, 1.5, 3, 6, 4
 _FAR, _BLOCK = 1.5, 6  # What a load from a matrix adds, and how many rows of a product share it
-_NEW_ROW, _WAKING = 10, 300_000  # A stream's jump to its next row, and a sleeping thread's start
+_NEW_ROW, _WAKING = 100, 300_000  # A stream's jump to its next row, and a sleeping thread's start
 # How much slower a tile's step is once its buffers pass so many bytes.
 _CACHES = (512 << 10, 2.0), (32 << 10, 1.25), (0, 1.0)
 _LIGHT = 8  # A nest with no more cycles than this waits for its sums, unless it has several.
@@ -106,7 +106,7 @@ def best_tiling(
     """With the cycles that the scan then takes."""
     runs = [(Profile(nest), times) for nest, times in nests.nests_in(body, steps)]
     buffers = nests.buffers_in(body)
-    streams = sum(x.is_stack for x in buffers)
+    rows = sum(times * sum(x.buffer.is_stack for x in each.accesses) for each, times in runs)
 
     def cycles(tiling: Tiling) -> float:
         work = sum(times * _best_vector(x, tiling, processor)[0] for x, times in runs)
@@ -115,7 +115,8 @@ def best_tiling(
         tasks = math.prod(tiling.counts)
         waking = _WAKING * (min(tasks, processor.threads) > 1)
         return (
-            -(-tasks // processor.threads) * (work * slowing + steps * streams * _NEW_ROW) + waking
+            -(-tasks // processor.threads) * (work * slowing + rows * _NEW_ROW * (tasks > 1))
+            + waking
         )
 
     costs = {tiling: cycles(tiling) for tiling in dict.fromkeys(_tilings(lanes, processor))}

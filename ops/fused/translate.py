@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -51,7 +51,8 @@ def translate(loop: Loop) -> tuple[list[Statement], list[Buffer]]:
     operands = [*itertools.starmap(operand, enumerate(body.invars))]
     results = [argument("y", i, y, i >= loop.carries) for i, y in enumerate(body.outvars)]
     builder = _Builder()
-    lasts = builder.scan(loop, operands, e.load(steps, ()), results[loop.carries :])
+    stacks = [_Stack(buffer) for buffer in results[loop.carries :]]
+    lasts = builder.scan(loop, operands, e.load(steps, ()), stacks)
     for buffer, last, y in zip(results, lasts, body.outvars, strict=False):
         builder.write(buffer, last, dtype=aval(y).dtype)
     return builder.body, arguments
@@ -93,6 +94,13 @@ def _times_read(jaxpr: Jaxpr) -> dict[Var, float]:
     return counts
 
 
+class _Stack(NamedTuple):
+    """Where a scan's rows go: to a buffer, or to the part of one that begins with `index`."""
+
+    buffer: Buffer
+    index: Index = ()
+
+
 class _Builder:
     def __init__(self) -> None:
         self.body: list[Statement] = []
@@ -116,7 +124,7 @@ class _Builder:
         return _stored(self._copy(x))
 
     def scan(
-        self, loop: Loop, args: Sequence[Array], length: Expr, stacks: Sequence[Buffer]
+        self, loop: Loop, args: Sequence[Array], length: Expr, stacks: Sequence[_Stack]
     ) -> list[Array]:
         """Gives the last carries."""
         constants, firsts, rows = loop.split(args)
@@ -129,10 +137,23 @@ class _Builder:
             [views.row(x, time) for x in rows], loop.split(loop.body.invars)[2], strict=True
         )
         rows = [self._held(row) if counts[x] >= _OFTEN else row for row, x in pairs]
-        results = self._run(loop.body, [*constants, *states, *rows], counts)
-        stacked = zip(results[loop.carries :], loop.body.outvars[loop.carries :], strict=True)
-        for buffer, (y, variable) in zip(stacks, stacked, strict=True):
-            self.write(buffer, y, (time,), aval(variable).dtype)
+        stacked = loop.body.outvars[loop.carries :]
+        places = [_Stack(buffer, (*index, time)) for buffer, index in stacks]
+        inner = {
+            y
+            for x in loop.body.eqns
+            if x.primitive.name == "scan"
+            for y in x.outvars[Loop.of(x).carries :]
+        }
+        direct = {
+            y: x
+            for y, x in zip(stacked, places, strict=True)
+            if isinstance(y, Var) and y in inner and counts[y] == 1
+        }
+        results = self._run(loop.body, [*constants, *states, *rows], counts, direct)
+        for place, y, variable in zip(places, results[loop.carries :], stacked, strict=True):
+            if not (isinstance(variable, Var) and variable in direct):
+                self.write(place.buffer, y, place.index, aval(variable).dtype)
         pairs = zip(results, carries, strict=False)
         nexts = [self._held(views.reshaped(y, carry.shape)) for y, carry in pairs]
         for carry, following in zip(carries, nexts, strict=True):
@@ -140,7 +161,14 @@ class _Builder:
         self.body = [*outer, Repeat(time, length, loop.reverse, self.body)]
         return states
 
-    def _run(self, jaxpr: Jaxpr, args: Sequence[Array], counts: dict[Var, float]) -> list[Array]:
+    def _run(
+        self,
+        jaxpr: Jaxpr,
+        args: Sequence[Array],
+        counts: dict[Var, float],
+        direct: dict[Var, _Stack],
+    ) -> list[Array]:
+        """An inner scan's stack that is only handed on goes `direct` to its place."""
         known: dict[Var, Array] = dict(zip(jaxpr.invars, args, strict=True))
         depths = defaultdict[Var, int](int)
 
@@ -154,7 +182,12 @@ class _Builder:
             if not any(aval(y).size for y in equation.outvars):
                 known.update((y, array(_shape(y), lambda _: e.ZERO)) for y in equation.outvars)
                 continue
-            results = self._apply(equation, [*map(read, equation.invars)])
+            args = [*map(read, equation.invars)]
+            results = (
+                self._inner(equation, args, direct)
+                if name == "scan"
+                else self._apply(equation, args)
+            )
             depth = 1 + max((depths[x] for x in variables(equation.invars)), default=0)
             is_reused = (name in ELEMENTWISE or name == "gather") and counts[first] > 1.001
             # A part of a table is read at once, since the table may change before it is used.
@@ -163,6 +196,17 @@ class _Builder:
             known.update(zip(equation.outvars, results, strict=True))
             depths.update(dict.fromkeys(equation.outvars, depth))
         return [*map(read, jaxpr.outvars)]
+
+    def _inner(
+        self, equation: JaxprEqn, args: list[Array], direct: dict[Var, _Stack]
+    ) -> list[Array]:
+        loop = Loop.of(equation)
+        stacks = [
+            direct.get(y) or _Stack(self._buffer(_shape(y), held_as(aval(y).dtype)))
+            for y in equation.outvars[loop.carries :]
+        ]
+        lasts = self.scan(loop, args, e.fixed(loop.length), stacks)
+        return [*lasts, *(_stored(x.buffer) for x in stacks)]
 
     def _apply(self, equation: JaxprEqn, args: list[Array]) -> list[Array]:
         name, params, y = equation.primitive.name, equation.params, equation.outvars[0]
@@ -178,11 +222,6 @@ class _Builder:
             return [array(shape, at)]
         if name in ("split", "unstack"):
             return [*views.parts(name, params, args[0])]
-        if name == "scan":
-            loop = Loop.of(equation)
-            stacked = equation.outvars[loop.carries :]
-            stacks = [self._buffer(_shape(y), held_as(aval(y).dtype)) for y in stacked]
-            return [*self.scan(loop, args, e.fixed(loop.length), stacks), *map(_stored, stacks)]
         if name in VIEWS and name != "iota":
             return [VIEWS[name](shape, params, *args)]
         if name == "gather":

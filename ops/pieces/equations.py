@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from loopgrad.ops.pieces.jax_internals import called_jaxpr, scan_operands
 
@@ -109,6 +109,12 @@ def types_in(jaxpr: ClosedJaxpr) -> Iterator[ShapedArray]:
         yield from map(aval, (*equation.invars, *equation.outvars))
         if equation.primitive.name == "scan":
             yield from types_in(equation.params["jaxpr"])
+
+
+def primitives_in(jaxpr: Jaxpr) -> set[str]:
+    """The names of all that it holds, at any depth."""
+    inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
+    return {equation.primitive.name for equation in jaxpr.eqns}.union(*map(primitives_in, inner))
 
 
 class Loop(NamedTuple):

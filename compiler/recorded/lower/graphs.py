@@ -13,7 +13,7 @@ from torch import Tensor
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.ir import Call, Graph, substitute
 from loopgrad.compiler.recorded.lower.calls import apply
-from loopgrad.compiler.scans.residuals import recomputed
+from loopgrad.compiler.scans.residuals import recomputed, scan_in_stretches
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array], checks: list[Array]) -> list[Any]:
@@ -56,9 +56,8 @@ def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
         return (outputs[: loop.carries], *[_all(checks)] * loop.has_checks), outputs[loop.carries :]
 
     state: Any = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * loop.has_checks
-    (lasts, *checks), stacks = lax.scan(
-        step, state, [*arrays[first_row:]], loop.length, loop.reverse
-    )
+    run: Any = scan_in_stretches if loop.device.type == "cpu" else lax.scan
+    (lasts, *checks), stacks = run(step, state, [*arrays[first_row:]], loop.length, loop.reverse)
     return [*lasts, *stacks, _all(checks)]
 
 

@@ -6,16 +6,16 @@ from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import torch
-from jax import Array
+from jax import Array, lax
 from torch import Tensor
 
 from loopgrad.compiler.recorded import primitives as p
 from loopgrad.compiler.recorded.ir import Graph, Value, is_discrete, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate, loop_in_torch
+from loopgrad.compiler.scans.residuals import Halves
 from loopgrad.compiler.scans.staged import staged
 from loopgrad.compiler.surprises import have_same_surprises, surprise
 from loopgrad.interop.bridge.histories import Gradients, with_histories
@@ -37,8 +37,9 @@ def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor], used: Flags)
     kernels = _kernels(loop, wanted, used, target_for(loop.device)._replace(is_loop=True))
     count, label = len(kernels.live), f"loopgrad::{name}"
     with profiled(label):
-        *outputs, total = kernels.forward.run(tensors)
+        outputs = kernels.forward.run(tensors)
     results: Sequence[Tensor] = outputs[:count]
+    total, *residuals = outputs[count:]
     is_suspect = total.is_cpu and not math.isfinite(total)
     found = surprise(compress(results, used), tensors) if is_suspect else None
     if found is not None and found not in kernels.expected:
@@ -47,7 +48,7 @@ def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor], used: Flags)
             return in_torch
         kernels.expected.add(found)
     if any(kernels.live):
-        saved, settings = [*tensors, *outputs[count:]], kernels.settings()
+        saved, settings = [*tensors, *residuals], kernels.settings()
         for x in saved if kernels.is_discrete else ():
             keep_exact(x)
         pullback = functools.partial(_gradients, kernels, settings)
@@ -65,19 +66,23 @@ def specs_of(loop: p.Loop) -> tuple[Spec, ...]:
 
 
 class _Kernels:
-    """Forward also gives what backward reads, but for the inputs, which torch has already.
+    """Forward gives the loop's results, their sum, and the residuals that backward takes.
 
-    Each kernel's last output is the sum of its results, which shows whether they are all finite.
+    Backward gives the gradients and their sum. A sum shows whether all its terms are finite.
     """
 
     def __init__(self, loop: p.Loop, wanted: Flags, used: Flags, target: Target) -> None:
-        self.loop, self.wanted, self._target = loop, wanted, target
-        varied, self._used = {*compress(range(len(wanted)), wanted)}, used
-        pairs = zip(_sources(loop), used, strict=False)
+        self.loop, self.wanted, self._used = loop, wanted, used
+        varied, pairs = (
+            {*compress(range(len(wanted)), wanted)},
+            zip(_sources(loop), used, strict=False),
+        )
         self.sources = [found & varied if is_used else set() for found, is_used in pairs]
         self.live = (*map(bool, self.sources), False)
-        self._inputs = specs_of(loop)
-        self.forward = self._kernel(self._forward, self._inputs)
+        self.forward = _kernel(self._forward, specs_of(loop), target)
+        if any(self.live):
+            self._halves = Halves(self.forward, wanted)
+            self.forward = self._halves.forward
         self.expected: set[Hashable] = set()  # the surprises that torch has confirmed
         calls = p.calls_in(loop.body)
         self.is_discrete = any(map(is_discrete, calls))
@@ -87,42 +92,26 @@ class _Kernels:
         """What the backward of each custom Function would read now."""
         return [context.settings() for context in self._contexts]
 
-    def _kernel(self, fn: Flat, inputs: Specs) -> Kernel:
-        return Kernel(functools.partial(staged, fn), inputs, self._target, Width.WIDE, None, ())
-
     def _forward(self, *arrays: Array) -> list[Array]:
-        def run(*varied: Array) -> tuple[list[Array], list[Array]]:
-            rest = iter(varied)
-            given = [next(rest) if w else x for x, w in zip(arrays, self.wanted, strict=True)]
-            results = scan(self.loop, given)
-            return [*compress(results, self.live)], results
-
-        if not any(self.live):
-            results = scan(self.loop, arrays)
-            return [*results, self._watched(results)]
-        _, pullback, results = jax.vjp(run, *compress(arrays, self.wanted), has_aux=True)
-        leaves, self._tree = jax.tree.flatten(pullback)
-        saved = {id(x): x for x in (*arrays, *leaves) if isinstance(x, jax.core.Tracer)}
-        places = {key: i for i, key in enumerate(saved)}
-        self._leaves = [(places.get(id(x)), None if id(x) in places else x) for x in leaves]
-        return [*results, *[*saved.values()][len(arrays) :], self._watched(results)]
-
-    def _watched(self, results: Sequence[Array]) -> Array:
-        """A GPU keeps subnormal numbers, so nothing looks at its forward."""
-        return _total([*compress(results, self._used)] if self.loop.device.type == "cpu" else [])
+        """A GPU keeps subnormal numbers, so nothing looks at its results."""
+        pairs = zip(scan(self.loop, arrays), self.live, strict=True)
+        results = [y if is_live else lax.stop_gradient(y) for y, is_live in pairs]
+        watched = compress(results, self._used) if self.loop.device.type == "cpu" else ()
+        return [*results, _total(lax.stop_gradient([*watched]))]
 
     @functools.cached_property
     def backward(self) -> Kernel:
-        outputs, count = self.forward.outputs[:-1], len(self.live)
-        saved = *self._inputs, *outputs[count:]
+        half = self._halves.backward(self.wanted, (*self.live, False))
 
         def run(*arrays: Array) -> list[Array]:
-            leaves = [fixed if place is None else arrays[place] for place, fixed in self._leaves]
-            pullback = jax.tree.unflatten(self._tree, leaves)
-            gradients = [g.conj() for g in pullback([g.conj() for g in arrays[len(saved) :]])]
+            gradients = half.function(*arrays)
             return [*gradients, _total(gradients)]
 
-        return self._kernel(run, (*saved, *compress(outputs, self.live)))
+        return _kernel(run, half.inputs, half.target)
+
+
+def _kernel(fn: Flat, inputs: Specs, target: Target) -> Kernel:
+    return Kernel(functools.partial(staged, fn), inputs, target, Width.WIDE, None, ())
 
 
 _kernels = functools.lru_cache(CACHE_SIZE)(_Kernels)
