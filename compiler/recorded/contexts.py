@@ -4,7 +4,7 @@ import functools
 import types
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +13,13 @@ from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.recorded.ir import Value
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.interop import torch_internals as internals
+
+
+class Settings(NamedTuple):
+    """All that a backward can read beside its arguments, to compare with a later reading."""
+
+    key: Any
+    tensors: list[tuple[int, int]]  # each one's identity and version
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +44,14 @@ class Context:
         objects = [id(x) for x in leaves(spelled, object) if hasattr(x, "__dict__")]
         return self.kind, repr(spelled), *objects
 
-    def settings(self) -> Any:
-        """All that backward can read beside its arguments, to compare with a later reading."""
+    def settings(self) -> Settings:
         given = {"ctx": replace(self.attributes, lambda x: None if type(x) is Value else x)}
         try:
             state = capture(internals.backward_of(self.kind), given, set())
         except CompileError:
-            return object()
-        return state.key, [(id(x), x.is_inference() or internals.version(x)) for x in state.arrays]
+            return Settings(object(), [])
+        versions = [(id(x), x.is_inference() or internals.version(x)) for x in state.arrays]
+        return Settings(state.key, versions)
 
     def backward(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Any]:
         """A gradient for each tensor argument. `tensors` stand for `values`."""

@@ -18,7 +18,7 @@ def with_totals_carried(flat: ClosedJaxpr) -> ClosedJaxpr:
     sums = {}  # by the result of a sum, its stack
     for equation in flat.eqns:
         x, y = next(iter(equations.variables(equation.invars)), None), equation.outvars[:1]
-        if x in stacks and equation.primitive is lax.reshape_p:
+        if x in stacks and equation.primitive.name in ("reshape", "stop_gradient"):
             stacks[y[0]] = stacks[x]
         elif x in stacks and equation.primitive is lax.reduce_sum_p and not aval(y[0]).shape:
             sums |= {y[0]: stacks[x]} if aval(x).dtype.itemsize >= 4 else {}

@@ -55,8 +55,7 @@ def exportable(tensor: Tensor, alignment: int) -> Tensor:
         or tensor.is_conj()
         or tensor.is_neg()
     ):
-        fresh = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return fresh.copy_(tensor.detach())
+        return recycling.dense_copy(tensor.detach())
     shape = tensor.shape
     # An axis of size 1 may have any stride, which JAX reads as another layout.
     if 1 in shape and tensor.stride() != dense_strides(shape):

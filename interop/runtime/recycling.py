@@ -8,6 +8,7 @@ overwritten.
 """
 
 import ctypes
+import functools
 import math
 import mmap
 import sys
@@ -16,13 +17,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import torch
 from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
 
-from loopgrad.interop.specs import Spec
+from loopgrad.interop.runtime.devices import jax_device
+from loopgrad.interop.runtime.process import is_forked
+from loopgrad.interop.specs import JAX_DTYPES, Spec
+from loopgrad.interop.torch_internals import capsule_to_tensor
+from loopgrad.ops.pieces.jax_internals import array_to_capsule, runtime_has_started
 
 _SMALLEST_BYTES = 4 << 20
-_MOST_BYTES_KEPT = 256 << 20
+_MOST_BYTES_KEPT, _MOST_SHAPES = 256 << 20, 256
 
 # Oldest first. Finalizers may interrupt any thread at any point, so there is no lock: every
 # change is one atomic call.
@@ -57,6 +63,25 @@ def supply(aval: Any, sharding: Any) -> Callable[[], jax.Array]:
         return array
 
     return spare
+
+
+def dense_copy(tensor: Tensor) -> Tensor:
+    """A contiguous clone, which lies in recycled memory if it is large."""
+    spec = Spec(tuple(tensor.shape), tensor.dtype)
+    is_large = tensor.is_cpu and tensor.dtype in JAX_DTYPES and is_worthwhile(spec)
+    if not (is_large and runtime_has_started()) or is_forked():
+        return torch.empty(spec.shape, dtype=spec.dtype, device=tensor.device).copy_(tensor)
+    with jax.enable_x64(True):
+        array = _supply_of(spec)()
+    watch(array, empty := capsule_to_tensor(array_to_capsule(array)))
+    return empty.copy_(tensor)
+
+
+@functools.lru_cache(_MOST_SHAPES)
+def _supply_of(spec: Spec) -> Callable[[], jax.Array]:
+    return supply(
+        spec.aval(), jax.sharding.make_single_device_sharding(jax_device(torch.device("cpu")))
+    )
 
 
 def clear() -> None:

@@ -15,6 +15,7 @@ import torch
 
 from loopgrad.interop.bridge.op import is_untraced
 from loopgrad.interop.python_internals import argument
+from loopgrad.interop.runtime.recycling import dense_copy
 from loopgrad.interop.saved.codecs import BUILT_IN, Codec, Lossless, Quantised, is_built_in
 from loopgrad.interop.saved.footprint import is_parameter
 from loopgrad.interop.torch_internals import pack_hook, saves_tensors
@@ -43,7 +44,7 @@ def keep_exact(tensor: torch.Tensor) -> None:
 
 def copy_to_save(tensor: torch.Tensor, is_exact: bool, is_shared: bool = True) -> torch.Tensor:
     """What to save of a tensor: a copy if it `is_shared` with code that may change it."""
-    copy = tensor.clone(memory_format=torch.contiguous_format) if is_shared else tensor
+    copy = dense_copy(tensor) if is_shared else tensor
     if pack_hook() is not None and (is_exact or is_parameter(tensor)):
         keep_exact(copy)
     return copy

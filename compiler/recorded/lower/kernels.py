@@ -12,6 +12,7 @@ from jax import Array, lax
 from torch import Tensor
 
 from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.recorded.contexts import Settings
 from loopgrad.compiler.recorded.ir import Graph, Value, is_discrete, operands
 from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate, loop_in_torch
@@ -48,7 +49,7 @@ def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor], used: Flags)
             return in_torch
         kernels.expected.add(found)
     if any(kernels.live):
-        saved, settings = [*tensors, *residuals], kernels.settings()
+        saved, settings = [*tensors, *residuals], kernels.settings_in_forward()
         for x in saved if kernels.is_discrete else ():
             keep_exact(x)
         pullback = functools.partial(_gradients, kernels, settings)
@@ -84,13 +85,20 @@ class _Kernels:
             self._halves = Halves(self.forward, wanted)
             self.forward = self._halves.forward
         self.expected: set[Hashable] = set()  # the surprises that torch has confirmed
+        self._settings: list[Settings] | None = None
         calls = p.calls_in(loop.body)
         self.is_discrete = any(map(is_discrete, calls))
         self._contexts = {call.op.context for call in calls if isinstance(call.op, p.Custom)}
 
-    def settings(self) -> list[Any]:
+    def settings(self) -> list[Settings]:
         """What the backward of each custom Function would read now."""
         return [context.settings() for context in self._contexts]
+
+    def settings_in_forward(self) -> list[Settings]:
+        """The guards have just found them as they were recorded, but for the tensors among them."""
+        if self._settings is None or any(x.tensors for x in self._settings):
+            self._settings = self.settings()
+        return self._settings
 
     def _forward(self, *arrays: Array) -> list[Array]:
         """A GPU keeps subnormal numbers, so nothing looks at its results."""
@@ -154,7 +162,11 @@ def _reach(graph: Graph, given: list[set[int]]) -> list[set[int]]:
 
 
 def _gradients(
-    kernels: _Kernels, settings: list[Any], saved: Sequence[Tensor], cotangents: Gradients, _: Any
+    kernels: _Kernels,
+    settings: list[Settings],
+    saved: Sequence[Tensor],
+    cotangents: Gradients,
+    _: Any,
 ) -> Gradients:
     """A gradient that is not finite is left to torch, since XLA's may part from it."""
     inputs, is_batched = saved[: len(kernels.wanted)], has_legacy_batch(cotangents)
