@@ -19,6 +19,7 @@ from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.lower.kernels import specs_of
 from loopgrad.compiler.recorded.plan import Plan as RecordedPlan
 from loopgrad.compiler.recorded.primitives import Loop, size_of
+from loopgrad.compiler.scans.staged import without_kernels
 from loopgrad.interop.naming import public
 from loopgrad.interop.specs import Spec
 
@@ -104,7 +105,8 @@ def _of_trace(plan: Plan, state: State) -> Explanation:
         ]
         extras = [jnp.from_dlpack(extra) for extra in emitted.extras]
         function = jax.jit(lambda *arrays: emitted.executable.function(*arrays, *extras))
-        stablehlo = function.lower(*avals).as_text()
+        with without_kernels():  # A function of its own, since JAX would keep this form of it.
+            stablehlo = jax.jit(lambda *arrays: function(*arrays)).lower(*avals).as_text()
     return Explanation(text, function, tuple(state.paths[p] for p in emitted.inputs), stablehlo)
 
 

@@ -33,7 +33,7 @@ _STRETCHES = *range(16, 33), *range(15, 7, -1)
 
 
 def recomputed(step: Callable[..., Any]) -> Callable[..., Any]:
-    """A scan's step that keeps only its carries, its products, and what it reads of a table."""
+    """A scan's step that keeps only its carries, products, long sums, and reads of a table."""
     return jax.checkpoint(step, prevent_cse=False, policy=_is_kept)
 
 
@@ -79,6 +79,10 @@ def _is_kept(primitive: Any, *avals: Any, **params: Any) -> bool:
     if primitive.name in ("gather", "dynamic_slice"):
         slices = math.prod(avals[1].shape[:-1]) if primitive.name == "gather" else 1
         return SMALL_PART * slices * math.prod(params["slice_sizes"]) <= avals[0].size
+    if primitive.name in ("reduce_sum", "reduce_max", "reduce_min"):
+        return math.prod(avals[0].shape[axis] for axis in params["axes"]) >= SMALL_PART
+    if primitive.name == "custom_jvp_call" and avals:  # such as `logsumexp`
+        return SMALL_PART * sum(y.size for y in params["call_jaxpr"].out_avals) <= avals[0].size
     return primitive.name in _COSTLY
 
 

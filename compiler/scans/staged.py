@@ -4,8 +4,10 @@ Its derivatives and its batched form are kept together likewise. So the rewritin
 that autodiff has made, and is never differentiated itself: it cannot change what a gradient means.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import compress
 from typing import Any
 
@@ -20,16 +22,22 @@ from loopgrad.interop.kernels.derivations import spread, varying
 from loopgrad.ops.pieces import equations
 from loopgrad.ops.pieces.jax_internals import (
     holds_any_jaxpr,
+    is_by_device,
     is_exported,
-    is_on_one_device,
+    lower_locally,
     pruned,
     register_pruning,
+    traced_locally,
+    vary_alike,
+    varying_like,
 )
+
+_takes_kernels = ContextVar("takes_kernels", default=True)
 
 
 def staged(fn: Callable[..., Sequence[Array]], *args: Array) -> list[Array]:
     """`fn(*args)`, whose scans become kernels. `fn` holds no tracer."""
-    return _bind(jax.make_jaxpr(fn)(*args), args)
+    return _bind(traced_locally(fn, *args), args)
 
 
 def unstaged(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
@@ -46,7 +54,7 @@ def _bind(traced: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
     new = {x: i for i, x in enumerate(jaxpr.outvars) if isinstance(x, Var) and x not in known}
     smaller, reads = pruned(traced, [i in new.values() for i in range(len(jaxpr.outvars))])
     if new:
-        results = _staged_p.bind(*compress(args, reads), jaxpr=smaller)
+        results = _staged_p.bind(*vary_alike(*compress(args, reads)), jaxpr=smaller)
         known.update(zip(sorted(new, key=new.__getitem__), results, strict=True))
     return equations.run((), known, jaxpr.outvars, equations.bind)
 
@@ -55,13 +63,27 @@ def _plain(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:
     return jaxpr_as_fun(jaxpr)(*args)
 
 
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """What is lowered in here keeps its loops, as an export does."""
+    token = _takes_kernels.set(False)
+    try:
+        yield
+    finally:
+        _takes_kernels.reset(token)
+
+
 def _lower(platform: str, context: Any, *args: Any, jaxpr: ClosedJaxpr) -> Any:
     """XLA cannot divide a kernel among devices, and an export cannot hold one."""
-    if not is_on_one_device(context):
+    if any(x.sharding.mesh.explicit_axes for x in jaxpr.in_avals):  # New values would lack types.
         return mlir.lower_fun(_plain)(context, *args, jaxpr=jaxpr)
-    how = functools.partial(rewrite.bind, rewrite.Destination(platform, not is_exported(context)))
-    flat = with_totals_carried(equations.inlined(jaxpr, unstaged))
-    return mlir.lower_fun(lambda *arrays: equations.call(flat, arrays, how))(context, *args)
+    takes_kernels = _takes_kernels.get() and is_by_device(context) and not is_exported(context)
+    how = functools.partial(rewrite.bind, rewrite.Destination(platform, takes_kernels))
+
+    def rewritten(*arrays: Array) -> list[Array]:
+        return equations.call(with_totals_carried(equations.inlined(jaxpr, unstaged)), arrays, how)
+
+    return lower_locally(rewritten, context, *args)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr) -> Any:
@@ -77,7 +99,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxp
 
     outputs = staged(forward, *primals)
     operands = outputs[count:], [*compress(tangents, given)]
-    linear = jax.make_jaxpr(lambda saved, ts: jax.tree.unflatten(trees[0], saved)(*ts))(*operands)
+    linear = traced_locally(lambda saved, ts: jax.tree.unflatten(trees[0], saved)(*ts), *operands)
     # A tangent that is always zero stays symbolic, since zero times infinity is NaN.
     reached = equations.downstream(linear.eqns, linear.jaxpr.invars[len(operands[0]) :])
     is_live = [isinstance(y, Var) and y in reached for y in linear.jaxpr.outvars]
@@ -101,7 +123,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr) -> Seq
         return [None] * len(args)
     fixed = [None if ad.is_undefined_primal(x) else x for x in read]
     operands = fixed, [*compress(cotangents, given)]
-    gradients = _bind(jax.make_jaxpr(backward)(*operands), jax.tree.leaves(operands))
+    gradients = _bind(traced_locally(backward, *operands), jax.tree.leaves(operands))
     return spread(spread(gradients, is_linear), reads)
 
 
@@ -123,7 +145,7 @@ def _drop_unused(needed: list[bool], equation: JaxprEqn) -> tuple[list[bool], Ja
 _staged_p = Primitive("loopgrad_scans")
 _staged_p.multiple_results = True
 _staged_p.def_impl(_plain)
-_staged_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+_staged_p.def_abstract_eval(lambda *avals, jaxpr: varying_like(jaxpr.out_avals, avals))
 ad.primitive_jvps[_staged_p] = _jvp
 ad.primitive_transposes[_staged_p] = _transpose
 batching.primitive_batchers[_staged_p] = _batch

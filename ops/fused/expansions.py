@@ -130,7 +130,7 @@ def _triangular_solve(
 
 # By primitive: a function of its operands and parameters. Our own primitives may add themselves.
 EXPANSIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("copy", "stop_gradient", "optimization_barrier", "name", "pvary"), _same),
+    **dict.fromkeys(("copy", "stop_gradient", "optimization_barrier", "name"), _same),
     "reduce_precision": _reduce_precision,
     "argmax": functools.partial(_position, jnp.max),
     "argmin": functools.partial(_position, jnp.min),

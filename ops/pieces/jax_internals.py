@@ -10,7 +10,7 @@ import numpy as np
 from jax._src import compilation_cache, config, core, xla_bridge
 from jax._src.lib import _jax, cuda_path
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
-from jax.interpreters import partial_eval
+from jax.interpreters import mlir, partial_eval
 
 # The primitives that only call a jaxpr once derivatives have been taken, and where they hold it.
 _CALLS = {
@@ -93,6 +93,46 @@ def holds_any_jaxpr(primitive: Primitive) -> None:
 
 def is_on_one_device(lowering_context: Any) -> bool:
     return getattr(lowering_context.module_context.axis_context, "num_devices", None) == 1
+
+
+def is_by_device(lowering_context: Any) -> bool:
+    """Whether each device runs what is lowered on its own arrays, as it does in `shard_map`."""
+    axes = lowering_context.module_context.axis_context
+    is_manual = hasattr(axes, "manual_axes") and axes.manual_axes >= {*axes.mesh.axis_names}
+    return is_manual or is_on_one_device(lowering_context)
+
+
+def traced_locally(fn: Callable[..., Any], *args: Any) -> ClosedJaxpr:
+    """`jax.make_jaxpr`, without `shard_map`'s record of which values vary between devices.
+
+    Under that, a scan whose carry starts as zeros would not trace. `varying_like` restores it.
+    """
+    with config._check_vma(False):
+        return jax.make_jaxpr(fn)(*jax.tree.map(lambda x: _local(jax.typeof(x)), args))
+
+
+def lower_locally(fn: Callable[..., Any], lowering_context: Any, *args: Any) -> Any:
+    """`mlir.lower_fun`, likewise."""
+    context = lowering_context.replace(avals_in=[*map(_local, lowering_context.avals_in)])
+    with config._check_vma(False):
+        return mlir.lower_fun(fn)(context, *args)
+
+
+def varying_like(results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """The types of results that vary between devices as their operands all do."""
+    if not (operands and operands[0].mat.varying):
+        return [*results]
+    return [
+        y.update(
+            sharding=y.sharding.update(mesh=operands[0].sharding.mesh),
+            manual_axis_type=operands[0].mat,
+        )
+        for y in results
+    ]
+
+
+def _local(aval: Any) -> Any:
+    return aval.update(manual_axis_type=aval.mat.update(varying=frozenset()))
 
 
 def is_exported(lowering_context: Any) -> bool:
