@@ -108,8 +108,8 @@ def _on_floats(ours: Function, otherwise: Function) -> Function:
     return lambda x: (ours if jnp.issubdtype(x.dtype, jnp.floating) else otherwise)(x)
 
 
-tanh = _on_floats(with_slopes(mended(lax.tanh, _tanh), lambda y, x: 1 - y * y), jnp.tanh)
-log = _on_floats(with_slopes(mended(lax.log, _log), lambda y, x: 1 / x), jnp.log)
+tanh = _on_floats(mended(lax.tanh, _tanh, lambda y, x: 1 - y * y), jnp.tanh)
+log = _on_floats(mended(lax.log, _log, lambda y, x: 1 / x), jnp.log)
 
 
 def is_subnormal(number: Any) -> bool:

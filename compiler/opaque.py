@@ -15,6 +15,8 @@ from jax.interpreters import ad, batching, mlir
 from loopgrad.ops.fused.expansions import EXPANSIONS
 from loopgrad.ops.pieces.jax_internals import vary_alike
 
+Function = Callable[..., Array]
+
 
 def opaque(x: Array, beside: Array) -> Array:
     """`x`, unless `beside` is NaN, hidden from XLA's simplifier. Only `x` has a gradient."""
@@ -43,20 +45,19 @@ EXPANSIONS[opaque_p.name] = lambda x, beside: x  # A kernel merges no ops of its
 mlir.register_lowering(opaque_p, mlir.lower_fun(_value, multiple_results=False))
 
 
-def mended(
-    plain: Callable[[Array], Array], for_xla: Callable[[Array], Array]
-) -> Callable[[Array], Array]:
-    """An elementwise function with another form for XLA. It has no derivative of its own."""
-    return functools.partial(_mended_p.bind, plain=plain, for_xla=for_xla)
+def mended(plain: Function, for_xla: Function, slope: Function) -> Function:
+    """An elementwise function with another form for XLA. Its slope takes the result and `x`."""
+    return functools.partial(_mended_p.bind, plain=plain, for_xla=for_xla, slope=slope)
 
 
-def _for_xla(x: Array, *, plain: Any, for_xla: Any) -> Array:
+def _for_xla(x: Array, *, for_xla: Function, **_: Function) -> Array:
     return for_xla(x)
 
 
 _mended_p = Primitive("loopgrad_mended")
 _mended_p.def_impl(_for_xla)
 _mended_p.def_abstract_eval(lambda x, **_: x)
+ad.defjvp2(_mended_p, lambda t, y, x, slope, **_: t * slope(y, x))
 batching.defvectorized(_mended_p)
-EXPANSIONS[_mended_p.name] = lambda x, plain, for_xla: plain(x)
+EXPANSIONS[_mended_p.name] = lambda x, plain, **_: plain(x)
 mlir.register_lowering(_mended_p, mlir.lower_fun(_for_xla, multiple_results=False))

@@ -112,7 +112,7 @@ def _prepared(loop: Loop) -> Loop:
 def _simplified(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
     if equation.primitive.name in _SAME_IF_ALIKE and isinstance(args[0], Array):
         x, y = aval(equation.invars[0]), aval(equation.outvars[0])
-        if (x.shape, x.dtype, x.weak_type) == (y.shape, y.dtype, y.weak_type):
+        if (x.shape, x.dtype) == (y.shape, y.dtype):
             return args
     return bind(_INSIDE_A_SCAN, equation, args)
 

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -34,8 +36,10 @@ def call(closed: ClosedJaxpr) -> list[Array]:
 
 
 def _pair(x: Any) -> Any:
-    is_whole = not isinstance(x, _Pair) and jnp.iscomplexobj(x)
-    return _Pair(jnp.real(x), jnp.imag(x)) if is_whole else x
+    if isinstance(x, _Pair) or not jnp.iscomplexobj(x):
+        return x
+    x = x if isinstance(x, jax.core.Tracer) else np.asarray(x, jax.typeof(x).dtype)
+    return _Pair(x.real, x.imag)
 
 
 def _bind(equation: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:

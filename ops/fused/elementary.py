@@ -16,6 +16,8 @@ _LN2 = {
     4: (0.693145751953125, 1.4286068203094173e-06),
     8: (0.6931471803691238, 1.9082149292705877e-10),
 }
+# The greatest number whose `exp` is finite
+_LARGEST_EXP = {4: 88.72283172607422, 8: 709.782712893384}
 # By the size of a float, how many terms each series needs.
 _EXP_TERMS, _LOG_TERMS = {4: 7, 8: 13}, {4: 4, 8: 10}
 
@@ -55,8 +57,7 @@ def exp(x: Expr) -> Expr:
     bits = _bits(q + 1) + apply("shl", n, about.nmant)
     subnormal = _bits(bitcast(bits + (digits << about.nmant), x.dtype) + whole) - _bits(whole)
     y = bitcast(select(bits < 1 << about.nmant, subnormal, bits), x.dtype)
-    highest = np.nextafter(x.dtype.type(math.log(about.max)), x.dtype.type(0))
-    return select(compare("<=", x, highest), y, x + math.inf)
+    return select(compare("<=", x, _LARGEST_EXP[x.dtype.itemsize]), y, x + math.inf)
 
 
 def expm1(x: Expr) -> Expr:

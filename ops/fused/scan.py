@@ -71,6 +71,8 @@ def fuse(fn: Callable[[], Any], platform: str) -> Fused:
     raise Declined(f"there are no kernels for this {platform}")
 
 
+@jax.numpy_rank_promotion("allow")
+@jax.numpy_dtype_promotion("standard")
 def _fuse(fn: Callable[[], Any], kernel_for: Callable[[Program], Any]) -> Fused:
     traced, results = jax.make_jaxpr(fn, return_shape=True)()
     expanded = jax.make_jaxpr(lambda: equations.call(traced, (), expansions.bind))()

@@ -232,6 +232,10 @@ class _Builder:
             return [self._concatenated(shape, held, params, args)]
         if name == "pad":
             return [self._padded(shape, params["padding_config"], *args)]
+        if (name == "dynamic_update_slice" or name in _SCATTERS) and 0 in args[
+            1 + (name in _SCATTERS)
+        ].shape:
+            return args[:1]
         if name == "dynamic_update_slice":
             return [self._with_slice(*args)]
         if name in _SCATTERS:

@@ -134,14 +134,14 @@ def test_autocast_gives_the_loops_dtypes():
     torch.testing.assert_close(got, want, rtol=0.03, atol=0.03)
 
 
-def test_explain_goes_by_line_and_gives_the_jax_function(capsys, pytestconfig):
+def test_explain_goes_by_line_and_gives_the_jax_function(capsys):
     x = randn(20)
     explanation = lg.explain(leaky_sum, x)
     printed = capsys.readouterr().out
     assert printed.strip() == str(explanation)
     assert "for t in range(len(x)):\n    20 iterations, traced all at once" in printed
     assert "a scan of" in printed
-    assert ("stablehlo.while" in explanation.stablehlo) != pytestconfig.getoption("--card-forms")
+    assert "stablehlo.while" in explanation.stablehlo
     assert explanation.inputs == ("x",)
     (result,) = explanation.function(x.numpy(force=True))
     np.testing.assert_allclose(result, leaky_sum(x).numpy(force=True), rtol=1e-6)

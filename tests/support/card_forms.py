@@ -1,6 +1,7 @@
 """Make the CPU run the forms that are written for a GPU, so that their arithmetic is tested."""
 
 import functools
+import math
 
 import jax
 from jax import lax
@@ -8,13 +9,16 @@ from jax.interpreters import mlir
 
 import emulated_gpu
 from loopgrad.compiler.recorded.lower import kernels
-from loopgrad.compiler.scans import staged
+from loopgrad.compiler.scans import residuals, staged
 from loopgrad.interop.bridge import entry
 from loopgrad.interop.kernels import call
 from loopgrad.ops.fused import cuda
 from loopgrad.ops.pieces import multilinear
 
 _BY_PLATFORM, _LAUNCH = lax.platform_dependent, cuda.launch
+
+
+_LARGE_STACK_BYTES = residuals.LARGE_STACK_BYTES
 
 
 def _on_a_card(*args, **branches):
@@ -30,7 +34,8 @@ def switch(is_on):
     )
     mlir.register_lowering(staged._staged_p, scans, platform="cpu")
     cuda.launch = emulated_gpu.launch if is_on else _LAUNCH
+    residuals.LARGE_STACK_BYTES = math.inf if is_on else _LARGE_STACK_BYTES
     lax.platform_dependent = _on_a_card if is_on else _BY_PLATFORM
     jax.clear_caches()
-    for cached in (call.specialise, entry._cached, kernels._kernels):
+    for cached in (call.specialise, entry._cached, kernels._kernels, residuals.halves_of):
         cached.cache_clear()

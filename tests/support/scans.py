@@ -45,6 +45,7 @@ def with_kernels(fn, target, *args):
     how = functools.partial(rewrite.bind, rewrite.Destination("cpu", True))
     with (
         mock.patch.object(rewrite, "fuse", fuse),
+        mock.patch.object(cpu, "_MOST_CALLS", np.inf),
         mock.patch.object(cuda, "launch", emulated_gpu.launch),
     ):
         return jax.jit(lambda *xs: equations.call(traced, xs, how))(*args), programs

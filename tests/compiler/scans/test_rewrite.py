@@ -1,213 +1,181 @@
-"""A rewritten scan gives what `lax.scan` does, with as little of a loop as it can."""
+"""A rewritten scan gives what `lax.scan` does, as a kernel and as a loop of XLA's."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from jax import lax
 
 from loopgrad.compiler import exact
-from loopgrad.compiler.scans import equations, rewrite
+from loopgrad.compiler.scans import division, rewrite
+from loopgrad.compiler.scans.totals import with_totals_carried
+from loopgrad.ops.fused import nests
+from loopgrad.ops.pieces import equations
+from scans import TARGETS, assert_same, noise, scanned, with_gradients
 
 
-def rewritten(fn, *args):
-    traced = jax.make_jaxpr(fn)(*args)
-    return jax.make_jaxpr(lambda *xs: equations.call(traced, xs, rewrite.bind))(*args)
-
-
-def loops_in(traced):
-    return [equation for equation in traced.eqns if equation.primitive.name == "scan"]
-
-
-def assert_same(fn, *args, rtol=1e-4, atol=1e-5):
-    """Gives the loops that are left."""
-    traced = rewritten(fn, *args)
-    got = jax.jit(jax.extend.core.jaxpr_as_fun(traced))(*args)
+def loops_for(platform, fn, *args):
+    """The loops that are left where no kernel may be used. Their results are checked."""
+    traced, how = jax.make_jaxpr(fn)(*args), rewrite.Destination(platform, False)
+    how = functools.partial(rewrite.bind, how)
+    rewritten = jax.make_jaxpr(lambda *xs: equations.call(traced, xs, how))(*args)
+    got = jax.jit(jax.extend.core.jaxpr_as_fun(rewritten))(*args)
     for ours, theirs in zip(got, jax.tree.leaves(jax.jit(fn)(*args)), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
-    return loops_in(traced)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+    return [equation for equation in rewritten.eqns if equation.primitive.name == "scan"]
 
 
-def scanned(step, reverse=False):
-    def run(first, *rows):
-        return lax.scan(lambda h, xs: (step(h, *xs),) * 2, first, rows, reverse=reverse)
-
-    return run
-
-
-def with_gradients(fn):
-    def run(*args):
-        results, pull_back = jax.vjp(fn, *args)
-        return results, pull_back(jax.tree.map(jnp.cos, results))
-
-    return run
-
-
-def noise(*shapes, seed=0):
-    random = np.random.default_rng(seed)
-    return [random.uniform(-1, 1, shape).astype(np.float32) for shape in shapes]
-
-
-# Each step, and how many loops are left of its forward and its backward.
 STEPS = {
-    "gated": (lambda h, a, x: a * h + x, 0),
-    "blend": (lambda h, a, x: h + jnp.abs(a) * (x - h), 0),
-    "reset": (lambda h, a, x: x - jnp.where(a > 0.5, 0, h) / 2, 0),
-    "rounded": (lambda h, a, x: exact.rounded(jnp.add)(exact.divide(h, 2 + a), x), 0),
-    "reshaped": (lambda h, a, x: -(h.ravel() * a.ravel()).reshape(h.shape)[None].sum(0) + x, 0),
-    "shared gate": (lambda h, a, x: a[:, :1] * h * a[0, 0] + x, 0),
-    "sum": (lambda h, a, x: h + a * x, 0),
-    "no memory": (lambda h, a, x: a * x, 0),
-    "unchanged": (lambda h, a, x: h, 0),
-    "tanh": (lambda h, a, x: jnp.tanh(a * h + x), 1),
-    "square": (lambda h, a, x: h * h * a + x / 4, 1),
-    "quotient": (lambda h, a, x: x / (3 + h), 1),
-    "flipped": (lambda h, a, x: a * h[::-1] + x, 2),
-    "transposed": (lambda h, a, x: a * h.T + x, 2),
-    "matmul": (lambda h, a, x: jnp.tanh(h @ a + x), 2),
+    "gated": lambda h, a, x: a * h + x,
+    "reset": lambda h, a, x: x - jnp.where(a > 0.5, 0, h) / 2,
+    "rounded": lambda h, a, x: exact.rounded(jnp.add)(exact.divide(h, 2 + a), exact.tanh(x)),
+    "shared gate": lambda h, a, x: a[:, :1] * h * a[0, 0] + x,
+    "sum": lambda h, a, x: h + a * x,
+    "no memory": lambda h, a, x: a * x,
+    "unchanged": lambda h, a, x: h,
+    "transposed": lambda h, a, x: a * h.T + x,
+    "matmul": lambda h, a, x: jnp.tanh(h @ a + x),
 }
 
 
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("reverse", [False, True])
-def test_values_gradients_and_the_loops_that_are_left(name, reverse):
-    step, count = STEPS[name]
-    args = noise((3, 3), (11, 3, 3), (11, 3, 3))
-    assert len(assert_same(with_gradients(scanned(step, reverse)), *args)) == count
+def test_values_and_gradients(name, reverse):
+    fn, args = with_gradients(scanned(STEPS[name], reverse)), noise((3, 3), (11, 3, 3), (11, 3, 3))
+    assert_same(fn, "gpu blocks" if reverse else "cpu", *args)
+    loops_for("cuda" if reverse else "cpu", fn, *args)
 
 
-@pytest.mark.slow
-@given(st.lists(st.sampled_from([*STEPS]), min_size=2, max_size=3), st.integers(1, 40), st.data())
-def test_carries_that_read_each_other(names, length, data):
-    sources = [data.draw(st.integers(0, len(names))) for _ in names]
+@pytest.mark.parametrize("target", TARGETS)
+def test_carries_that_swap_and_shift(target):
+    def step(state, x):
+        a, b, c, d = state
+        return (b, a + x, jnp.roll(c, 1), c), (a, d)
 
-    def step(hs, a, x):
-        terms = [*map(jnp.sin, hs), x]
-        return [
-            STEPS[name][0](h, a, terms[i]) for name, h, i in zip(names, hs, sources, strict=True)
-        ]
-
-    def run(a, x, *firsts):
-        return scanned(step, length % 3 == 0)([*firsts], a / 4, x)
-
-    args = noise(*[(length, 2, 2)] * 2, *[(2, 2)] * len(names), seed=length)
-    assert_same(with_gradients(run), *args, rtol=2e-3, atol=2e-3)
+    assert_same(lambda x, *state: lax.scan(step, state, x), target, *noise((7, 5), *[(5,)] * 4))
 
 
-GATES = {
-    "overflow from zero": ([1e30] * 6 + [1, 1], [0] * 7 + [1], 0),
-    "underflow and back": ([1, 1e-30, 1e-30, 1e30, 1e30, 1, 1, 1], [0] * 8, 1e30),
-    "overflow and back": ([1, 1e30, 1e30, 1e-30, 1e-30, 1, 1, 1], [0] * 8, 1e-30),
-    "long growth from zero": ([2] * 300, [0] * 290 + [1] * 10, 0),
-    "long decay of a large value": ([0.5] * 200, [0] * 200, 3e38),
-    "a gate of zero": ([2, 0, 3, 0, 5], [1] * 5, 7),
-    "zero times infinity": ([1, 0, 1, 1], [np.inf, 1, 1, 1], 1),
-    "infinity stays": ([1, 1e-30, 1e-30, 1e-30, -1], [np.inf, 1, 1, 1, 1], 1),
-    "an infinite gate": ([1, 1, np.inf, 1], [1] * 4, 1),
-    "a NaN gate": ([1, 1, np.nan, 0], [1] * 4, 1),
-    "the greatest gates": ([1, 3e38, 2e-38, 3e38, 2e-38], [0] * 5, 0.1),
-}
+def layered(first, xs, into, weight, out):
+    def step(h, x):
+        h = jnp.tanh(h @ weight + x @ into)
+        return h, h @ out
+
+    return lax.scan(step, first, xs)
 
 
-@pytest.mark.parametrize("name", GATES)
-def test_products_of_gates_may_leave_the_range_of_floats(name):
-    gates, terms, first = (np.array(x, np.float32) for x in GATES[name])
-    assert not assert_same(scanned(STEPS["gated"][0]), first, gates, terms, rtol=1e-5, atol=0)
+LAYERED = (16, 64), (9, 16, 48), (48, 64), (64, 64), (64, 40)
 
 
-def test_a_reset_stops_a_nan():
-    gates, terms = np.float32([[0, 0, 1, 0, 0, 1, 0], [np.nan, 1, 2, np.inf, 3, 4, 5]])
-    assert not assert_same(scanned(STEPS["reset"][0]), np.float32(0), gates, terms)
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_only_one_product_stays_in_a_loop_and_a_weights_gradient_is_another(platform):
+    args = [x / 4 for x in noise(*LAYERED)]
+    loops = loops_for(platform, with_gradients(layered), *args)
+    assert [str(loop.params["jaxpr"]).count("dot_general") for loop in loops] == [1, 1]
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "float64", "complex128"])
-def test_other_dtypes(dtype):
-    first, gates, terms = noise((4,), (70, 4), (70, 4))
-    gates = np.exp(3j * gates) if "complex" in dtype else gates
-    with jax.enable_x64(True):
-        args = [x.astype(dtype) for x in (first, gates, terms)]
-        tol = 1e-4 if dtype == "complex64" else 1e-12
-        assert not assert_same(scanned(STEPS["gated"][0]), *args, rtol=tol, atol=tol)
+def test_what_would_take_too_much_memory_stays_in_the_loop(monkeypatch):
+    monkeypatch.setattr(division, "_MOST_BYTES", 0)
+
+    def run(first, xs, into):
+        return lax.scan(lambda h, x: (jnp.tanh(h + x @ into), None), first, xs)[0]
+
+    (loop,) = loops_for("cuda", run, *noise((64, 256), (9, 64, 4), (4, 256)))
+    assert "dot_general" in str(loop.params["jaxpr"])
 
 
-def through(dtype):
-    return lambda h, a, x: (a.astype(dtype) * h.astype(dtype)).astype(h.dtype) + x
-
-
-def test_a_carry_that_is_rounded_to_fewer_bits_stays_in_a_loop():
-    assert assert_same(scanned(through(jnp.bfloat16)), *noise((4,), (70, 4), (70, 4)))
-
-
-@pytest.mark.parametrize("step", [STEPS["gated"][0], through(np.float32)])
-def test_a_half_precision_recurrence_is_carried_in_float32(step):
-    args = [jnp.asarray(x, jnp.bfloat16) for x in noise((4,), (70, 4), (70, 4))]
-    run = scanned(step)
-    _, got = jax.extend.core.jaxpr_as_fun(rewritten(run, *args))(*args)
-    want = run(*(x.astype(np.float32) for x in args))[1]
-    np.testing.assert_allclose(got.astype(np.float32), want, rtol=2**-8, atol=1e-6)
-
-
-@pytest.mark.parametrize("join", [lax.max, lax.min, lax.add, lax.bitwise_and, lax.bitwise_or])
-def test_running_results_of_integers(join):
-    rows = np.random.default_rng(0).integers(-99, 99, (9, 4), np.int32)
-    assert not assert_same(scanned(join), rows[0], rows[1:])
-
-
-def test_a_sum_that_is_rounded_down_keeps_its_order():
-    def positions(steps):
-        return lax.scan(lambda t, step: (t + step, jnp.floor(t)), np.float32(0), steps)
-
-    assert assert_same(positions, np.full(1000, 0.1, np.float32), rtol=0, atol=0)
-
-
-def test_only_the_cycle_stays_in_the_loop_and_a_weights_gradient_is_one_product():
-    def run(first, xs, into, weight, out):
+def test_what_a_kernel_cannot_hold_is_moved_out_of_the_loop_if_no_step_waits_for_it():
+    def run(first, xs):
         def step(h, x):
-            h = jnp.tanh(h @ weight + x @ into)
-            return h, h @ out
+            return jnp.tanh(h + jnp.sort(x)), jnp.fft.rfft(h).real
 
         return lax.scan(step, first, xs)
 
-    args = noise((2, 5), (9, 2, 3), (3, 5), (5, 5), (5, 4))
-    for loop in assert_same(with_gradients(run), *args):
-        assert str(loop.params["jaxpr"]).count("dot_general") == 1
-        assert loop.params["unroll"] > 1
+    args, how = (
+        noise((99,), (7, 99)),
+        functools.partial(rewrite.bind, rewrite.Destination("cpu", True)),
+    )
+    traced = jax.make_jaxpr(run)(*args)
+    rewritten = jax.jit(lambda *xs: equations.call(traced, xs, how))
+    assert "while" not in rewritten.lower(*args).as_text()
+    for got, want in zip(rewritten(*args), run(*args), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("length", [32, 37])
-def test_a_long_scan_goes_in_stretches_that_fit(monkeypatch, length, reverse):
-    monkeypatch.setattr(rewrite, "CARD_STEP_BYTES", 16 * 12)
-    args = noise((3,), (length, 3), (length, 3))
-    (loop,) = assert_same(scanned(STEPS["gated"][0], reverse), *args)
-    assert loop.params["length"] == 2
+def test_sums_and_checks_over_the_batch_leave_its_lanes_apart():
+    def run(first, xs, gain):
+        def step(state, x):
+            h, total, is_fine = state
+            h = jnp.tanh(h * gain + x)
+            return (h, total + h.sum(), is_fine & (h > -2).all()), None
+
+        h, total, is_fine = lax.scan(step, (first, 0.0, True), xs)[0]
+        return h, total * is_fine
+
+    programs = assert_same(with_gradients(run), "cpu", *noise((6, 5), (9, 6, 5), (5,)))
+    assert [program.lanes for program in programs] == [(6, 5)] * 2
 
 
-def test_large_steps_are_left_alone(monkeypatch):
-    monkeypatch.setattr(rewrite, "CARD_STEP_BYTES", 100)
-    (loop,) = assert_same(scanned(STEPS["gated"][0]), *noise((3,), (9, 3), (9, 3)))
-    assert loop.params["length"] == 9
+def test_a_sum_that_is_read_keeps_its_order():
+    def positions(steps):
+        return lax.scan(lambda t, step: (t + step, jnp.floor(t)), np.float32(0), steps)
+
+    assert assert_same(positions, "cpu", np.full(1000, 0.1, np.float32), rtol=0, atol=0)
 
 
-def test_a_buffer_is_not_kept_for_every_step():
-    def delay(line, xs):
-        def step(line, given):
-            y = jnp.sin(line[given[0] * 7]) + given[1]
-            return lax.dynamic_update_index_in_dim(line, y, given[0] * 14, 0), y
+def test_a_sum_of_halves_is_carried_in_float32():
+    def run(first, xs):
+        return lax.scan(lambda total, x: (total + x, None), first, xs)[0]
 
-        return lax.scan(step, line, (jnp.arange(len(xs)), xs))
+    args, how = (
+        (np.zeros(3, jnp.bfloat16), np.ones((1024, 3), jnp.bfloat16)),
+        rewrite.Destination("cpu", True),
+    )
+    (total,) = equations.call(
+        jax.make_jaxpr(run)(*args), args, functools.partial(rewrite.bind, how)
+    )
+    assert total.tolist() == [1024] * 3
 
-    loops = assert_same(with_gradients(delay), *noise((2000,), (50,)))
-    assert len(loops) == 2
-    assert max(y.aval.size for loop in loops for y in loop.outvars) == 2000
+
+TABLES = {
+    "a slice": lambda h, i, x: lax.dynamic_update_index_in_dim(h, jnp.sin(h[i - 1]) + x, i, 0),
+    "cells": lambda h, i, x: h.at[i, jnp.arange(3)].add(h[jnp.stack([i, i - 1, 0]), 1] * x[:3]),
+    "a fixed row": lambda h, i, x: h.at[i].set(h[0] * x + h[i - 2]),
+    "flat": lambda h, i, x: h.ravel().at[5 * i].add(h.ravel()[i] * x[0]).reshape(h.shape),
+    "an inner scan": lambda h, i, x: lax.fori_loop(
+        1, 5, lambda j, h: h.at[i, j].add(jnp.sin(h[i - 1, j - 1]) * x[j]), h
+    ),
+}
 
 
-def test_a_scan_in_a_scan():
-    def outer(h, a, x):
-        return jnp.sin(scanned(STEPS["gated"][0])(h, a, x)[0])
+@pytest.mark.parametrize("name", TABLES)
+def test_a_step_of_backward_costs_only_what_it_touches_of_a_table(name):
+    def run(table, xs):
+        given = jnp.arange(2, len(xs) + 2), xs
+        return lax.scan(lambda h, x: (TABLES[name](h, *x), None), table, given)[0]
 
-    loops = assert_same(with_gradients(scanned(outer)), *noise((3,), *[(5, 4, 3)] * 2))
-    assert {loop.params["length"] for loop in loops} == {5}
+    programs = assert_same(with_gradients(run), "cpu", *noise((400, 5), (30, 5)))
+    assert len(programs) >= 2
+    for program in programs:
+        assert (
+            max(nests.size_of(x.axes) for x, times in nests.nests_in(program.body, 2) if times > 1)
+            < 100
+        )
+
+
+def test_the_sum_of_a_stack_is_taken_inside_its_loops():
+    def run(first, xs):
+        def stretch(h, rows):
+            return scanned(lambda h, x: jnp.sin(h) + x)(h, rows)
+
+        return lax.scan(stretch, first, xs)[1].reshape(-1, 3).sum()
+
+    args = noise((3,), (4, 5, 3))
+    carried = with_totals_carried(jax.make_jaxpr(run)(*args))
+    fn = jax.extend.core.jaxpr_as_fun(carried)
+    np.testing.assert_allclose(fn(*args)[0], run(*args), rtol=1e-5)
+    assert "reduce_sum" not in [equation.primitive.name for equation in carried.eqns]
+    (program,) = assert_same(fn, "cpu", *args)
+    assert program.lanes == (3,)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from checks import run_python
 from loopgrad.compiler.scans.staged import staged
-
-pytestmark = pytest.mark.usefixtures("as_on_a_card")
 
 ARGS = np.linspace(0.2, 0.9, 10, dtype=np.float32).reshape(5, 2), np.float32([0.5, -0.3])
 
@@ -47,3 +47,16 @@ def test_a_zero_that_is_symbolic_never_meets_an_infinite_slope():
     args = np.float32(1), np.float32(0)
     assert_same(lambda f: jax.grad(lambda x, y: f(x, jnp.sqrt(y))[0], (0, 1)), fn, args)
     assert_same(lambda f: jax.jacfwd(lambda x, y: jnp.sqrt(f(x, y)[2]) + x), fn, args)
+
+
+def test_an_export_keeps_its_loop_for_both_platforms():
+    fn = jax.jit(functools.partial(staged, recur))
+    exported = jax.export.export(fn, platforms=["cpu", "cuda"])(*ARGS)
+    assert "stablehlo.while" in exported.mlir_module()
+    assert "stablehlo.while" not in fn.lower(*ARGS).as_text()
+    np.testing.assert_allclose(exported.call(*ARGS)[0], recur(*ARGS)[0], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_sharded_batch_stays_where_it_is():
+    run_python(Path(__file__).with_name("sharded.py"), JAX_PLATFORMS="cpu")
