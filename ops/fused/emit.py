@@ -251,10 +251,14 @@ class Point:
     def _address(self, buffer: Buffer, index: Index) -> tuple[Value, int, list[tuple[Value, int]]]:
         """The first point's pointer, the stride to the next, and any offsets that are vectors."""
         b, (pointer, strides) = self._builder, self._emitter.memory[buffer]
-        terms, offset = e.terms_of(e.linear(zip(index, strides, strict=True)))
+        dims = [*itertools.zip_longest(index, strides, buffer.lanes)]
+        terms, offset = e.terms_of(e.linear((i, n) for i, n, lane in dims if lane is None))
+        parts = [
+            (x, n, self._position(x.value) if x.op == "axis" else self.value(x)) for x, n in terms
+        ]
+        parts += [(i, n, self._place[i.value]) for i, n, lane in dims if lane is not None]
         step, scalars, vectors = 0, [], []
-        for x, factor in terms:
-            value = self._place[x.value] if x.op == "axis" else self.value(x)
+        for x, factor, value in parts:
             step += factor * (x.op == "axis" and x.value == self._vector)
             if _width(value):
                 vectors.append((value, factor))
@@ -262,11 +266,6 @@ class Point:
                 offset += factor * value.constant
             else:
                 scalars.append((b.sext(value, I64), factor))
-        for i, stride, lane in itertools.zip_longest(index, strides, buffer.lanes):
-            for x, factor in e.terms_of(i)[0] if lane is None else ():
-                if x.op == "axis" and x.value.lane is not None:
-                    origin = self._emitter.origins[x.value.lane]
-                    scalars.append((b.sext(origin, I64), stride * factor))
         kind = _in_memory(buffer.dtype)
         return b.gep(pointer, [self._sum(scalars, I64(offset))], source_etype=kind), step, vectors
 

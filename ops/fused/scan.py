@@ -75,15 +75,19 @@ def fuse(fn: Callable[[], Any], platform: str) -> Fused:
 @jax.numpy_dtype_promotion("standard")
 def _fuse(fn: Callable[[], Any], kernel_for: Callable[[Program], Any]) -> Fused:
     traced, results = jax.make_jaxpr(fn, return_shape=True)()
-    expanded = jax.make_jaxpr(lambda: equations.call(traced, (), expansions.bind))()
+    expanded = _expanded(traced)
     if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in equations.types_in(expanded)):
-        expanded = jax.make_jaxpr(functools.partial(complexes.call, expanded))()
+        expanded = _expanded(jax.make_jaxpr(functools.partial(complexes.call, expanded))())
     scans = [equation for equation in expanded.eqns if equation.primitive.name == "scan"]
     if len(scans) != 1 or not scans[0].outvars:
         raise Declined("it is not one scan with results")
     if not isinstance(length := scans[0].params["length"], int) or not 0 < length < 2**31:
         raise Declined(f"it has {length} steps")
     return Fused(expanded, jax.tree.structure(results), kernel_for(program_of(Loop.of(scans[0]))))
+
+
+def _expanded(traced: ClosedJaxpr) -> ClosedJaxpr:
+    return equations.inlined(traced, expansions.bind)
 
 
 @functools.cache
