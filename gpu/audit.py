@@ -1,7 +1,8 @@
 """Compile every benchmark row for a GPU, with no GPU, and hold it to its budget.
 
 A row takes a training step on the CPU, and each kernel that the bridge ran in it is compiled again
-for the card. Nothing runs on a card, and matmuls are not autotuned.
+for the card. `ptxas` assembles each fused kernel. Nothing runs on a card, and matmuls are not
+autotuned.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import torch
 from gpu.targets import CARDS, Cost, cost_of
 from loopgrad.bench.stepper import Stepper, draw
 from loopgrad.bench.workloads import WORKLOADS
+from loopgrad.compiler.scans import residuals
 from loopgrad.interop.kernels.call import specialise
 from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.saved import blocks
@@ -45,7 +47,8 @@ def main() -> int:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     jobs = [job for name in WORKLOADS if name.startswith(starts) for job in _jobs(name)]
     print(f"JAX {jax.__version__}. Launches and scratch are a step's, beside their budgets.")
-    print(f"{'row':28}{'dtype':10}{'card':6}{'launches':>15}{'scratch, MB':>18}{'compile, s':>12}")
+    heads = f"{'row':28}{'dtype':10}{'card':6}{'launches':>15}{'scratch, MB':>18}{'compile, s':>12}"
+    print(f"{heads}{'registers':>11}{'spills, B':>11}")
     workers = min(_MOST_WORKERS, os.cpu_count() or 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _prepare) as pool:
         failures = sum(map(_report, jobs, pool.map(_costs, jobs)))
@@ -69,7 +72,8 @@ def _report(job: Job, costs: list[Cost] | str) -> int:
     overs = [cost.launches > launches or cost.scratch_mb > scratch_mb for cost in costs]
     for head, cost, is_over in zip(heads, costs, overs, strict=True):
         figures = f"{cost.launches:7} /{launches:6}{cost.scratch_mb:11.1f} /{scratch_mb:5}"
-        print(f"{head}{figures}{cost.compile_s:12.1f}{'  OVER' * is_over}", flush=True)
+        fused = f"{cost.registers:11}{cost.spilled:11}" if cost.registers else ""
+        print(f"{head}{figures}{cost.compile_s:12.1f}{fused}{'  OVER' * is_over}", flush=True)
     return sum(overs)
 
 
@@ -82,6 +86,7 @@ def _prepare() -> None:
     # The benchmark compares results, and here the plain loops would take most of the time.
     mock.patch("loopgrad.compiler.choice.judge.can_rehearse", return_value=False).start()
     blocks.GROUPS["cpu"] = blocks.GROUPS["cuda"]
+    residuals.LARGE_STACK_BYTES = sys.maxsize  # Only a CPU takes its steps again.
     torch.set_num_threads(1)
 
 
@@ -98,6 +103,8 @@ def _costs(job: Job) -> list[Cost] | str:
             sum(costs[kernel].launches for kernel in kernels),
             max(cost.scratch_mb for cost in costs.values()),
             sum(cost.compile_s for cost in costs.values()),
+            max(cost.registers for cost in costs.values()),
+            max(cost.spilled for cost in costs.values()),
         )
         for costs in by_card
     ]

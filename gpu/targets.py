@@ -3,8 +3,11 @@
 import functools
 import math
 import re
+import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +16,7 @@ from jax.experimental import topologies
 
 from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.runtime import handoff
+from loopgrad.ops.pieces.jax_internals import cuda_folder
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Card:
 
     name: str
     capability: str
+    machine: str  # as `ptxas` calls it
     cores: int
     lanes: int  # of float32, in a core
     gigahertz: float
@@ -33,6 +38,7 @@ CARDS = {
     "H100": Card(
         "H100 80GB HBM3",
         "major: 9 feature_extension: ACCELERATED_FEATURES",
+        "sm_90",
         132,
         128,
         1.98,
@@ -40,7 +46,7 @@ CARDS = {
         50,
         3352,
     ),
-    "A100": Card("A100-SXM4-80GB", "major: 8", 108, 64, 1.41, 164, 40, 2039),
+    "A100": Card("A100-SXM4-80GB", "major: 8", "sm_80", 108, 64, 1.41, 164, 40, 2039),
 }
 
 _NO_LAUNCH = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
@@ -51,6 +57,8 @@ class Cost:
     launches: float  # of kernels and copies; infinite if a loop's length is not known
     scratch_mb: float
     compile_s: float
+    registers: int = 0  # of a thread, in the fused kernel that has the most
+    spilled: int = 0  # bytes of registers that a thread stores, likewise
 
 
 def cost_of(kernel: Kernel, card: Card) -> Cost:
@@ -59,10 +67,37 @@ def cost_of(kernel: Kernel, card: Card) -> Cost:
     with kernel.lowering() as (fn, inputs):
         avals = [spec.aval() for spec in inputs]
         abstract = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in avals]
-        compiled = jax.jit(fn, out_shardings=here).lower(*abstract).compile(options)
+        lowered = jax.jit(fn, out_shardings=here).lower(*abstract)
+        compiled = lowered.compile(options)
+    uses = [(0, 0), *(assembled(ptx, card) for ptx in ptx_in(lowered.as_text()))]
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     assert memory is not None
-    return Cost(launches(compiled.as_text() or ""), memory.temp_size_in_bytes / 1e6, seconds)
+    return Cost(
+        launches(compiled.as_text() or ""),
+        memory.temp_size_in_bytes / 1e6,
+        seconds,
+        *map(max, zip(*uses, strict=True)),
+    )
+
+
+def ptx_in(stablehlo: str) -> list[str]:
+    """The fused kernels of a module. MLIR writes an awkward byte as two hexadecimal digits."""
+    texts = dict.fromkeys(re.findall(r'kernel_data = "([^"]*)"', stablehlo))
+    return [re.sub(r"\\(\w\w)", lambda found: chr(int(found[1], 16)), text) for text in texts]
+
+
+def assembled(ptx: str, card: Card) -> tuple[int, int]:
+    """A thread's registers and spilled bytes. XLA does not look at the PTX, but `ptxas` does."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx, encoding="ascii")
+        command = [f"{cuda_folder}/bin/ptxas", "--verbose", "-arch", card.machine, "kernel.ptx"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"ptxas refuses a kernel: {done.stderr}")
+    registers, spills = (
+        re.findall(x, done.stderr) for x in (r"(\d+) registers", r"(\d+) bytes spill stores")
+    )
+    return max(map(int, registers)), sum(map(int, spills))
 
 
 def launches(hlo: str) -> float:

@@ -10,7 +10,7 @@ import torch
 
 def versions() -> dict[str, str]:
     """Python's version and those of the packages that decide our results."""
-    packages = ("loopgrad", "torch", "jax", "jaxlib", "numpy")
+    packages = ("loopgrad", "torch", "jax", "jaxlib", "llvmlite", "numpy")
     return {"python": platform.python_version()} | {p: metadata.version(p) for p in packages}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loopgrad.bench import report
-from loopgrad.bench.measure import OURS
+from loopgrad.bench.measure import NATIVE, OURS
 
 # A ratio moves by this much between runs on a quiet machine.
 _NOISE = 1.1
@@ -45,7 +45,7 @@ def show(old: dict[str, Any], new: dict[str, Any]) -> None:
         same_size = earlier and earlier["shapes"] == [list(shape) for shape in row["shapes"]]
         then = _steps(earlier) if earlier and same_size else {}
         # Only forms that ran both times count, so that `--eager-only` may differ.
-        peers = (now.keys() & then.keys()) - {OURS}
+        peers = (now.keys() & then.keys()) - {OURS, NATIVE}
         if not peers:
             skipped.append(name)
             continue

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import dataclasses
+import importlib.util
 import math
 import multiprocessing
 import os
@@ -29,7 +30,7 @@ from loopgrad.bench.workloads import WORKLOADS
 from loopgrad.compiler.modes import mode
 from loopgrad.interop.runtime import disk_cache
 
-OURS = "loopgrad"
+OURS, NATIVE = "loopgrad", "native loop"
 
 _PLAIN, _COMPILED = "plain form", ", compiled"
 _ROUNDS, _FEWEST_ROUNDS, _SECONDS_PER_FORM = 9, 3, 8
@@ -146,8 +147,27 @@ def prepare(workload: Workload, device: torch.device, compile_s: float) -> Prepa
             continue
         _compare(results, theirs, name, workload.is_lossy)
         steps[name] = step
+    if (native := _native_form(workload, device)) is not None:
+        steps[NATIVE] = Stepper(native, batches)
+        first_calls[NATIVE], theirs = _first_call(steps[NATIVE], first)
+        _compare(results, theirs, NATIVE, is_lossy=False)
     shapes = [tuple(x.shape) for x in first if torch.is_tensor(x)]
     return Prepared(workload, device, shapes, steps, first_calls, losses, results)
+
+
+def _native_form(workload: Workload, device: torch.device) -> Form | None:
+    """A sequential loop as one would write it by hand, for a CPU."""
+    if not workload.is_loop or device.type != "cpu":
+        return None
+    if importlib.util.find_spec("numba") is None:
+        print(
+            f'  Any {NATIVE} is left out. It needs numba: pip install ".[bench]"', file=sys.stderr
+        )
+        return None
+    from loopgrad.bench import native
+
+    found = native.NATIVE.get(workload.name.partition("_")[2])
+    return found and found.form()
 
 
 def _in_plain_mode(form: Form) -> Form:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from loopgrad import machine
-from loopgrad.bench.measure import OURS, Row
+from loopgrad.bench.measure import NATIVE, OURS, Row
 
 FORMAT_VERSION = 1
 
@@ -33,10 +33,10 @@ def save(results: dict[str, Any], file: Path) -> None:
 
 
 def show(results: dict[str, Any]) -> None:
-    """Print every form beside ours, then our ratio to the fastest of them."""
+    """Print every form beside ours, then our ratio to the fastest that torch has."""
     details = table(["workload", "form"], ["step, ms", "ratio", "first call, s", "peak, MB"])
     summary = table(
-        ["workload", "fastest other form"], ["ratio", "spread", "floor, ms", "warm call, s"]
+        ["workload", "fastest torch form"], ["ratio", "spread", "floor, ms", "warm call, s"]
     )
     lossy = table(["workload", "form"], ["stored, MB", "gradient cosine"])
     for row in results["workloads"]:
@@ -81,7 +81,7 @@ def step_s(rounds: list[float]) -> float:
 
 
 def _comparison(row: Row) -> dict[str, Any]:
-    peers = {name: form.rounds_s for name, form in row.forms.items() if name != OURS}
+    peers = {name: form.rounds_s for name, form in row.forms.items() if name not in (OURS, NATIVE)}
     fastest, ours = min(peers, key=lambda name: step_s(peers[name])), row.forms[OURS].rounds_s
     by_round = [theirs / our for theirs, our in zip(peers[fastest], ours, strict=True)]
     return {

@@ -1,5 +1,6 @@
 """A scan's kernel for an NVIDIA GPU, in which each lane is a thread, or else a block of threads."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from loopgrad.ops.fused.emit import I8, I32, I64, POINTER, VOID, Emitter, Memory
 from loopgrad.ops.fused.expressions import Axis, Buffer
 from loopgrad.ops.fused.loops import Range, Schedule
 from loopgrad.ops.fused.nests import Declined, Nest, Program, Statement
+from loopgrad.ops.fused.spreading import spread
 from loopgrad.ops.pieces.jax_internals import launch_ptx
 
 _WARP, _MOST_THREADS = 32, 256  # So many threads fit in a block with any number of registers.
@@ -36,6 +38,10 @@ class Kernel:
     program: Program
     block: int  # the threads of each lane's block, or 0 if a lane is one thread
 
+    @functools.cached_property
+    def body(self) -> Sequence[Statement]:
+        return spread(self.program.body, self.block)
+
     @property
     def count(self) -> int:
         return math.prod(self.program.lanes)
@@ -52,7 +58,7 @@ class Kernel:
     def seconds(self) -> float:
         """A rough forecast: the longer of one lane's way through the steps, and all the work."""
         chain = total = 0.0
-        for nest, times in nests.nests_in(self.program.body, self.program.steps):
+        for nest, times in nests.nests_in(self.body, self.program.steps):
             rounds = -(-nests.size_of(_own(nest.outer)) // (self.block or 1))
             each = rounds * nests.size_of(nest.inner) * _ops(nest) * times
             chain += each * _OP + times * _BARRIER * bool(self.block)
@@ -85,14 +91,14 @@ class Kernel:
         emitter.origins = loops.digits(emitter, lane, self.program.lanes)
         scratch = self._allocate(emitter, function.args[-1], b.zext(lane, I64))
         with b.if_then(b.icmp_signed("<", lane, I32(self.count))):
-            self._write(emitter, thread, self.program.body)
+            self._write(emitter, thread, self.body)
         b.ret_void()
         return module, scratch
 
     def _allocate(self, emitter: Emitter, scratch: Value, lane: Value) -> int:
         """A lane's small buffers lie in registers or shared memory, and the others in scratch."""
         b, shared, used = emitter.builder, 0, 0
-        own = (x for x in nests.buffers_in(self.program.body) if x.is_local)
+        own = (x for x in nests.buffers_in(self.body) if x.is_local)
         for buffer in sorted(own, key=lambda x: math.prod(_shape(x))):
             size, itemsize = math.prod(_shape(buffer)), buffer.dtype.itemsize
             strides, room = e.strides_of(_shape(buffer)), -(-size * itemsize // 8) * 8
@@ -153,7 +159,7 @@ def kernel_for(program: Program) -> Kernel:
         x.op == "call" for nest, _ in runs for x in nest.nodes
     ):
         raise Declined("CUDA's mathematics library, libdevice, was not found")
-    widest = min(_MOST_THREADS, _whole_warps(max(nests.size_of(_own(x.outer)) for x, _ in runs)))
+    widest = min(_MOST_THREADS, _whole_warps(max(nests.size_of(_own(x.axes)) for x, _ in runs)))
     kernels = [Kernel(program, n) for n in (0, _WARP, min(widest, 4 * _WARP), widest)]
     best = min(kernels, key=lambda kernel: kernel.seconds)
     launches = _LAUNCHES_OF_A_LOOP * program.steps + sum(times for _, times in runs)

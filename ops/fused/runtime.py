@@ -29,6 +29,11 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 _most_threads = c_int32(_CORES)
 
 
+def is_supported() -> bool:
+    """llvmlite has no JITLink for Windows."""
+    return os.name == "posix" and toolchain.architecture() in handler.ARCHITECTURES
+
+
 def limit_threads(count: int) -> None:
     """No kernel that starts from now on takes more threads than this."""
     _most_threads.value = max(1, min(count, _CORES))
@@ -90,7 +95,7 @@ class _Linker:
         # XLA may drop an executable after Python has shut down, so all this is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         code = toolchain.for_host(handler.source(toolchain.architecture()))
-        self._jit = llvm.create_lljit_compiler(toolchain.host_machine())
+        self._jit = toolchain.new_linker()
         library = self._link(
             code, "execute", "release", kind=self._type_id, most_threads=_most_threads
         )

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from loopgrad.ops.fused import complexes, cpu, cuda, expansions, handler, toolchain
+from loopgrad.ops.fused import complexes, cpu, cuda, expansions, runtime
 from loopgrad.ops.fused.copies import coalesced, without_dead_stores
 from loopgrad.ops.fused.lanes import with_lanes
 from loopgrad.ops.fused.merging import merged
@@ -64,7 +64,7 @@ def fuse(fn: Callable[[], Any], platform: str) -> Fused:
 
     It raises `Declined` if the scan is to stay XLA's loop. Nothing is compiled until it is called.
     """
-    if platform == "cpu" and toolchain.architecture() in handler.ARCHITECTURES:
+    if platform == "cpu" and runtime.is_supported():
         return _fuse(fn, cpu.kernel_for)
     if platform == "cuda" and _launches_work():
         return _fuse(fn, cuda.kernel_for)

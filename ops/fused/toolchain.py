@@ -52,8 +52,12 @@ def libdevice() -> Path | None:
 def host_machine(level: int = 2) -> llvm.TargetMachine:
     triple, processor, features = _host()
     target = llvm.Target.from_triple(triple)
-    # The linker may put code and constants more than 2 GB apart, so addresses must be whole.
-    return target.create_target_machine(processor, features, level, "static", "large", jit=True)
+    return target.create_target_machine(processor, features, level, "pic", "small", jit=True)
+
+
+def new_linker() -> llvm.LLJIT:
+    """It uses JITLink. LLVM's older linker may put code and its constants too far apart."""
+    return llvm.create_lljit_compiler(host_machine(), use_jit_link=True)
 
 
 def for_host(text: str) -> bytes:

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from gpu import audit
-from gpu.targets import Cost, launches
+from gpu.targets import Cost, launches, ptx_in
 from loopgrad.bench.workloads import WORKLOADS
 
 MODULE = """HloModule step
@@ -34,6 +34,11 @@ ENTRY %main (first: (f32[4])) -> (f32[4]) {
 def test_a_loops_launches_count_once_for_each_trip():
     assert launches(MODULE.replace("TRIPS", '{"known_trip_count":{"n":"10"}}')) == 2 + 10 * 2
     assert launches(MODULE.replace("TRIPS", "{}")) == math.inf
+
+
+def test_the_ptx_is_read_back_from_a_module():
+    call = r'@ptx() {{kernel_data = ".version 7.0\0A\09ret; // \22a\22", name = "k"}}'
+    assert ptx_in(2 * call) == ['.version 7.0\n\tret; // "a"']
 
 
 def test_every_row_has_a_budget():

@@ -36,7 +36,7 @@ def _runtime():
         )
         library = ctypes.CDLL(path)
     library.emulated_launch.restype = ctypes.c_char_p
-    return library, llvm.create_lljit_compiler(toolchain.host_machine())
+    return library, toolchain.new_linker()
 
 
 def _instrumented(text, count):

@@ -54,7 +54,12 @@ def with_kernels(fn, target, *args):
 def assert_same(fn, target, *args, rtol=1e-4, atol=1e-5):
     """Gives the kernels' programs."""
     got, programs = with_kernels(fn, target, *args)
-    for ours, theirs in zip(got, jax.tree.leaves(jax.jit(fn)(*args)), strict=True):
+    assert_close(got, jax.jit(fn)(*args), rtol, atol)
+    return programs
+
+
+def assert_close(got, want, rtol, atol):
+    for ours, theirs in zip(got, jax.tree.leaves(want), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if jnp.issubdtype(ours.dtype, jnp.inexact):
             ours, theirs = (np.asarray(x).astype(np.complex128) for x in (ours, theirs))
@@ -62,7 +67,6 @@ def assert_same(fn, target, *args, rtol=1e-4, atol=1e-5):
             np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol * scale)
         else:
             np.testing.assert_array_equal(ours, theirs)
-    return programs
 
 
 def scanned(step, reverse=False):

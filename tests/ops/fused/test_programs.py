@@ -118,6 +118,17 @@ def test_a_gpu_gives_a_small_lane_a_thread_and_a_large_one_a_block():
     small = kernel_of(lambda h, x: jnp.tanh(h) + x, (64, 1000), (64, 1000), platform="cuda")
     assert (small.block, small.blocks * small.threads) == (0, 64000)
     large = kernel_of(lambda h, x, w: h @ w, (16, 128), (), (128, 128), platform="cuda")
-    assert (large.blocks, large.threads) == (16, 128)
+    assert large.blocks == 16 and large.threads >= 128
     with pytest.raises(Declined, match="fill the GPU"):
         kernel_of(lambda h, x, w: h @ w, (16, 4096), (), (4096, 4096), platform="cuda")
+
+
+def test_a_block_shares_a_long_sum_among_its_threads():
+    kernel = kernel_of(lambda h, x: x / h.sum(1)[:, None], (3, 512), (3, 512), platform="cuda")
+    (scan,) = (x for x in kernel.body if isinstance(x, nests.Repeat))
+    assert nests.as_text(scan.body[:2]) == text("""
+        I0 < 3, i1 < 16 inner, i2 < 32:
+          part0[I0, i2] add= v0[I0, 32*i1+i2]
+        I0 < 3, i2 < 32 inner:
+          v2[I0] add= part0[I0, i2]
+    """)
