@@ -88,7 +88,7 @@ class Attempt:
         elif reading.only_copies or len(reading.program.statements) > _LONG:
             least = _LARGE_IF_STRIDED if reading.is_strided else _LARGE
         else:
-            least = _LARGE if in_turn and not reading.is_strided else _LARGE_IF_FLAT
+            least = _LARGE_IF_FLAT
         return reading.values > least and is_fine
 
     def plan(self) -> Plan | None:

@@ -109,7 +109,7 @@ class Halves:
         def linearised(inputs: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
             def run(*chosen: Array) -> tuple[list[Array], list[Array]]:
                 results = varying(kernel.function, inputs, self._wanted)(*chosen)
-                return [*compress(results, kernel.differentiable)], results
+                return [*compress(results, kernel.differentiable)], [*results]
 
             _, linear, results = jax.linearize(run, *compress(inputs, self._wanted), has_aux=True)
             return [*results, *linear(*tangents)]

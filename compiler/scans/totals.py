@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from loopgrad.ops.pieces import equations
 from loopgrad.ops.pieces.equations import Loop, aval
@@ -15,15 +15,18 @@ from loopgrad.ops.pieces.equations import Loop, aval
 def with_totals_carried(flat: ClosedJaxpr) -> ClosedJaxpr:
     """Each sum of a whole stack becomes one more carry of its scan."""
     stacks = {y: y for x in flat.eqns if _is_scan(x) for y in x.outvars[Loop.of(x).carries :]}
-    sums = {}  # by the result of a sum, its stack
+    sums: dict[Var, Var] = {}  # by the result of a sum, its stack
     for equation in flat.eqns:
-        x, y = next(iter(equations.variables(equation.invars)), None), equation.outvars[:1]
-        if x in stacks and equation.primitive.name in ("reshape", "stop_gradient"):
-            stacks[y[0]] = stacks[x]
-        elif x in stacks and equation.primitive is lax.reduce_sum_p and not aval(y[0]).shape:
-            sums |= {y[0]: stacks[x]} if aval(x).dtype.itemsize >= 4 else {}
+        name, results = equation.primitive.name, equation.outvars
+        for x in filter(stacks.__contains__, equations.variables(equation.invars)):
+            if name in ("reshape", "stop_gradient"):
+                stacks[results[0]] = stacks[x]
+            elif (
+                name == "reduce_sum" and not aval(results[0]).shape and aval(x).dtype.itemsize >= 4
+            ):
+                sums[results[0]] = stacks[x]
     summed = {*sums.values()}
-    totals: dict[Any, Array] = {}
+    totals: dict[Var, Array] = {}
 
     def bind(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
         if equation.outvars and equation.outvars[0] in sums:

@@ -167,7 +167,7 @@ def _native_form(workload: Workload, device: torch.device) -> Form | None:
     from loopgrad.bench import native
 
     found = native.NATIVE.get(workload.name.partition("_")[2])
-    return found and found.form()
+    return None if found is None else found.form()
 
 
 def _in_plain_mode(form: Form) -> Form:

@@ -153,7 +153,7 @@ def _computed_terms(index: Index) -> list[Expr]:
 
 def computed_for(store: Store) -> list[Expr]:
     """`operands`, for a store."""
-    return [store.value, *_computed_terms(store.index), *filter(None, [store.mask])]
+    return [store.value, *_computed_terms(store.place), *filter(None, [store.mask])]
 
 
 class Point:
@@ -299,7 +299,7 @@ class Point:
         masks = [self.value(store.mask)] if store.mask else []
         for lane, origin in enumerate(() if buffer.is_local else emitter.origins):
             masks += [b.icmp_signed("==", origin, I32(0))] if lane not in lanes else []
-        first, step, offsets = self._address(buffer, store.index)
+        first, step, offsets = self._address(buffer, store.place)
         is_plain = step == 1 or not (step or _width(value))
         is_scattered = offsets or any(map(_width, masks)) or not is_plain
         width, size = self.width if step or is_scattered else 0, buffer.dtype.itemsize

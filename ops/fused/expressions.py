@@ -166,7 +166,7 @@ def linear(terms: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
         if (
             x.op == "remainder"
             and n
-            and factors.get(whole := _quotient(*x.args, x.value)) == n * x.value
+            and factors.get(whole := _quotient(x.args[0], x.value)) == n * x.value
         ):
             others = [pair for pair in factors.items() if pair[0] not in (x, whole)]
             return linear([*others, (x.args[0], n)], offset)

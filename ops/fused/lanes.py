@@ -71,7 +71,7 @@ def _unmixed(every: Sequence[Nest]) -> list[list[Member]]:
                 join((buffer, dim), (nest, i.value.position) if is_own else _MIXED)
         for store in nest.stores:
             for axis in nest.axes if store.buffer.is_local else ():
-                pairs = zip(store.index, store.buffer.shape, strict=True)
+                pairs = zip(store.place, store.buffer.shape, strict=True)
                 if (e.along(axis), axis.size) not in pairs:
                     join((nest, axis.position), _MIXED)
     graph = coo_array((np.ones(len(edges)), tuple(np.transpose(edges))), (len(numbers),) * 2)

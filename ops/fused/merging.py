@@ -45,7 +45,7 @@ def _can_merge(a: Nest, b: Nest) -> bool:
 
 
 def _joined(a: Nest, b: Nest) -> Nest:
-    stored = {e.load(s.buffer, s.index): s.value for s in a.stores if s.buffer in b.reads}
+    stored = {e.load(s.buffer, s.place): s.value for s in a.stores if s.buffer in b.reads}
     later = nests.rewritten(b, stored.get).stores if stored else b.stores
     kept = [store for store in a.stores if store.buffer not in b.writes]
     return Nest(a.axes, (*kept, *later), a.inner or b.inner)

@@ -15,10 +15,10 @@ class Declined(Exception):
 
 
 class Store(NamedTuple):
-    """`buffer[index] = value`. With a `reduction`, the values along the inner axes are joined."""
+    """`buffer[place] = value`. With a `reduction`, the values along the inner axes are joined."""
 
     buffer: Buffer
-    index: Index
+    place: Index
     value: Expr
     reduction: str | None = None  # "add", "mul", "max", "min", "and", "or", "xor" or "dot"
     mask: Expr | None = None
@@ -50,7 +50,7 @@ class Nest:
 
     @functools.cached_property
     def roots(self) -> list[Expr]:
-        return [x for s in self.stores for x in (*s.index, s.value, s.mask) if x is not None]
+        return [x for s in self.stores for x in (*s.place, s.value, s.mask) if x is not None]
 
     @functools.cached_property
     def nodes(self) -> list[Expr]:
@@ -158,7 +158,7 @@ def rewritten(nest: Nest, rule: Callable[[Expr], Expr | None]) -> Nest:
 def moved(nest: Nest, move: Move) -> Nest:
     """The nest with each load and store going where `move` says."""
     nest = rewritten(nest, lambda x: e.load(*move(x.value, x.args)) if x.op == "load" else None)
-    stores = (Store(*move(s.buffer, s.index), *s[2:]) for s in nest.stores)
+    stores = (Store(*move(s.buffer, s.place), s.value, s.reduction, s.mask) for s in nest.stores)
     return replace(nest, stores=tuple(stores))
 
 

@@ -54,7 +54,7 @@ def _halves(nest: Nest, parts: int, names: Iterator[str]) -> tuple[Nest, Nest]:
             first.append(store)
             continue
         buffer = Buffer(next(names), shape, store.buffer.dtype, None, lanes)
-        first.append(store._replace(buffer=buffer, index=index))
+        first.append(store._replace(buffer=buffer, place=index))
         join = "add" if store.reduction == "dot" else store.reduction
         second.append(store._replace(value=e.load(buffer, index), reduction=join))
     inner = tuple(x for x in whole.inner if x != part)

@@ -87,7 +87,7 @@ class Profile:
         self.itemsize = max(4, *(x.dtype.itemsize for x in nodes if x.axes or x is nodes[-1]))
         self.as_numbers = {x.value for x in nodes if x.op == "axis"}
         self.accesses = [_access(*pair, False) for pair in nest.loads]
-        self.accesses += [_access(s.buffer, s.index, True) for s in nest.stores]
+        self.accesses += [_access(s.buffer, s.place, True) for s in nest.stores]
 
     def is_repeated(self, axes: frozenset[Axis]) -> bool:
         return not (self.nest.inner and axes.isdisjoint(self.nest.inner))
@@ -157,7 +157,7 @@ def _best_vector(
         group = _contiguous(profile, tiling, steps, axis)
         size, width = math.prod(map(tiling.size, group)), processor.vector_bytes // profile.itemsize
         each, trips = profile.cycles + _CALL * profile.calls * min(size, width), -(-size // width)
-        once = _ACROSS * (axis in nest.inner) * sum(bool(x.reduction) for x in nest.stores)
+        once: float = _ACROSS * (axis in nest.inner) * sum(bool(x.reduction) for x in nest.stores)
         for access, step in zip(profile.accesses, steps, strict=True):
             cost = _access_cycles(access, axis, step[axis], min(size, width))
             if not profile.is_repeated(access.axes):

@@ -95,10 +95,10 @@ def _times_read(jaxpr: Jaxpr) -> dict[Var, float]:
 
 
 class _Stack(NamedTuple):
-    """Where a scan's rows go: to a buffer, or to the part of one that begins with `index`."""
+    """Where a scan's rows go: to a buffer, or to the part of one that begins with `row`."""
 
     buffer: Buffer
-    index: Index = ()
+    row: Index = ()
 
 
 class _Builder:
@@ -153,7 +153,7 @@ class _Builder:
         results = self._run(loop.body, [*constants, *states, *rows], counts, direct)
         for place, y, variable in zip(places, results[loop.carries :], stacked, strict=True):
             if not (isinstance(variable, Var) and variable in direct):
-                self.write(place.buffer, y, place.index, aval(variable).dtype)
+                self.write(place.buffer, y, place.row, aval(variable).dtype)
         pairs = zip(results, carries, strict=False)
         nexts = [self._held(views.reshaped(y, carry.shape)) for y, carry in pairs]
         for carry, following in zip(carries, nexts, strict=True):

@@ -155,7 +155,7 @@ def _cloned_late(graph: Graph) -> Graph:
         for x in operands(call.args):
             read[x] += call.outs[0].size if _span(call) else x.size
     for call in graph.calls:
-        source = call.args[0] if _span(call) else None
+        source: Any = call.args[0] if _span(call) else None
         if source in clones and 2 * read[source] < source.size and source not in graph.outputs:
             clone = clones[source]
             part = new.emit(call.op, (clone.args[0], *call.args[1:]), call.outs[0].meta, call.site)

@@ -116,7 +116,7 @@ class _Sinker:
             [*zip(loop.body.inputs, call.args, strict=True)],
             loop.constants + loop.carries,
         )
-        constants, rows, calls = pairs[: loop.constants], [], []
+        constants, rows, calls = pairs[: loop.constants], pairs[:0], list[Call]()
 
         def inside(x: Value, is_rows: bool) -> Value:
             inner = Value(x.meta.shaped(x.shape[is_rows:]))

@@ -8,7 +8,7 @@ from loopgrad.bench.native.form import ONE, ZERO, Array, Native
 
 Shapes = list[tuple[int, ...]]
 _EPSILON = np.float32(1e-5)
-_AHEAD, _WEIGHTS = np.float32([0, 0.5, 0.5, 1]), np.float32([1, 2, 2, 1]) / np.float32(6)
+_AHEAD, _WEIGHTS = np.array([[0, 1 / 2, 1 / 2, 1], [1 / 6, 1 / 3, 1 / 3, 1 / 6]], np.float32)
 
 
 @register_jitable
