@@ -48,12 +48,13 @@ def apply_stage(
     reached = set().union(*sources)
     wanted = tuple(i in reached for i in range(len(tensors)))
     reads = kernel.saved_for(wanted) if reached else (False,) * len(tensors)
+    can_keep = reached and isinstance(kernel, Kernel) and not internals.in_forward_mode()
+    halves = halves_of(kernel, wanted) if can_keep else None
+    roundable = () if halves and not halves.bears_rounding else roundable
     saved = [
         None if not reads[i] else copy_to_save(x, i not in roundable, is_shared=i in to_copy)
         for i, x in enumerate(tensors)
     ]
-    can_keep = reached and isinstance(kernel, Kernel) and not internals.in_forward_mode()
-    halves = halves_of(kernel, wanted) if can_keep else None
     with torch.no_grad():
         given = [x if y is None else y for x, y in zip(tensors, saved, strict=True)]
         outputs = apply(halves.forward if halves else kernel, given)

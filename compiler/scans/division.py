@@ -4,7 +4,7 @@ What is the same at every step always comes before the loop, and `sums.py` puts 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -40,45 +40,40 @@ class Outside(Enum):
     """What else leaves the loop."""
 
     NOTHING = "nothing that needs memory for each step"
-    PRODUCTS = (
-        "the large matrix products that no later step depends on, or that need no earlier one"
-    )
+    PRODUCTS = "the large matrix products that need no earlier step, or that no later one needs"
     ALL = "everything but the way from one step's carries to the next's"
 
 
 class Division:
+    """A scan in three parts: what comes before the loop, the loop, and what comes after it."""
+
     def __init__(self, loop: Loop, outside: Outside) -> None:
         self._loop, self.outside, body = loop, outside, loop.body
         _, befores, self._rows = loop.split(body.invars)
         self._carries = dict(zip(befores, body.outvars, strict=False))
+
+        # A carry that only adds up terms is a sum. The others are what makes this a loop.
         finder = sums.Finder(body, stacks_factors=outside is not Outside.NOTHING)
         found = {x: finder.sum_of(x, after) for x, after in self._carries.items()}
         self._sums = {x: total for x, total in found.items() if total is not None}
         self._looped = {x: after for x, after in self._carries.items() if x not in self._sums}
         self._varying = downstream(body.eqns, [*self._looped, *self._rows])
-        leaves = [(x.kind, y) for x in self._sums.values() for y in x.accumulated]
-        stacked = [
-            *body.outvars[loop.carries :],
-            *(y for x in self._sums.values() for y in x.factors),
-        ]
-        wanted = [*self._looped.values(), *stacked, *(y for _, y in leaves)]
-        self._inside = self._steps(upstream(body.eqns, wanted, lambda _: False), outside)
-        made = {*self._looped, *(y for x in self._inside for y in x.outvars)} & self._varying
-        self._totals = [
-            *dict.fromkeys((k, y) for k, y in leaves if isinstance(y, Var) and y in made)
-        ]
-        later = [*stacked, *(y for _, y in leaves if not (isinstance(y, Var) and y in made))]
+
+        terms = [(x.kind, y) for x in self._sums.values() for y in x.accumulated]
+        factors = [y for x in self._sums.values() for y in x.factors]
+        stacked = [*body.outvars[loop.carries :], *factors]
+        wanted = [*self._looped.values(), *stacked, *(y for _, y in terms)]
+        self._inside = self._steps(upstream(body.eqns, wanted))
+        own = {*self._looped, *_results(self._inside)}
+        made = own & self._varying
+
+        # The loop adds up the terms that it makes, and stacks what is read after it.
+        self._totals = [*dict.fromkeys((k, y) for k, y in terms if _is_in(y, made))]
+        later = [*stacked, *(y for _, y in terms if not _is_in(y, made))]
         after = upstream(body.eqns, later, made.__contains__)
-        read = variables([*later, *(x for equation in after for x in equation.invars)])
-        self._stacked = [x for x in dict.fromkeys(read) if x in made]
-        operands = variables([*self._looped.values(), *(y for x in self._inside for y in x.invars)])
-        own = {*self._looped, *(y for x in self._inside for y in x.outvars)}
-        self._given = [x for x in dict.fromkeys(operands) if x not in own]
-        self.batched = [
-            x
-            for x in (*upstream(body.eqns, self._given, lambda _: False), *after)
-            if self._varies(x)
-        ]
+        self._stacked = [x for x in _read(later, after) if x in made]
+        self._given = [x for x in _read(self._looped.values(), self._inside) if x not in own]
+        self.batched = [*filter(self._varies, [*upstream(body.eqns, self._given), *after])]
 
     @property
     def has_loop(self) -> bool:
@@ -87,7 +82,7 @@ class Division:
     @property
     def held_bytes(self) -> list[int]:
         """Of each value that is held for all steps, though the scan itself did not stack it."""
-        results = [y for x in self.batched for y in x.outvars]
+        results = _results(self.batched)
         own = variables(self._loop.body.outvars[self._loop.carries :])
         return sorted(self._loop.length * _bytes(x) for x in {*self._stacked, *results} - {*own})
 
@@ -100,35 +95,34 @@ class Division:
     def _varies(self, equation: JaxprEqn) -> bool:
         return equation.outvars[0] in self._varying
 
-    def _steps(self, needed: list[JaxprEqn], outside: Outside) -> list[JaxprEqn]:
-        """The equations that stay in the loop."""
+    def _steps(self, needed: list[JaxprEqn]) -> list[JaxprEqn]:
+        """The equations that stay in the loop, with the broadcasts that they read."""
+        leaving = {*map(id, self._leaving(needed))}
+        kept = [x for x in needed if self._varies(x) and id(x) not in leaving]
+        free = _broadcasts(needed)
+        spread = upstream(needed, _read(self._looped.values(), kept), lambda x: x not in free)
+        chosen = {*map(id, kept), *map(id, spread)}
+        return [x for x in needed if id(x) in chosen]
+
+    def _leaving(self, needed: list[JaxprEqn]) -> list[JaxprEqn]:
+        """The equations that differ from step to step, and are yet to run for all steps at once."""
+        if self.outside is Outside.NOTHING:
+            return []
         carried = downstream(needed, self._looped)
         picks = [x.outvars[0] for x in needed if reads_a_table(x) and x.outvars[0] in carried]
         cycle = {*map(id, between(needed, self._looped, [*self._looped.values(), *picks]))}
         others = [x for x in needed if self._varies(x) and id(x) not in cycle]
-        if outside is not Outside.ALL:
-            products = [x for x in others if outside is Outside.PRODUCTS and self._is_product(x)]
-            results = [x.outvars[0] for x in products]
-            early = upstream(needed, [y for y in results if y not in carried], lambda _: False)
-            late = downstream(needed, [y for y in results if y in carried])
-            others = [*early, *(x for x in others if x.outvars[0] in late)]
-        left, free = {*map(id, others)}, set[Var]()
-        for x in needed:
-            name = x.primitive.name
-            if name in _FREE or (name in _SHAPING and free.intersection(variables(x.invars))):
-                free.update(x.outvars)
-        kept = [x for x in needed if self._varies(x) and id(x) not in left]
-        operands = variables([*self._looped.values(), *(y for x in kept for y in x.invars)])
-        spread = upstream(needed, operands, lambda x: x not in free)
-        chosen = {*map(id, kept), *map(id, spread)}
-        return [x for x in needed if id(x) in chosen]
+        if self.outside is Outside.ALL:
+            return others
+        products = _results(filter(self._is_product, others))
+        early = upstream(needed, [y for y in products if y not in carried])
+        late = downstream(needed, [y for y in products if y in carried])
+        return [*early, *(x for x in others if x.outvars[0] in late)]
 
     def _is_product(self, equation: JaxprEqn) -> bool:
         """Of a matrix that all steps share, so that their products are one."""
-        if (
-            equation.primitive.name != "dot_general"
-            or {*variables(equation.invars)} <= self._varying
-        ):
+        is_shared = not self._varying.issuperset(variables(equation.invars))
+        if equation.primitive.name != "dot_general" or not is_shared:
             return False
         size = aval(equation.outvars[0]).size
         for dim in equation.params["dimension_numbers"][0][0]:
@@ -186,6 +180,28 @@ class Division:
             for x, first in pairs
         ]
         return [*ends, *map(history.stacked, self._loop.body.outvars[self._loop.carries :])]
+
+
+def _results(equations: Iterable[JaxprEqn]) -> list[Var]:
+    return [y for equation in equations for y in equation.outvars]
+
+
+def _read(atoms: Iterable[Atom], equations: Iterable[JaxprEqn]) -> list[Var]:
+    """The variables among the atoms and the equations' operands, each once."""
+    return [*dict.fromkeys(variables([*atoms, *(y for x in equations for y in x.invars)]))]
+
+
+def _is_in(x: Atom, known: set[Var]) -> bool:
+    return isinstance(x, Var) and x in known
+
+
+def _broadcasts(equations: Iterable[JaxprEqn]) -> set[Var]:
+    found = set[Var]()
+    for x in equations:
+        name = x.primitive.name
+        if name in _FREE or (name in _SHAPING and found.intersection(variables(x.invars))):
+            found.update(x.outvars)
+    return found
 
 
 def _bytes(x: Atom) -> int:

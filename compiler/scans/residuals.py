@@ -29,6 +29,9 @@ _COSTLY = "dot_general", "conv_general_dilated", "lu", "cholesky"
 # elements takes about as long as this many ops.
 LARGE_STACK_BYTES, _CHEAP = 4 << 20, 24
 _OPS_OF = dict.fromkeys(("exp", "log", "tanh", "logistic", "pow", "loopgrad_mended"), 12)
+# These mark sums of probabilities, such as `logsumexp`. Backward exponentiates the differences of
+# large numbers there, so what it is given may not be rounded.
+_IN_LOG_SPACE = frozenset(("reduce_max", "log1p"))
 _STRETCHES = *range(16, 33), *range(15, 7, -1)
 
 
@@ -96,6 +99,7 @@ class Halves:
         self._kernel, self._wanted = kernel, wanted
         self.forward = self._derived(self._forward, kernel.inputs, ())
         self.backward = functools.cache(self._backward)
+        self.bears_rounding = not _IN_LOG_SPACE & equations.primitives_in(kernel.traced.jaxpr)
 
     def _derived(self, fn: Flat, inputs: Specs, derivations: tuple[Vjp, ...]) -> Kernel:
         old = self._kernel

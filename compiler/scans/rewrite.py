@@ -84,12 +84,8 @@ def _kernels(
         with contextlib.suppress(Declined):
             fused = fuse(division.scan(args, history, equations.bind), destination.platform)
             held, has_one = division.held_bytes, True
-            yield (
-                fused.kernel.seconds + each * len(held) + sum(held) / rate,
-                division,
-                history,
-                fused,
-            )
+            seconds = fused.kernel.seconds + each * len(held) + sum(held) / rate
+            yield seconds, division, history, fused
 
 
 def _prepared(loop: Loop) -> Loop:
@@ -98,9 +94,8 @@ def _prepared(loop: Loop) -> Loop:
     varying = equations.downstream(flat.eqns, flat.jaxpr.invars[loop.constants :])
 
     def laid_out(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
-        for side, x in enumerate(
-            equation.invars if equation.primitive is lax.dot_general_p else ()
-        ):
+        factors = equation.invars if equation.primitive is lax.dot_general_p else ()
+        for side, x in enumerate(factors):
             if isinstance(x, Var) and x not in varying:
                 equation, args = _with_sums_first(equation, [*args], side)
         return equations.bind(equation, args)

@@ -49,9 +49,9 @@ class Fused:
             count = np.int32(loop.length) if steps is None else jnp.clip(steps, 0, loop.length)
             types = [jax.ShapeDtypeStruct(aval(y).shape, aval(y).dtype) for y in equation.outvars]
             results = self.kernel([jnp.asarray(count, np.int32), *args], types)
-            for i, y in enumerate(
-                results[loop.carries :] if steps is not None else (), loop.carries
-            ):
+            if steps is None:
+                return results
+            for i, y in enumerate(results[loop.carries :], loop.carries):
                 is_run = lax.broadcasted_iota(np.int32, y.shape, 0) < count
                 results[i] = jnp.where(is_run, y, jnp.zeros_like(y))
             return results

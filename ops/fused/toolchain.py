@@ -12,7 +12,7 @@ from loopgrad.ops.pieces.jax_internals import cached_bytes, cuda_folder
 
 # A driver compiles PTX for its own GPU, and refuses a version that is newer than itself.
 _CUDA_TRIPLE, _OLDEST_GPU, _PTX_VERSION = "nvptx64-nvidia-cuda", "sm_70", "+ptx70"
-_RECENT = 64
+_RECENT = 16
 
 
 @functools.cache

@@ -78,7 +78,9 @@ def downstream(equations: Iterable[JaxprEqn], sources: Iterable[Var]) -> set[Var
 
 
 def upstream(
-    equations: Sequence[JaxprEqn], results: Iterable[Atom], is_given: Callable[[Var], bool]
+    equations: Sequence[JaxprEqn],
+    results: Iterable[Atom],
+    is_given: Callable[[Var], bool] = lambda _: False,
 ) -> list[JaxprEqn]:
     """The equations that compute the results from what is given, in their order."""
     missing, needed = {x for x in variables(results) if not is_given(x)}, []

@@ -14,6 +14,7 @@ from checks import assert_same, run_python, strict
 from loopgrad.bench.loops import CASES, MODELS
 from loopgrad.compiler.choice.ways import Way, Ways
 from loopgrad.interop.runtime.devices import jax_device
+from loopgrad.ops.fused.scan import passes_trial
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CARD = torch.device("cuda", 0)
@@ -52,6 +53,10 @@ def test_each_card_runs_its_own_tensors_and_is_left_to_torch():
         assert_same(lambda x: lg.from_jax(jnp.sin)(x[1:]), lambda x: x[1:].sin(), x)
         total = torch.cuda.mem_get_info(index)[1]
         assert jax_device(x.device).memory_stats()["pool_bytes"] < total / 4
+
+
+def test_xla_launches_our_own_kernels():
+    assert passes_trial(jax_device(CARD))
 
 
 @pytest.mark.parametrize("is_side_stream", [False, True])

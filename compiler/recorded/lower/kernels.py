@@ -50,7 +50,7 @@ def loop_in_xla(name: str, loop: p.Loop, tensors: Sequence[Tensor], used: Flags)
         kernels.expected.add(found)
     if any(kernels.live):
         saved, settings = [*tensors, *residuals], kernels.settings_in_forward()
-        for x in saved if kernels.is_discrete else ():
+        for x in saved if kernels.must_be_exact else ():
             keep_exact(x)
         pullback = functools.partial(_gradients, kernels, settings)
         results = with_histories(label, results, tensors, [*kernels.sources, ()], saved, pullback)
@@ -81,13 +81,14 @@ class _Kernels:
         self.sources = [found & varied if is_used else set() for found, is_used in pairs]
         self.live = (*map(bool, self.sources), False)
         self.forward = _kernel(self._forward, specs_of(loop), target)
+        calls = p.calls_in(loop.body)
+        self.must_be_exact = any(map(is_discrete, calls))
         if any(self.live):
             self._halves = Halves(self.forward, wanted)
             self.forward = self._halves.forward
+            self.must_be_exact |= not self._halves.bears_rounding
         self.expected: set[Hashable] = set()  # the surprises that torch has confirmed
         self._settings: list[Settings] | None = None
-        calls = p.calls_in(loop.body)
-        self.is_discrete = any(map(is_discrete, calls))
         self._contexts = {call.op.context for call in calls if isinstance(call.op, p.Custom)}
 
     def settings(self) -> list[Settings]:

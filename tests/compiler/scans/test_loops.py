@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import card_forms
+import loopgrad as lg
 from checks import assert_like_loop, doubles, randn, strict
 from loopgrad.compiler.scans import residuals
 from loopgrad.interop.kernels.kernel import Kernel
@@ -124,3 +125,20 @@ def test_a_recorded_table_is_not_kept_for_every_step(programs):
     places = torch.stack([torch.randperm(500)[:2] for _ in range(20)]).to(randn().device)
     assert_like_loop(hop, randn(501, 3), places, randn(20, 2, 3))
     assert max(torch.Size(spec.shape).numel() for x in programs for spec in x.outputs) == 501 * 3
+
+
+def partition(emissions, transitions):
+    score = emissions[0]
+    for t in range(1, len(emissions)):
+        score = torch.logsumexp(score[:, :, None] + transitions + emissions[t, :, None], dim=1)
+    return score
+
+
+def test_no_codec_rounds_a_sum_of_probabilities(way):
+    (emissions, transitions), op = (randn(64, 8, 5), randn(5, 5)), strict(partition)
+    for _ in range(2):
+        with lg.saved_activations("int4"):
+            ours = op(3 * emissions, transitions)
+        plain = partition(3 * emissions, transitions)
+        gradients = (torch.autograd.grad(y.sum(), emissions) for y in (ours, plain))
+        torch.testing.assert_close(*gradients, rtol=0, atol=1e-3)
