@@ -42,10 +42,12 @@ class Run:
 def can_rehearse(state: State) -> bool:
     """Whether the call has torch tensors alone, with values."""
     tensors = [x for x in state.arrays if isinstance(x, Tensor)]
+    if len(tensors) != len(state.arrays):
+        return False
+    if all(map(is_concrete, tensors)):
+        return True
     with internals.outside_transforms():
-        return len(tensors) == len(state.arrays) and all(
-            is_concrete(internals.one_sample(x)) for x in tensors
-        )
+        return all(is_concrete(internals.one_sample(x)) for x in tensors)
 
 
 class Rehearsal:

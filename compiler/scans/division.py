@@ -68,8 +68,9 @@ class Division:
         made = own & self._varying
 
         # The loop adds up the terms that it makes, and stacks what is read after it.
-        self._totals = [*dict.fromkeys((k, y) for k, y in terms if _is_in(y, made))]
-        later = [*stacked, *(y for _, y in terms if not _is_in(y, made))]
+        inner = [(kind, y) for kind, y in terms if isinstance(y, Var) and y in made]
+        self._totals = [*dict.fromkeys(inner)]
+        later = [*stacked, *(y for _, y in terms if not (isinstance(y, Var) and y in made))]
         after = upstream(body.eqns, later, made.__contains__)
         self._stacked = [x for x in _read(later, after) if x in made]
         self._given = [x for x in _read(self._looped.values(), self._inside) if x not in own]
@@ -189,10 +190,6 @@ def _results(equations: Iterable[JaxprEqn]) -> list[Var]:
 def _read(atoms: Iterable[Atom], equations: Iterable[JaxprEqn]) -> list[Var]:
     """The variables among the atoms and the equations' operands, each once."""
     return [*dict.fromkeys(variables([*atoms, *(y for x in equations for y in x.invars)]))]
-
-
-def _is_in(x: Atom, known: set[Var]) -> bool:
-    return isinstance(x, Var) and x in known
 
 
 def _broadcasts(equations: Iterable[JaxprEqn]) -> set[Var]:
