@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from loopgrad.ops.fused.nests import Declined
 from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Loop
+from loopgrad.ops.pieces.equations import Loop, aval
 from loopgrad.ops.pieces.jax_internals import default_branch, linear_solve
 
 _LARGEST_MATRIX = 8  # A solver is written out in full.
@@ -26,7 +26,7 @@ def bind(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
         return Loop.of(equation).scan(args, bind)
     if name == "cond" and (branch := default_branch(equation)) is not None:
         return equations.call(branch, args[1:], bind)
-    if name not in EXPANSIONS:
+    if name not in EXPANSIONS or not all(aval(x).size for x in equation.invars):
         return equations.bind(equation, args)
     traced = jax.make_jaxpr(functools.partial(EXPANSIONS[name], **params))(*args)
     return equations.call(traced, args, bind)
@@ -61,6 +61,19 @@ def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> list[Array
     order = jnp.where(ranks[..., None, :] == places[:, None], places, 0).sum(-1, np.int32)
     order = jnp.moveaxis(order, -1, dimension)
     return [jnp.take_along_axis(x, order, dimension, mode="clip") for x in arrays]
+
+
+def _in_total_order(compare: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """As `searchsorted` compares: -0 comes before 0, and NaN beyond the infinity of its sign."""
+
+    def rank(z: Array) -> Array:
+        if not jnp.issubdtype(z.dtype, jnp.floating):
+            return z
+        z = z.astype(np.float32) if z.dtype.itemsize < 4 else z
+        bits = lax.bitcast_convert_type(z, np.dtype(f"i{z.dtype.itemsize}"))
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+    return compare(rank(x), rank(y))
 
 
 def _order_of(a: Array) -> int:
@@ -134,6 +147,8 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "reduce_precision": _reduce_precision,
     "argmax": functools.partial(_position, jnp.max),
     "argmin": functools.partial(_position, jnp.min),
+    "lt_to": functools.partial(_in_total_order, lax.lt),
+    "le_to": functools.partial(_in_total_order, lax.le),
     "sort": _sort,
     "lu": _lu,
     "cholesky": _cholesky,

@@ -25,6 +25,16 @@ def test_reductions_keep_nan_and_take_the_first_of_a_tie(target):
     assert_same(lambda h, xs: lax.scan(step, h, xs), target, np.zeros((5, 37), np.float32), rows)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_search_among_sorted_values(side):
+    def step(edges, x):
+        return edges, jnp.searchsorted(edges, x, side)
+
+    edges = np.array([-np.inf, -2, -1, 0, 0, 0.5, 3, np.inf, np.nan], np.float32)
+    rows = np.stack([edges, -edges, edges + 0.25])
+    assert_same(lambda h, xs: lax.scan(step, h, xs), "cpu", edges, rows)
+
+
 def triangular(**options):
     return lambda a, b: lax.linalg.triangular_solve(a, b, **options)
 

@@ -104,6 +104,11 @@ DECLINED = {
     "it takes `fft`": (lambda h, x: jnp.fft.fft(h).real, (8,), ()),
     "it has `while`": (lambda h, x: lax.while_loop(lambda h: h < x, jnp.exp, h), (), ()),
     "it computes in float8": (lambda h, x: h.astype("float8_e5m2").astype(h.dtype), (), ()),
+    "it computes on an array with no elements": (
+        lambda h, x: h + jnp.linalg.cholesky(h[:0, :0]).sum(),
+        (2, 2),
+        (),
+    ),
     "it sorts 99 values": (lambda h, x: jnp.sort(h), (99,), ()),
 }
 

@@ -1,9 +1,10 @@
 """Compare each rule with torch, on torch's own OpInfo samples.
 
-    python rule_samples.py DEVICE few|all [NAME...]
+    python rule_samples.py DEVICE few|all xla|fused [NAME...]
 
-A sample is recorded, and its whole graph is run in JAX, if every call in it has a rule. This is a
-script because importing torch's samples changes torch's and Hypothesis's settings.
+A sample is recorded, and its whole graph is run in JAX, if every call in it has a rule. With
+`fused` it is the one step of a fused kernel, unless that declines it. This is a script because
+importing torch's samples changes torch's and Hypothesis's settings.
 """
 
 import sys
@@ -26,8 +27,10 @@ from loopgrad.compiler.recorded.lower.survey import Survey
 from loopgrad.compiler.recorded.pure.program import purify
 from loopgrad.compiler.recorded.record.runs import Raises, record
 from loopgrad.compiler.recorded.replay import Replay
+from loopgrad.compiler.scans import rewrite
+from loopgrad.compiler.scans.division import Division, Outside
 
-DEVICE, AMOUNT, *NAMES = sys.argv[1:]
+DEVICE, AMOUNT, WAY, *NAMES = sys.argv[1:]
 # The passes' own ops, and those that torch has no sample of or runs only on a card.
 NOT_SAMPLED = {"rows", "numbers", "unbind", "overwrite", "require", "_assert_async", "_is_all_true"}
 NOT_SAMPLED |= {
@@ -70,9 +73,9 @@ def compare(graph, tensors, tol):
     given = [*graph.inputs, *graph.constants]
     tensors = [*tensors, *graph.constants.values()]
     body = Graph(given, graph.calls, graph.outputs)
-    *got, is_fine = loop_in_xla(
-        "sample", p.Loop(body=body, constants=len(given), carries=0, length=1), tensors
-    )
+    loop = p.Loop(body=body, constants=0 if WAY == "fused" else len(given), carries=0, length=1)
+    operands = [x[None] for x in tensors] if WAY == "fused" else tensors
+    *got, is_fine = loop_in_xla("sample", loop, operands, used=(True,) * (len(body.outputs) + 1))
     if not is_fine:
         return False
     got, want = [y[0] for y in got], Replay(body)(tensors)
@@ -122,6 +125,8 @@ def agreeing_samples(info, dtype):
 def main():
     warnings.simplefilter("ignore")
     failures, total = [], 0
+    if WAY == "fused":  # A step that waits for no other would be moved out of its loop.
+        rewrite._divisions = lambda loop: [Division(loop, Outside.NOTHING)]
     for info in op_db:
         name = info.formatted_name
         if any(word in name for word in LEFT_OUT) or (NAMES and name not in NAMES):
