@@ -21,7 +21,7 @@ from checks import import_or_skip, run_source
 
 ROOT = Path(__file__).parents[1]
 SOURCE = "loopgrad", "compiler", "interop", "ops"
-PAGES = "compile", "deploying", "drop_ins", "guide", "interop", "ops", "saved_activations"
+PAGES = "compile", "deploying", "drop_ins", "fused", "guide", "interop", "ops", "saved_activations"
 NEEDS_TENSORFLOW = pytest.param("docs/foreign.md", marks=pytest.mark.slow)
 
 
