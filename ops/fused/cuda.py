@@ -167,7 +167,7 @@ def kernel_for(program: Program) -> Kernel:
         times * nests.size_of(x.axes) * (1 if x.is_product else _ops(x)) for x, times in runs
     )
     if best.seconds > launches * LAUNCH + 2 * work * _OP_AMONG_MANY:
-        raise Declined("its steps are large enough to fill the GPU one op at a time")
+        raise Declined("its steps are large, and XLA's ops would fill the GPU better")
     return best
 
 
