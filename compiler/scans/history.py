@@ -30,7 +30,7 @@ class History:
         """Compute these values. Every carry that they depend on must have its rows already."""
         for equation in upstream(self.equations, wanted, self.has):
             args = [self._held(x) for x in equation.invars]
-            axes = [0 if self._varies(x) else None for x in equation.invars]
+            axes = [0 if self.varies(x) else None for x in equation.invars]
             if 0 in axes:  # It is batched first, since a kernel cannot be.
                 batched = jax.vmap(functools.partial(equations.bind, equation), (axes,))
                 results = equations.call(jax.make_jaxpr(batched)(args), args, self.bind)
@@ -42,11 +42,11 @@ class History:
     def stacked(self, x: Atom) -> Array:
         """A value's rows, even if they are all alike."""
         self.fill([x])
-        if self._varies(x):
+        if self.varies(x):
             return self._held(x)
         return lax.broadcast(jnp.asarray(self._held(x), aval(x).dtype), (self.length,))
 
-    def _varies(self, x: Atom) -> bool:
+    def varies(self, x: Atom) -> bool:
         return isinstance(x, Var) and x in self.rows
 
     def _held(self, x: Atom) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
@@ -108,6 +109,15 @@ def _simplified(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
     if equation.primitive.name in _SAME_IF_ALIKE and isinstance(args[0], Array):
         x, y = aval(equation.invars[0]), aval(equation.outvars[0])
         if (x.shape, x.dtype) == (y.shape, y.dtype):
+            return args
+    if (
+        equation.primitive is lax.reduce_precision_p
+    ):  # `jax.checkpoint` adds one that keeps all bits.
+        kept, held = equation.params, jnp.finfo(aval(equation.invars[0]).dtype)
+        if held.bits >= 32 and (kept["exponent_bits"], kept["mantissa_bits"]) == (
+            held.nexp,
+            held.nmant,
+        ):
             return args
     return bind(_INSIDE_A_SCAN, equation, args)
 

@@ -89,7 +89,7 @@ class Sum:
                 rows = kind.held(history.stacked(x))
                 return kind.reduce(rows, 0).astype(rows.dtype)
             if not term.parts:
-                return _product(equation, *map(history.stacked, equation.invars))
+                return _product(equation, history)
             parts = [*map(total, term.parts)]
             if equation.primitive.name == "convert_element_type":
                 return parts[0]
@@ -101,12 +101,29 @@ class Sum:
         )
 
 
-def _product(equation: JaxprEqn, a: Array, b: Array) -> Array:
-    numbers = equation.params["dimension_numbers"]
-    summed, batch = ([tuple(i + 1 for i in side) for side in axes] for axes in numbers)
-    numbers = ((0, *summed[0]), (0, *summed[1])), (batch[0], batch[1])
+def _product(equation: JaxprEqn, history: History) -> Array:
+    """The sum of a matrix product over all steps, as one product."""
+    factors = [*map(history.stacked, equation.invars)]
+    varies = [*map(history.varies, equation.invars)]
+    if not all(varies):  # A factor that the steps share is taken out of the sum.
+        shared = varies.index(False)
+        factors = [
+            widen(x[:1]) if side == shared else widen(x).sum(0, keepdims=True)
+            for side, x in enumerate(factors)
+        ]
+    summed, batch = equation.params["dimension_numbers"]
+    lead = tuple(range(len(batch[0])))
+    numbers = ((len(lead),),) * 2, (lead, lead)
     dtype = accumulator(aval(equation.outvars[0]).dtype)
+    a, b = map(_with_one_summed_axis, factors, summed, batch)
     return lax.dot_general(a, b, numbers, equation.params["precision"], dtype)
+
+
+def _with_one_summed_axis(rows: Array, summed: Sequence[int], batch: Sequence[int]) -> Array:
+    """Join the steps' axis with the summed ones. XLA's CPU product over several is half as fast."""
+    lead, terms = [i + 1 for i in batch], [0, *(i + 1 for i in summed)]
+    free = [i for i in range(rows.ndim) if i not in lead + terms]
+    return lax.collapse(rows.transpose(*lead, *terms, *free), len(lead), len(lead + terms))
 
 
 class Finder:

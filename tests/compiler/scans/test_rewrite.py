@@ -76,6 +76,24 @@ def test_only_one_product_stays_in_a_loop_and_a_weights_gradient_is_another(plat
     assert [str(loop.params["jaxpr"]).count("dot_general") for loop in loops] == [1, 1]
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.complex64])
+@pytest.mark.parametrize("spec", ["bi,ij->bj", "bi,bi->b", "bi,bj->ij", "bi,jk->bijk"])
+def test_a_factor_that_all_steps_share_is_not_repeated_for_each(spec, dtype):
+    def run(xs, weight):
+        def step(total, x):
+            return total + jnp.einsum(spec, x, weight), None
+
+        return lax.scan(step, jnp.zeros_like(jnp.einsum(spec, xs[0], weight)), xs)[0]
+
+    args = [np.sign(x).astype(dtype) for x in noise((23, 3, 3), (3, 3))]
+    how = functools.partial(rewrite.bind, rewrite.Destination("cuda", False))
+    traced = jax.make_jaxpr(run)(*args)
+    rewritten = jax.jit(lambda *xs: equations.call(traced, xs, how)[0])
+    np.testing.assert_array_equal(rewritten(*args), run(*args))
+    lines = rewritten.lower(*args).as_text().splitlines()
+    assert not [line for line in lines if "dot_general" in line and "23" in line.split(":")[-1]]
+
+
 def test_what_would_take_too_much_memory_stays_in_the_loop(monkeypatch):
     monkeypatch.setattr(division, "_MOST_BYTES", 0)
 
