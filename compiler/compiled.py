@@ -1,22 +1,19 @@
 """`compile`, and the function that it returns. Released pickles name `compile` in this module."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any
 
 import torch
 
-from loopgrad.compiler.choice.chooser import Chooser
-from loopgrad.compiler.choice.planner import Planner
-from loopgrad.compiler.elements.control import hooks
-from loopgrad.compiler.elements.plan import Plan
-from loopgrad.compiler.elements.tracing.tracer import current, is_tracing
 from loopgrad.compiler.errors import start_of
 from loopgrad.compiler.graphs.export import call_in_export
-from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.layers import compile_layer
-from loopgrad.compiler.recorded.record.watch import running_watch
+from loopgrad.compiler.lifting.following import run_lifted
+from loopgrad.compiler.lifting.loops import Loops
+from loopgrad.compiler.watching.watch import running_watch
 from loopgrad.interop.naming import pickled_name, public
 from loopgrad.interop.torch_internals import dynamo_callback, is_leaving_python
 
@@ -25,9 +22,10 @@ from loopgrad.interop.torch_internals import dynamo_callback, is_leaving_python
 def compile(
     fn: Callable[..., Any] | None = None, through_numpy: bool = False, *, strict: bool = False
 ) -> Any:
-    """Turn a function of nested loops over tensors into one differentiable, jitted op.
+    """Turn each loop over tensors that a function or a model runs into a differentiable, jitted op.
 
-    Its results, writes, exceptions and gradients are those of the Python function. What cannot be
+    The loops are found in its helpers and sublayers too, and all around them runs as written. Its
+    results, writes, exceptions and gradients are those of the Python function. A loop that cannot be
     compiled runs as written, with one `CompileWarning`, and so does what would gain nothing,
     without one. With `strict`, the first raises `CompileError` and the second is compiled anyway.
     With `through_numpy`, gradients also survive `.numpy()` and `.item()`.
@@ -55,12 +53,12 @@ class Compiled:
     """What `compile` returns. It binds as a method does."""
 
     # The guards walk `__dict__`, which is left to the user's attributes.
-    __slots__ = ("__dict__", "__weakref__", "_chooser", "py_func", "strict", "through_numpy")
+    __slots__ = ("__dict__", "__weakref__", "loops", "py_func", "strict", "through_numpy")
 
     def __init__(self, fn: Callable[..., Any], through_numpy: bool, strict: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.py_func, self.through_numpy, self.strict = fn, through_numpy, strict
-        self._chooser = Chooser(Planner(fn, through_numpy), strict)
+        self.loops = Loops(fn, strict, through_numpy)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -88,22 +86,12 @@ class Compiled:
             return call_in_graph(self, args, kwargs)
         if dynamo_callback():  # Dynamo has given up on this frame, but would compile those below.
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        if is_tracing():
-            return hooks.callee(current(), self)(*args, **kwargs)
         if (watch := running_watch()) is not None:
             if self.through_numpy:
-                watch.stop("a function under `through_numpy=True` has to be traced")
+                cause = f"it calls `{self.loops.subject.name}`, which has `through_numpy=True`"
+                watch.stop(cause, "Give the caller `through_numpy=True` too.")
             return self.py_func(*args, **kwargs)
+        call = Invocation(self.py_func, args, kwargs)
         if is_leaving_python():
-            return call_in_export(self._chooser.planner, (args, kwargs))
-        return self._chooser.call(args, kwargs)
-
-    def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, State]:
-        """The traced plan for these arguments, made now if no cached one fits, and not checked."""
-        return self._chooser.planner.plan((args, kwargs))
-
-    def any_plan(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Any, State, str | None]:
-        """The traced or the recorded plan, and what earlier calls have found against it."""
-        return self._chooser.plan(args, kwargs)
+            return call_in_export(self.loops.subject, call)
+        return run_lifted(self.loops, call)

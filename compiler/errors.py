@@ -1,16 +1,21 @@
-"""How the compiler points at the user's code. This module imports no torch."""
+"""The compiler's errors, and how they point at the user's code. This module imports no torch."""
 
 import inspect
 import itertools
 import linecache
+import logging
 import warnings
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from loopgrad.interop.python_internals import frame_at
 
 FEEDS_OTHERS = "a tensor that it returns or stores would miss the gradient of what is made from it"
 CLONE_IT = "Stack such tensors into one, or return a clone, whose gradient is its own."
+OUTSIDE = "Move it out of the loop."
+REPORT = "This is a bug in loopgrad. Please report it, with the function and its arguments."
+
+FAULTS = logging.getLogger("loopgrad.faults")
 
 
 class Site(NamedTuple):
@@ -40,24 +45,74 @@ def start_of(fn: Any) -> Site:
 
 
 class CompileError(Exception):
-    """`loopgrad.compile` cannot keep the meaning of the Python function. Nothing was changed."""
+    """`loopgrad.compile` cannot compile a loop and keep its meaning. The loop has not run."""
 
     __module__ = "loopgrad"  # for pickles
 
 
 class CompileWarning(UserWarning):
-    """A function under `loopgrad.compile` runs as plain Python, for the reason that this gives."""
+    """A loop under `loopgrad.compile` runs as plain Python, for the reason that this gives."""
 
     __module__ = "loopgrad"  # for pickles
 
 
-class Tied(Exception):
-    """This call's data has a tie that only torch itself can break. Nothing was changed."""
+class Unfolded(CompileError):
+    """Nothing in a loop stands in the compiler's way, but it has found nothing to run in XLA."""
 
 
-def refusal(cause: str, site: Site | None, cure: str) -> CompileError:
+class Suspect(CompileError):
+    """Reading a loop has raised an error. Unless the plain loop raises too, that is our fault."""
+
+    raised: Exception | None = None
+
+
+class Missed(Exception):
+    """A call's data goes where its plan does not, or raises. Nothing has been changed.
+
+    `outcome` is what Python would have read from a tensor, where the plan has read another value.
+    `refusal` says why no plan of this front end takes such data, unless plain Python raises for it.
+    `error` is what plain Python raises, if that is known.
+    """
+
+    def __init__(
+        self,
+        outcome: Any = None,
+        refusal: CompileError | None = None,
+        error: Exception | None = None,
+    ) -> None:
+        self.outcome, self.refusal, self.error = outcome, refusal, error
+
+
+class Outgrown(Missed):
+    """The front end has learnt from this call's data, and can now make a plan that takes it."""
+
+
+class Raises(Exception):
+    """The plain function raises for these arguments, so there is nothing to compile."""
+
+
+class Stopped(BaseException):
+    """A run of the user's code is given up. No `except Exception` of theirs catches it."""
+
+    def __init__(self, error: CompileError) -> None:
+        self.error = error
+
+
+def refusal(
+    cause: str, site: Site | None, cure: str, kind: type[CompileError] = CompileError
+) -> CompileError:
     """The error that shows the cause, the user's line and the cure."""
-    return CompileError("\n".join(str(part) for part in (cause, site, cure) if part is not None))
+    return kind("\n".join(str(part) for part in (cause, site, cure) if part is not None))
+
+
+def stop(cause: str, site: Site | None, cure: str = OUTSIDE) -> NoReturn:
+    raise Stopped(refusal(cause, site, cure))
+
+
+def fault(error: BaseException, site: Site | None) -> CompileError:
+    """Log a fault of ours, on which the tests fail, and give the refusal that asks for a report."""
+    FAULTS.debug("the compiler has raised %r", error, exc_info=error)
+    return refusal(f"compiling it raises {error!r}", site, REPORT)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -13,7 +13,7 @@ from loopgrad.compiler.elements.control import substitutes
 from loopgrad.compiler.elements.library import numpy_calls, torch_calls
 from loopgrad.compiler.elements.library.dispatch import ALIASES
 from loopgrad.compiler.elements.library.handlers import Handlers
-from loopgrad.compiler.recorded.lower.rules import RULES
+from loopgrad.compiler.lowering.rules import RULES
 from loopgrad.compiler.vectorised.library import padded, placed, pools
 from loopgrad.compiler.vectorised.values.ragged import PADDINGS
 

@@ -23,7 +23,7 @@ import torch
 from gpu.targets import CARDS, Cost, cost_of
 from loopgrad.bench.stepper import Stepper, draw
 from loopgrad.bench.workloads import WORKLOADS
-from loopgrad.compiler.scans import residuals
+from loopgrad.compiler.lowering.scans import residuals
 from loopgrad.interop.kernels.call import specialise
 from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.saved import blocks

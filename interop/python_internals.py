@@ -68,6 +68,15 @@ def globals_not_called(code: CodeType) -> Iterator[str]:
             yield step.argval
 
 
+@functools.lru_cache(1024)
+def has_loop(code: CodeType) -> bool:
+    """Whether some code, or a comprehension in it, jumps backward."""
+    inner = (x for x in code.co_consts if isinstance(x, CodeType))
+    return any("BACKWARD" in x.opname for x in dis.get_instructions(code)) or any(
+        map(has_loop, inner)
+    )
+
+
 def cached_answers(cache: Any) -> list[Any]:
     """What a `functools.cache` holds, among other things. Only the collector can list that."""
     parts = [x for x in gc.get_referents(cache) if x is not vars(cache)]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch._functorch import pyfunctorch
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
@@ -95,8 +96,10 @@ OF_AUTOGRAD, OF_MEMORY = ("_grad", "_grad_fn", "_version", "_base"), ("_typed_st
 LAYER_PARTS = "_parameters", "_buffers", "_modules"
 LAYER_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
-# The globals of the wrapper that a decorator such as `torch.no_grad()` makes. Its name varies.
-CONTEXT_DECORATORS = vars(torch.utils._contextlib)
+# The modules of torch's whose functions call a layer's `forward`, or the function that they wrap.
+CALLING_MODULES = (
+    "torch.nn.modules", "torch.nn.parallel", "torch.utils._contextlib", "torch.amp.autocast_mode",
+)  # fmt: skip
 
 # Where `parametrize.cached()` counts its open blocks, and keeps the weights.
 PARAMETRIZATION_CACHE = vars(torch.nn.utils.parametrize), ("_cache_enabled", "_cache")
@@ -116,6 +119,28 @@ class DispatchMode(TorchDispatchMode):
 def schema_of(overload: Any) -> Any:
     """The names and types of an ATen op's arguments, and which of them it writes to or views."""
     return overload._schema
+
+
+def decomposition_of(overload: Any) -> Callable[..., Any] | None:
+    """What torch defines an ATen op by, in simpler ops. It may give `NotImplemented`."""
+    if overload.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+        return overload.decompose
+    return decomposition_table.get(overload)
+
+
+def numpy_in_torch(fn: Callable[..., Any]) -> Callable[..., Any] | None:
+    """One of NumPy's functions as torch has written it again, from tensors to tensors."""
+    from torch import _numpy
+
+    home = _numpy.linalg if "linalg" in (getattr(fn, "__module__", None) or "") else _numpy
+    if (twin := getattr(home, fn.__name__, None)) is None:
+        return None
+
+    def on_tensors(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _pytree.tree_map_only(Tensor, _numpy.ndarray, (args, kwargs))
+        return _pytree.tree_map_only(_numpy.ndarray, lambda x: x.tensor, twin(*args, **kwargs))
+
+    return on_tensors
 
 
 def backward_of(kind: Any) -> Callable[..., Any]:
@@ -351,6 +376,11 @@ def over_legacy_batch(
 def buffers_of(layer: torch.nn.Module) -> dict[str, Any]:
     """A layer's own table of buffers. `setattr` would take nothing there but a real tensor."""
     return layer._buffers
+
+
+def sublayers_of(layer: torch.nn.Module) -> dict[str, Any]:
+    """They can be looked up here without running any code of the user's."""
+    return vars(layer).get("_modules", {})
 
 
 def version(tensor: Tensor) -> int:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from loopgrad import machine
-from loopgrad.compiler.choice.trial import REPORT
 from loopgrad.compiler.compiled import compile
+from loopgrad.compiler.errors import REPORT
 from loopgrad.compiler.modes import mode
 from loopgrad.interop.bridge.op import from_jax
 from loopgrad.interop.runtime import disk_cache

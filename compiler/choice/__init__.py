@@ -1,4 +1,4 @@
-"""Compiled or plain? A call comes in and its result goes out, by the way that is right and faster.
+"""Compiled or plain? A call of a loop comes in, and goes the way that is right and faster.
 
-This folder caches the plans, checks each against the plain function, and times both.
+`judge.py` is the place to start. The other modules cache, make, check and time the plans for it.
 """

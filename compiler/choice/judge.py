@@ -1,258 +1,345 @@
-"""Decide whether a call runs as traced: its program must exist, be right, and in "auto" pay."""
+"""Decide whether each call of one loop runs compiled or plain, and run it if it is compiled."""
 
 import collections
-import contextlib
-import sys
+import copy
+import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from loopgrad.compiler.budget import Budget, GivesWay, OverBudget
-from loopgrad.compiler.choice import candidate, forecast
-from loopgrad.compiler.choice.planner import LOCK, Irreversible, Match, Planner
-from loopgrad.compiler.choice.rehearsal import can_rehearse
-from loopgrad.compiler.choice.signature import torch_settings
-from loopgrad.compiler.choice.trial import Trial, as_refusal
-from loopgrad.compiler.choice.verdict import WAIT, Terms, Verdict, check_runtime
-from loopgrad.compiler.elements import execute
-from loopgrad.compiler.elements.admission.catching import site_of
-from loopgrad.compiler.elements.plan import Plan
-from loopgrad.compiler.errors import CompileError, refusal, start_of
-from loopgrad.compiler.guards.state import NewName, State
-from loopgrad.compiler.surprises import surprise
-from loopgrad.compiler.trees import Arguments
-from loopgrad.interop.bridge.op import is_transformed, is_untraced
-from loopgrad.interop.runtime.process import is_forked
+from loopgrad.compiler.budget import OverBudget
+from loopgrad.compiler.choice.assessment import are_trusted, assess, keeps_buffer
+from loopgrad.compiler.choice.front_ends import make_plan, refusal_of, report_suspects
+from loopgrad.compiler.choice.history import KeptBuffers
+from loopgrad.compiler.choice.plain_runs import CallStats, PlainRun
+from loopgrad.compiler.choice.signature import signature, torch_settings
+from loopgrad.compiler.choice.terms import Subject, Terms
+from loopgrad.compiler.choice.turns import Turns
+from loopgrad.compiler.choice.variants import FrontEnd, Status, Variant, Variants
+from loopgrad.compiler.errors import (
+    CompileError,
+    Missed,
+    Outgrown,
+    Raises,
+    Site,
+    Suspect,
+    fault,
+    refusal,
+    start_of,
+    warn,
+)
+from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.modes import Mode, current_mode
+from loopgrad.compiler.runtime.plan import Plan
+from loopgrad.compiler.runtime.writes import has_our_history
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.runtime.handoff import jax_device
+from loopgrad.interop.runtime.process import check_not_forked, is_forked
 from loopgrad.interop.runtime.progress import logger, working_on
 
+_MOST_SIGNATURES, _MOST_SEEN, _MOST_MISSES = 256, 1024, 3
 _AT_ONCE = 2  # Further variants wait until their plain runs have taken as long as a compile.
-_FREE_PROGRAMS = 3  # Padded tables settle after a few compiles. Later ones count as tracing does.
-_MOST_SEEN = 1024
+_PATHS_AT_ONCE = 3
+# After a choice of the plain way, it runs for this many times what that cost, before the next.
+_PATIENCE = 50
+_WAIT = 'Use `loopgrad.mode("compiled")` to wait for it, or call it on smaller parts.'
+
+
+class Done(NamedTuple):
+    """A judge's answer that a call has run compiled."""
+
+    result: Any
 
 
 class Judge:
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
-        # Some calls may mean something else when plain, so none may go plain unexamined.
-        self.must_watch = False
-        self.steps = 0.0  # of the plain function, as far as the last trace saw
-        self._has_budget = True
-        self._attempts: collections.Counter[Any] = collections.Counter()  # by torch's settings
-        self._attempt_seconds = 0.0  # of the last
-        self._seen: set[int] = set()  # the hashes of keys that were deferred
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.variants = subject, Variants(subject.name)
+        self._stats = functools.lru_cache(_MOST_SIGNATURES)(lambda _: CallStats())
+        self._unseen = CallStats()  # what is owed by the signatures that are yet to come
+        self._turns = Turns()
+        self._must_look = False  # Some calls may mean something else when plain.
+        self._has_pinned = False  # So may those of a variant that has not been tried yet.
+        self._compiles: collections.Counter[Any] = collections.Counter()  # by torch's settings
+        self._compile_seconds = 0.0  # of the last
+        self._deferred: set[int] = set()  # the hashes of keys
+        self._cuts: set[Site] = set()  # that have been reported
 
-    def lift_budget(self) -> None:
-        self.must_watch, self._has_budget = True, False
+    def call(self, call: Invocation, may_be_rare: bool = False) -> Done | PlainRun:
+        """It raises `CompileError` only where the plain loop is no way out.
 
-    def decide(self, call: Arguments, terms: Terms) -> Verdict:
-        """It raises `CompileError` where the plain function is no way out."""
-        while True:
-            with LOCK, contextlib.suppress(NewName):
-                return self._decide(call, terms)
+        A call that `may_be_rare`, as one inside a plain loop, is always compiled only if that pays.
+        """
+        stats, asked = self._stats(signature(call)), current_mode()
+        mode: Mode = "compiled" if self.subject.strict and asked == "auto" else asked
+        mode = "auto" if may_be_rare and mode == "compiled" else mode
+        if is_final := internals.checkpoint_hook() is not None:
+            if stats.checkpointed and (stats.checkpointed[0] == asked or internals.in_backward()):
+                asked, mode = stats.checkpointed
+            stats.checkpointed = asked, mode
+        if mode == "plain":
+            return PlainRun(stats.refusal if asked != "plain" else None)
+        owing = stats if stats.mode == mode else None
+        owing = self._unseen if stats.mode is None and mode == "auto" else owing
+        must_look = is_final or self._must_look or self._has_pinned
+        if owing is not None and owing.owed > 0 and not must_look:
+            return PlainRun(stats.refusal, (stats, self._unseen), self._turns)
 
-    def vouches_for(self, call: Arguments, plan: Plan, state: State, outputs: list[Any]) -> bool:
-        """Whether a call may use its outputs. Each new kind of NaN or infinity is checked once."""
-        if not plan.may_surprise or self._planner.through_numpy or state.has_jax_arrays:
-            return True
-        inputs = (state.arrays[position] for position in plan.touched)
-        found = surprise(outputs, inputs) if all(map(is_untraced, outputs)) else None
-        if found is None or _keeps_buffer(plan, state) or not can_rehearse(state):
-            return True
-        with LOCK:
-            if found not in plan.is_right_with:
-                tried = candidate.of_elements(plan, state)
-                trial = Trial(self._planner.fn, call, state, tried, through_numpy=False)
-                try:
-                    is_same = trial.plain_backward_raises or (
-                        trial.check() and trial.has_same_surprises()
-                    )
-                    plan.is_right_with[found] = is_same
-                except CompileError:
-                    plan.is_right_with[found] = False
-        return plan.is_right_with[found]
+        start = time.perf_counter()
+        with self._turns.taken() as is_free:
+            terms = Terms(mode == "auto", is_final, stats.spent)
+            answer = self._choose(call, terms, stats) if is_free else PlainRun()
+        if isinstance(answer, Done):
+            stats.owed, stats.was_plain, stats.refusal = 0, False, None
+        else:
+            self._charge(answer, stats, mode, time.perf_counter() - start)
+        if is_final and (isinstance(answer, Done) or mode == "auto" or stats.mode is None):
+            stats.checkpointed = asked, "compiled" if isinstance(answer, Done) else "plain"
+        stats.mode = mode
+        return answer
 
-    def _decide(self, call: Arguments, terms: Terms) -> Verdict:
-        planner, match = self._planner, None
-        may_fall_back = terms.may_fall_back and not planner.through_numpy
+    def plan(self, call: Invocation) -> tuple[Plan, State]:
+        """The plan for a call, made now if no cached one fits. It is neither checked nor run."""
+        state, variant = self.variants.look_up(call)
+        if variant.plans:
+            return variant.plans[0], state
+        return self._make(call, variant, Terms(False, False, 0), is_for_a_path=False)
+
+    def _charge(self, run: PlainRun, stats: CallStats, mode: Mode, cost: float) -> None:
+        """The first choice is cached, so the second is cheap unless the state has moved on."""
+        is_by_rule = mode == "auto" and torch.are_deterministic_algorithms_enabled()
+        is_costly = stats.was_plain and (mode == "auto" or run.refusal is not None)
+        stats.owed = max(stats.owed, _PATIENCE * cost if is_costly and not is_by_rule else 0)
+        self._unseen.owed = _PATIENCE * cost if run.is_deferred else 0
+        stats.was_plain, stats.refusal = True, run.refusal
+        run.charged, run.turns = (stats, self._unseen), self._turns
+        self._turns.note(run.refusal is not None)
+
+    def _choose(self, call: Invocation, terms: Terms, stats: CallStats) -> Done | PlainRun:
+        """Serve the call, and make a plain run of whatever stands in the way."""
+        start, state, variant = time.perf_counter(), None, None
         try:
-            match = planner.look_up(call)
-            if match.variant.standing.refusal is not None:
-                return Verdict(refusal=match.variant.standing.refusal)
-            return self._weigh(call, match, terms._replace(may_fall_back=may_fall_back))
+            state, variant = self.variants.look_up(call)
+            is_kept = self._must_look and any(map(has_our_history, state.arrays))
+            is_free = self._has_plain_way(state, variant) and not (is_kept or is_transformed())
+            terms = terms._replace(for_speed=terms.for_speed and is_free)
+            run = self._serve(call, state, variant, terms, stats)
         except OverBudget as over:
-            assert match is not None
-            cause = refusal(f"tracing it takes {over}", site_of(over) or start_of(planner.fn), WAIT)
-            return Verdict(state=match.state, refusal=str(cause), is_over_budget=True)
-        except Exception as error:
-            cause = as_refusal(error, planner.fn)
-            is_pinned = match is not None and match.variant.standing.is_pinned
-            if not may_fall_back or is_pinned or isinstance(error, Irreversible):
-                if cause is error:
-                    raise
-                raise cause from error
-            # A transform hides values that the same variant has on its other calls.
-            if match is not None and not (match.state.has_jax_arrays or is_transformed()):
-                planner.refuse(match.variant, str(cause))
-            return Verdict(refusal=str(cause))
+            run = PlainRun(refusal(f"compiling it takes {over}", start_of(call.fn), _WAIT))
+            stats.owed = _PATIENCE * (time.perf_counter() - start)
+        except Raises:
+            run = PlainRun()
+        except CompileError as error:
+            run = self._refused(error, state, variant)
+        if isinstance(run, PlainRun) and state is not None and variant is not None:
+            buffers = KeptBuffers(state, next(iter(variant.plans), None))
+            run.afterwards.append(lambda _: self._note_buffers(buffers))
+        return run
 
-    def _weigh(self, call: Arguments, match: Match, terms: Terms) -> Verdict:
-        state, variant, plan = match
-        standing, is_steady = variant.standing, False
-        has_plain_way = terms.may_fall_back and not state.has_jax_arrays and not standing.is_pinned
-        is_kept = self.must_watch and any(map(execute.has_our_history, state.arrays))
-        terms = terms._replace(for_speed=terms.for_speed and has_plain_way and not is_kept)
-        if has_plain_way and (plan is None or is_forked()):
-            check_runtime(state)
-        if terms.for_speed and standing.slower:
-            is_steady = standing.reconsider(state, terms.spent)
-            if not is_steady:
-                return Verdict(plan=plan, state=state)
-        is_new = not (variant.fixed or variant.latest)
-        if terms.for_speed and is_new and self._defers(variant.hashed, terms):
-            return Verdict(state=state, is_deferred=True)
-        if plan is None or self._needs_trial(plan, match, terms):
-            start = time.perf_counter()
+    def _serve(
+        self, call: Invocation, state: State, variant: Variant, terms: Terms, stats: CallStats
+    ) -> Done | PlainRun:
+        """Find or make a plan that fits, assess it if it is new, and run it."""
+        plan, missed = next(iter(variant.plans), None), list[Plan]()
+        while True:
+            if variant.status is Status.REFUSED:
+                raise refusal_of(variant)
+            if variant.status is Status.SLOWER and 0 < variant.price < terms.spent:
+                variant.status = Status.NEW
+            if variant.status is Status.SLOWER and terms.for_speed:
+                return PlainRun()
+            if plan is None or is_forked():
+                _check_runtime(state)
+            if is_new := plan is None:
+                if terms.for_speed and self._defers(variant, terms):
+                    return PlainRun(is_deferred=True)
+                plan, state = self._make(call, variant, terms, is_for_a_path=bool(missed))
+                stats.spent = 0
+                if terms.for_speed and plan.may_not_fit_again and not terms.is_final:
+                    return PlainRun(is_deferred=True)
+            assert plan is not None
+            plan.check_overlap(state)
             try:
-                with working_on(f"compiling `{self._planner.name}`"):
-                    plan = self._prepare(call, match, terms, is_steady)
-            finally:
-                if is_new and not isinstance(sys.exception(), NewName | GivesWay):
-                    self._attempts[torch_settings()] += 1
-                    self._attempt_seconds = time.perf_counter() - start
-        if is_kept and any(execute.is_stale(w, state.arrays[w.position]) for w in plan.writes):
-            standing.is_pinned = True
-        has_plain_way &= not standing.is_pinned
-        if has_plain_way and plan.error is not None:
-            return Verdict()
-        if has_plain_way and terms.for_speed and standing.slower:
-            logger.info(
-                "`%s` runs as plain Python, because %s", self._planner.name, standing.slower
-            )
-            return Verdict(plan=plan, state=state)
-        standing.count_call()
-        return Verdict(True, plan, state, may_fall_back=has_plain_way, is_new=is_new)
+                if not self._is_approved(call, state, variant, plan, terms, is_new):
+                    plan = next(iter(variant.plans), None)
+                    continue
+                outputs = plan.run(state)
+            except Outgrown:
+                plan, variant.plans = None, []
+            except Missed as miss:
+                if miss.outcome is not None and not is_new:
+                    missed.append(plan)
+                    plan = variant.plan_after(plan, miss.outcome)
+                    plan = None if plan in missed else plan
+                elif (
+                    self.subject.strict
+                    and miss.refusal
+                    and not (plan in variant.checked or miss.error)
+                ):
+                    plan = None
+                    variant.give_up_front_end(miss.refusal)
+                else:
+                    return self._beyond_plan(miss, state, variant, plan)
+            else:
+                is_doubted = plan.may_surprise and not self.subject.through_numpy
+                if is_doubted and not are_trusted(call, state, plan, outputs):
+                    return PlainRun()
+                variant.misses = 0
+                variant.keep(plan)
+                return Done(plan.finish(state, outputs))
 
-    def _defers(self, hashed: int, terms: Terms) -> bool:
+    def _make(
+        self, call: Invocation, variant: Variant, terms: Terms, is_for_a_path: bool
+    ) -> tuple[Plan, State]:
+        """If a plan for one more path through the loop is refused, the others still hold."""
+        start, asked = time.perf_counter(), variant
+        if is_for_a_path:
+            asked = Variant(variant.key, front_ends=[FrontEnd.RECORDER])
+        try:
+            with working_on(f"compiling a loop in `{self.subject.name}`"):
+                plan, state = make_plan(
+                    call, self.subject, self.variants.reach, asked, terms.budget(), terms.for_speed
+                )
+        except CompileError:
+            asked.status = Status.REFUSED
+            self.variants.store(variant, call, self.variants.look_up(call)[0])
+            raise
+        finally:
+            self._compiles[torch_settings()] += 1
+            self._compile_seconds = time.perf_counter() - start
+        variant.keep(plan)
+        self.variants.store(variant, call, state)
+        self._turns.note(bool(plan.changed))
+        self._report_cuts(plan)
+        return plan, state
+
+    def _is_approved(
+        self, call: Invocation, state: State, variant: Variant, plan: Plan, terms: Terms,
+        is_new: bool,
+    ) -> bool:  # fmt: skip
+        """Whether to run a plan now. If not, the variant's status or its plans have changed."""
+        if plan.writes and keeps_buffer(plan, state):
+            self._must_look = True
+            if terms.is_final or plan.stale(state):
+                variant.status = Status.PINNED
+        is_checked = plan in variant.checked
+        if terms.is_final or not (is_checked or is_new):
+            plan.program.probe(state)
+        if is_checked and not (terms.for_speed and variant.status is Status.NEW):
+            return True
+        start = time.perf_counter()
+        try:
+            with working_on(f"compiling a loop in `{self.subject.name}`"):
+                assess(call, self.subject, state, self.variants, variant, plan, terms)
+        except Missed:
+            raise
+        except Exception as error:
+            is_ours = isinstance(error, CompileError)
+            variant.give_up_front_end(error if is_ours else fault(error, start_of(call.fn)))
+            return False
+        finally:
+            self._compile_seconds += time.perf_counter() - start
+        self._has_pinned |= variant.status is Status.PINNED
+        if variant.status is not Status.SLOWER or not terms.for_speed:
+            return True
+        logger.info("a loop in `%s` is slower compiled: %s", self.subject.name, variant.why_slower)
+        self._try_recorder(call, variant, terms)
+        return False
+
+    def _try_recorder(self, call: Invocation, variant: Variant, terms: Terms) -> None:
+        """After a vectorised plan has proved slower. It stays, unless the recorder has one."""
+        if FrontEnd.RECORDER not in variant.front_ends[1:]:
+            return
+        variant.front_ends[1:], other = [], Variant(variant.key, front_ends=[FrontEnd.RECORDER])
+        try:
+            plan, state = make_plan(
+                call, self.subject, self.variants.reach, other, terms.budget(), True
+            )
+        except (CompileError, OverBudget, Raises):
+            state = self.variants.look_up(call)[0]
+        else:
+            variant.front_ends, variant.plans, variant.status = other.front_ends, [plan], Status.NEW
+        self.variants.store(variant, call, state)
+
+    def _defers(self, variant: Variant, terms: Terms) -> bool:
         """A variant that never comes again, as one with a counter in it, is never compiled."""
-        if self.must_watch or terms.is_final or torch.are_deterministic_algorithms_enabled():
+        at_once = _PATHS_AT_ONCE if variant.plans else _AT_ONCE
+        if terms.is_final or self._has_pinned or self._compiles[torch_settings()] < at_once:
             return False
-        if self._attempts[torch_settings()] < _AT_ONCE:
-            return False
-        if hashed in self._seen:
-            return terms.spent < self._attempt_seconds
-        if len(self._seen) >= _MOST_SEEN:
-            self._seen.clear()
-        self._seen.add(hashed)
+        if torch.are_deterministic_algorithms_enabled():
+            return bool(variant.plans)
+        if (hashed := hash(variant.key)) in self._deferred:
+            return terms.spent < self._compile_seconds
+        if len(self._deferred) >= _MOST_SEEN:
+            self._deferred.clear()
+        self._deferred.add(hashed)
         return True
 
-    def _needs_trial(self, plan: Plan, match: Match, terms: Terms) -> bool:
-        standing = match.variant.standing
-        is_untimed = terms.for_speed and not standing.is_timed and not is_transformed()
-        return is_untimed or plan.error is not None or plan.program not in standing.checked
+    def _beyond_plan(self, miss: Missed, state: State, variant: Variant, plan: Plan) -> PlainRun:
+        """A call whose data raises, has a tie, or breaks an assumption of its plan."""
+        is_alike = not (plan.writes or plan.changed or self.subject.is_in_try)
+        is_hidden = state.has_jax_arrays or is_transformed()
+        if miss.error is not None and (is_hidden or (self.subject.strict and is_alike)):
+            raise miss.error
+        if miss.refusal is not None and state.has_jax_arrays:
+            raise miss.refusal
+        cause = miss.refusal
 
-    def _prepare(self, call: Arguments, match: Match, terms: Terms, is_steady: bool) -> Plan:
-        """Trace the call unless a plan fits it, and try the program unless that has been done."""
-        state, variant, plan = match
-        standing, seconds = variant.standing, 0.0
-        is_charged = terms.for_speed and not is_steady
-        if plan is None:
-            start, is_retrace = time.perf_counter(), bool(variant.fixed or variant.latest)
-            budget = terms.budget() if self._has_budget else Budget()
-            budget.may_give_way = terms.is_first_try and not (is_retrace or self.must_watch)
-            try:
-                with working_on("tracing its loops"):
-                    plan = self._planner.make(call, match, budget, not terms.for_speed)
-            finally:
-                self.steps = budget.steps
-            seconds = time.perf_counter() - start
-            if is_retrace and is_charged and plan.error is None:
-                standing.count_trace(seconds, plan, state)
-                if standing.slower:
-                    return plan
-        if any(w.has_gradient and not state.arrays[w.position].requires_grad for w in plan.writes):
-            self.must_watch = True
-            standing.is_pinned |= terms.is_final
-        if plan.reads_unset:  # Its zeros are kept while it compiles, whatever the clock says.
-            standing.is_timed = self.must_watch = True
-        if self._needs_trial(plan, match, terms):
-            start = time.perf_counter()
-            self._try(call, match._replace(plan=plan), terms, seconds if is_charged else 0)
-            if standing.programs > _FREE_PROGRAMS and is_charged:
-                standing.count_trace(time.perf_counter() - start, plan, state)
-        self.must_watch |= standing.is_pinned
-        return plan
+        def count(raised: BaseException | None) -> None:
+            if raised is None and cause is not None:
+                if self.subject.holds_detour:
+                    raise cause
+                variant.misses += 1
+                if variant.misses >= _MOST_MISSES and plan in variant.plans:
+                    variant.give_up_front_end(cause)
 
-    def _try(self, call: Arguments, match: Match, terms: Terms, trace_seconds: float) -> None:
-        (state, variant, plan), planner = match, self._planner
-        assert plan is not None
-        standing = variant.standing
-        if not can_rehearse(state):
-            standing.checked.add(plan.program)
-            standing.is_timed = True
-            return
-        if execute.overlap(plan, state) is not None:
-            return
-        with working_on("running the plain function to compare"):
-            to_beat = 1.5 * trace_seconds * plan.is_steered_by_arguments
-            tried = candidate.of_elements(plan, state)
-            trial = Trial(planner.fn, call, state, tried, planner.through_numpy, to_beat)
-        if plan.error is not None:
-            return trial.check_error()
-        standing.is_pinned |= trial.plain_backward_raises
-        has_plain_way = not (_keeps_buffer(plan, state) or is_transformed())
-        if has_plain_way and len(plan.stages) == 1:
-            trial.check_feeding(can_feed=False)
-        is_timed = terms.for_speed and not (
-            standing.is_timed or standing.is_pinned or is_transformed()
-        )
-        if is_timed and torch.are_deterministic_algorithms_enabled():
-            standing.is_timed, standing.slower, is_timed = (
-                True,
-                forecast.slower_by_rule(plan),
-                False,
+        return PlainRun(afterwards=[count])
+
+    def _refused(
+        self, error: CompileError, state: State | None, variant: Variant | None
+    ) -> PlainRun:
+        """A loop with no plain way runs all the same if its reading has raised, as it may too."""
+        raised = error.raised if isinstance(error, Suspect) else None
+        is_pinned = variant is not None and variant.status is Status.PINNED
+        is_forced = self.subject.holds_detour or is_pinned
+        is_jax = state is not None and state.has_jax_arrays
+        if is_forced and raised is None:
+            raise error
+
+        def conclude(seen: BaseException | None) -> None:
+            if seen is None and variant is not None and not is_jax:
+                report_suspects(variant)
+            if is_forced and type(seen) is not type(raised):
+                raise error
+            if is_jax and isinstance(seen, TypeError | AttributeError):  # It is in torch's terms.
+                raise error from seen
+
+        return PlainRun(None if is_forced else copy.copy(error), afterwards=[conclude])
+
+    def _has_plain_way(self, state: State, variant: Variant) -> bool:
+        is_forced = self.subject.holds_detour or variant.status is Status.PINNED
+        return not (is_forced or state.has_jax_arrays)
+
+    def _note_buffers(self, buffers: KeptBuffers) -> None:
+        self._must_look |= buffers.mark()
+
+    def _report_cuts(self, plan: Plan) -> None:
+        if new := [site for site in plan.cuts if site not in self._cuts]:
+            self._cuts.update(new)
+            where = "\n".join(map(str, new))
+            warn(
+                f"The gradient is cut where a tensor goes to NumPy or Python:\n{where}\n"
+                "To keep it, use loopgrad.compile(through_numpy=True)."
             )
-        elif is_timed and trial.is_plain_whole:
-            self._spare_compile(call, match, trial.plain_seconds(), trace_seconds)
-        if terms.for_speed and standing.slower and not standing.is_pinned:
-            return
-        with working_on("checking its program"):
-            if not trial.check():
-                return
-            if has_plain_way:
-                trial.check_feeding(can_feed=True)
-            standing.checked.add(plan.program)
-            standing.programs += 1
-            if is_timed:
-                ours = trial.compiled_seconds() + planner.walk_seconds(call)
-                plain = trial.plain_seconds(at_least=1.5 * ours)
-                standing.set_times(
-                    plain if trial.is_plain_whole else None, ours, terms.is_long_shot
-                )
-        standing.is_pinned |= trial.plain_backward_raises
-        self.must_watch |= not trial.is_plain_whole
-        return None
-
-    def _spare_compile(self, call: Arguments, match: Match, plain: float, seconds: float) -> None:
-        """Find against a program before XLA compiles it, if it cannot win."""
-        state, variant, plan = match
-        assert plan is not None
-        standing, is_steered = variant.standing, plan.is_steered_by_arguments
-        if plain < (least := forecast.BRIDGE_SECONDS + self._planner.walk_seconds(call)):
-            standing.set_times(plain, least)
-            return
-        again = seconds
-        if is_steered and plain < seconds < 30 * plain and plan is variant.latest:
-            start = time.perf_counter()  # The first trace also found out how to trace.
-            self._planner.make(call, match, Budget(), is_told=False)
-            again = time.perf_counter() - start
-        if is_steered and again > plain:
-            standing.await_values(again, plain, plan, state)
-        elif not standing.price and forecast.is_doubtful(plan, state, seconds, plain):
-            standing.await_payment(forecast.compile_seconds(plan))
 
 
-def _keeps_buffer(plan: Plan, state: State) -> bool:
-    """Whether it gives a history to a tensor of the caller's, which a later call has to drop."""
-    targets = [(write, state.arrays[write.position]) for write in plan.writes if write.has_gradient]
-    return any(not x.requires_grad or execute.is_stale(write, x) for write, x in targets)
+def _check_runtime(state: State) -> None:
+    """The bridge's own errors name their cures."""
+    try:
+        check_not_forked()
+        for device in {x.device for x in state.described} - {torch.device("meta")}:
+            jax_device(device)
+    except (RuntimeError, ValueError) as error:
+        raise refusal("XLA cannot run it", start_of(state.fn), str(error)) from None

@@ -1,16 +1,14 @@
-"""Keep threads that call one function from losing each other's changes to objects.
+"""Keep threads that call one loop from losing each other's changes to objects.
 
-A trace undoes the function's changes, and a compiled call writes back whole contents. Neither may
+A front end undoes the loop's changes, and a compiled call writes back whole contents. Neither may
 overlap with another call's changes. A function that changes no object needs no turns.
 """
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from loopgrad.compiler.choice.planner import LOCK
-from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.choice.variants import LOCK
 
 
 class Turns:
@@ -30,12 +28,13 @@ class Turns:
         with contextlib.nullcontext() if self._are_needed is False else LOCK:
             yield not {*self._in_plain} - {threading.get_ident()}
 
-    def run_plain(self, fn: Callable[..., Any], call: Arguments) -> Any:
+    def start_plain(self) -> bool:
+        """Before a plain run. If it gives True, `stop_plain` has to follow."""
         if self._are_needed is False:
-            return fn(*call[0], **call[1])
+            return False
         with LOCK:
-            self._in_plain.append(thread := threading.get_ident())
-        try:
-            return fn(*call[0], **call[1])
-        finally:
-            self._in_plain.remove(thread)
+            self._in_plain.append(threading.get_ident())
+        return True
+
+    def stop_plain(self) -> None:
+        self._in_plain.remove(threading.get_ident())

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from loopgrad.compiler.choice.planner import LOCK, Planner
+from loopgrad.compiler.choice.terms import Subject
+from loopgrad.compiler.choice.variants import LOCK
 from loopgrad.compiler.errors import CompileError
-from loopgrad.compiler.graphs.node import Form, Node, loop, new_token, nodes, without_tensors
-from loopgrad.compiler.graphs.outline import NoOutline, Outline, outline, plain_run, traced_run
+from loopgrad.compiler.graphs.node import Node, TensorType, loop, new_token, nodes, without_tensors
+from loopgrad.compiler.graphs.outline import NoOutline, Outline, outline, plain_run, vectorised_run
 from loopgrad.compiler.guards.names import names_in
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
-from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.invocation import Invocation
 from loopgrad.interop import dynamo_internals as dynamo
 from loopgrad.interop.bridge.dynamo import decode, encode_object
 from loopgrad.interop.dynamo_internals import comptime
@@ -100,10 +101,10 @@ def _look_around(frame: Any) -> None:
 def _begin(frame: Any) -> None:
     """Find what the call reads, and have the graph guard all of it."""
     compiled, skeleton = tree_map(decode, dynamo.pinned_local(frame, "skeleton"))
-    planner, token = compiled._chooser.planner, new_token()
-    _pending.call = planner, skeleton
+    bare, token = Invocation(compiled.py_func, *skeleton), new_token()
+    _pending.call = compiled.loops.subject, bare
     try:
-        state = _walk(planner, skeleton, names := set[str]())
+        state = _walk(bare, names := set[str]())
         if state.has_jax_arrays:
             raise NoOutline("it reads a JAX array")
         if any("id" in names_in(code)[1] for code in state.codes):
@@ -119,7 +120,7 @@ def _begin(frame: Any) -> None:
 
     def still_holds() -> bool:
         try:
-            now = _walk(planner, skeleton, names)
+            now = _walk(bare, names)
         except CompileError:
             return False
         if is_same := now.key == node.state.key:
@@ -129,26 +130,26 @@ def _begin(frame: Any) -> None:
     node, held = Node(run, state), [*state.arrays]
     nodes[token] = node
     setattr(_held, token, held)
-    dynamo.add_guard(still_holds, f"what `{planner.name}` reads has not changed")
+    dynamo.add_guard(still_holds, f"what `{compiled.loops.subject.name}` reads has not changed")
     _pending.answer = token, None
 
 
-def _walk(planner: Planner, skeleton: Arguments, names: set[str]) -> State:
+def _walk(call: Invocation, names: set[str]) -> State:
     """A guard runs in the grad mode of the frame's start, which may not be the call's."""
     with LOCK, torch.enable_grad():
-        return capture(planner.fn, planner.named(skeleton), names)
+        return capture(call.fn, call.named, names)
 
 
 def _describe(frame: Any) -> None:
     """Give the node its outputs."""
     token, fakes = _pending.answer[0], dynamo.fakes_of_local(frame, "tensors")
-    (planner, skeleton), node = _pending.call, nodes[token]
+    (subject, bare), node = _pending.call, nodes[token]
     given = fakes[: len(fakes) - len(node.state.arrays)]
     try:
         if not fakes or any(map(is_func_wrapper, fakes)):
             raise NoOutline("it has no tensor, or is under torch.func")
-        call, tensors = _filled(skeleton, given), [*given, *node.state.arrays]
-        found = _outline(planner, call, tensors, fakes, dynamo.may_break(frame))
+        call, tensors = Invocation(bare.fn, *_filled(bare[1:], given)), [*given, *node.state.arrays]
+        found = _outline(subject, call, tensors, fakes, dynamo.may_break(frame))
         _check(found, fakes, dynamo.are_inputs(frame, "tensors"))
     except NoOutline as error:
         return _refuse(error)
@@ -156,7 +157,7 @@ def _describe(frame: Any) -> None:
     outputs = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
     node.differentiable = [y.requires_grad for y in outputs] + [*found.written.values()]
     outputs += [fakes[i] for i in found.written]
-    node.inputs, node.outputs = [*map(Form.of, fakes)], [*map(Form.of, outputs)]
+    node.inputs, node.outputs = [*map(TensorType.of, fakes)], [*map(TensorType.of, outputs)]
     node.firsts = [next(i for i, other in enumerate(fakes) if other is x) for x in fakes]
     node.requires_grad = [x.requires_grad for x in fakes]
     node.wanted = [
@@ -170,14 +171,14 @@ def _describe(frame: Any) -> None:
 
 
 def _outline(
-    planner: Planner, call: Arguments, tensors: list[Tensor], fakes: list[Tensor], may_break: bool
+    subject: Subject, call: Invocation, tensors: list[Tensor], fakes: list[Tensor], may_break: bool
 ) -> Outline:
-    for run in (plain_run(planner, _FEW_CALLS), traced_run(planner, may_break)):
+    for run in (plain_run(subject, _FEW_CALLS), vectorised_run(subject, may_break)):
         try:
-            return outline(planner, call, tensors, fakes, run)
+            return outline(call, tensors, fakes, run)
         except NoOutline as error:
-            logger.debug("`%s` has no outline: %s", planner.name, error)
-    return outline(planner, call, tensors, fakes, plain_run(planner, _MOST_CALLS))
+            logger.debug("`%s` has no outline: %s", subject.name, error)
+    return outline(call, tensors, fakes, plain_run(subject, _MOST_CALLS))
 
 
 def _check(found: Outline, fakes: list[Tensor], are_inputs: list[bool]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.guards import effects
-from loopgrad.compiler.guards.state import State, Table
+from loopgrad.compiler.guards.state import Arrays, State
 from loopgrad.interop.torch_internals import is_fake
 
 
@@ -26,7 +26,7 @@ def lent(state: State, substitutes: dict[int, Tensor]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for holder in state.objects if substitutes else ():
-            old = None if isinstance(holder, np.ndarray | Table) else effects.contents(holder)
+            old = None if isinstance(holder, np.ndarray | Arrays) else effects.contents(holder)
             if isinstance(old, dict):
                 new: Any = {key: y for key, x in old.items() if (y := swap(x)) is not x}
                 old = {key: old[key] for key in new}

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.choice.planner import LOCK
+from loopgrad.compiler.choice.variants import LOCK
 from loopgrad.compiler.graphs.lending import dressed, lent
 from loopgrad.compiler.guards.state import State
 from loopgrad.interop import torch_internals as internals
@@ -26,7 +26,7 @@ from loopgrad.interop.settings import autocast_dtypes
 from loopgrad.interop.specs import Spec
 
 
-class Form(NamedTuple):
+class TensorType(NamedTuple):
     """A dense tensor without its values. Its sizes may be symbolic."""
 
     spec: Spec
@@ -34,7 +34,7 @@ class Form(NamedTuple):
     order: list[int]  # of its axes in memory, so that a view of it works as it does in eager
 
     @classmethod
-    def of(cls, x: Tensor) -> "Form":
+    def of(cls, x: Tensor) -> "TensorType":
         strides = [*map(internals.size_hint, x.stride())]
         order = sorted(range(x.ndim), key=lambda axis: -strides[axis])
         return cls(Spec(tuple(x.shape), x.dtype), x.device, order)
@@ -43,11 +43,11 @@ class Form(NamedTuple):
         return torch.empty_permuted(shape, self.order, dtype=self.spec.dtype, device=self.device)
 
 
-def _fakes(forms: Iterable[Form]) -> list[Tensor]:
+def _fakes(forms: Iterable[TensorType]) -> list[Tensor]:
     return [form.empty(form.spec.shape) for form in forms]
 
 
-def _copies(tensors: Iterable[Tensor], forms: Iterable[Form]) -> list[Tensor]:
+def _copies(tensors: Iterable[Tensor], forms: Iterable[TensorType]) -> list[Tensor]:
     """Inductor may write over a tensor that it takes for its own, though a kept graph reads it."""
     pairs = zip(tensors, forms, strict=True)
     return [form.empty(x.shape).copy_(x.detach().to_dense()) for x, form in pairs]
@@ -59,12 +59,12 @@ class Node:
 
     run: Callable[[Sequence[Tensor]], Any]  # given the arguments' tensors
     state: State  # of all but the arguments' tensors; the graph's guard keeps it current
-    inputs: list[Form] = field(default_factory=list)
+    inputs: list[TensorType] = field(default_factory=list)
     firsts: list[int] = field(default_factory=list)  # by input, the first that is the same tensor
     requires_grad: list[bool] = field(default_factory=list)
     wanted: list[bool] = field(default_factory=list)  # the inputs that get a gradient
     written: list[int] = field(default_factory=list)
-    outputs: list[Form] = field(default_factory=list)  # with the written last
+    outputs: list[TensorType] = field(default_factory=list)  # with the written last
     differentiable: list[bool] = field(default_factory=list)  # by output
     others: Any = None  # the result, with `...` for each tensor
     has_grad: bool = field(default_factory=torch.is_grad_enabled)
@@ -85,9 +85,12 @@ def call_as_node(
     tensors: list[Tensor],
 ) -> Tensor:
     """For a function that reads only these tensors. `outline` gives its one result on fakes."""
-    node, token = Node(run, State(set(), fn), [*map(Form.of, tensors)], others=...), new_token()
+    node, token = (
+        Node(run, State(set(), fn), [*map(TensorType.of, tensors)], others=...),
+        new_token(),
+    )
     with internals.on_fakes(tensors):
-        node.outputs = [Form.of(outline(_fakes(node.inputs)))]
+        node.outputs = [TensorType.of(outline(_fakes(node.inputs)))]
     node.firsts, node.requires_grad = [*range(len(tensors))], [x.requires_grad for x in tensors]
     node.wanted = [x.requires_grad and node.has_grad for x in tensors]
     node.differentiable = [any(node.wanted) and node.outputs[0].spec.differentiable]

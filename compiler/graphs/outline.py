@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from loopgrad.compiler.budget import GivesWay, OverBudget
-from loopgrad.compiler.choice.planner import LOCK, Planner
-from loopgrad.compiler.elements import execute
+from loopgrad.compiler.budget import OverBudget
+from loopgrad.compiler.choice.judge import Judge
+from loopgrad.compiler.choice.terms import Subject
+from loopgrad.compiler.choice.variants import LOCK
 from loopgrad.compiler.errors import CompileError
 from loopgrad.compiler.graphs.lending import dressed, lent
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.saves import autograd_nodes
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import WITH_HOOKS, capture, has_hooks
+from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.modes import mode
-from loopgrad.compiler.recorded.record.tensor_uses import name_of
-from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.watching.tensor_uses import name_of
 from loopgrad.interop import torch_internals as internals
 
-Run = Callable[[Arguments], Any]
+Run = Callable[[Invocation], Any]
 
 NEEDS_VALUES = "its Python needs a tensor's values"
 
@@ -42,41 +43,43 @@ class Outline(NamedTuple):
 
 
 def outline(
-    planner: Planner, call: Arguments, tensors: Sequence[Tensor], fakes: Sequence[Tensor], run: Run
+    call: Invocation, tensors: Sequence[Tensor], fakes: Sequence[Tensor], run: Run
 ) -> Outline:
     """`tensors` are all that the call reads, and `fakes` describe them."""
     with LOCK, internals.on_fakes(fakes):
-        made = {id(x): dressed(_double(x), like) for x, like in zip(fakes, tensors, strict=True)}
-        doubles = [made[id(x)] for x in fakes]
-        substitutes = dict(zip(map(id, tensors), doubles, strict=True))
-        call = internals.tree_map(lambda x: substitutes.get(id(x), x), call)
+        made = {id(x): dressed(_copy(x), like) for x, like in zip(fakes, tensors, strict=True)}
+        copies = [made[id(x)] for x in fakes]
+        substitutes = dict(zip(map(id, tensors), copies, strict=True))
+        call = Invocation(
+            call.fn, *internals.tree_map(lambda x: substitutes.get(id(x), x), call[1:])
+        )
         try:
-            state = _with_inner_hooks(planner, call)
-            objects = [*state.objects, *map(vars, doubles)]
+            state = _with_inner_hooks(call)
+            objects = [*state.objects, *map(vars, copies)]
             with lent(state, substitutes), _without_draws():
-                marks, before = _marks(doubles), effects.snapshot(objects)
+                marks, before = _marks(copies), effects.snapshot(objects)
                 try:
                     result = run(call)
                 finally:
                     changes = effects.undo(objects, before, lambda *_: True)
-        except (Exception, OverBudget, GivesWay) as error:
+        except (Exception, OverBudget) as error:
             raise NoOutline(_cause(error)) from error
-        pairs = enumerate(zip(marks, _marks(doubles), strict=True))
+        pairs = enumerate(zip(marks, _marks(copies), strict=True))
         written = {i: old[1] is not new[1] for i, (old, new) in pairs if old != new}
         results = [y for y in internals.tree_leaves(result) if isinstance(y, Tensor)]
-        returns_input = any(internals.share_storage(x, y) for x in doubles for y in results)
-        nodes = autograd_nodes([*results, *(doubles[i] for i in written)])
+        returns_input = any(internals.share_storage(x, y) for x in copies for y in results)
+        nodes = autograd_nodes([*results, *(copies[i] for i in written)])
     return Outline(result, written, bool(changes), returns_input, [x in nodes for _, x in marks])
 
 
-def _with_inner_hooks(planner: Planner, call: Arguments) -> State:
+def _with_inner_hooks(call: Invocation) -> State:
     """The walk follows hooks if the call may fire one, so that what they change is seen."""
-    state = capture(planner.fn, planner.named(call), set())
-    own = id(getattr(planner.fn, "__self__", None)), *map(id, call[0][:1])
-    is_forward = getattr(planner.fn, "__name__", "") == "forward"
+    state = capture(call.fn, call.named, set())
+    own = id(getattr(call.fn, "__self__", None)), *map(id, call.args[:1])
+    is_forward = getattr(call.fn, "__name__", "") == "forward"
     layers = (x for x in state.objects if isinstance(x, torch.nn.Module))
     if any(has_hooks(x) for x in layers if not (is_forward and id(x) in own)):
-        return capture(planner.fn, planner.named(call), {WITH_HOOKS})
+        return capture(call.fn, call.named, {WITH_HOOKS})
     return state
 
 
@@ -91,36 +94,35 @@ def _without_draws() -> Iterator[None]:
         np.random.set_state(numpys)
 
 
-def plain_run(planner: Planner, most_calls: int) -> Run:
+def plain_run(subject: Subject, most_calls: int) -> Run:
     """It keeps dynamic the sizes that no loop counts to."""
 
-    def run(call: Arguments) -> Any:
-        if planner.through_numpy:
+    def run(call: Invocation) -> Any:
+        if subject.through_numpy:
             raise NoOutline("it takes gradients through NumPy")
         with mode("plain"), _Counter(most_calls):
-            return planner.fn(*call[0], **call[1])
+            return call.run()
 
     return run
 
 
-def traced_run(planner: Planner, may_break: bool) -> Run:
+def vectorised_run(subject: Subject, may_break: bool) -> Run:
     """It takes loops of any length, and indices and branches from data, at fixed sizes."""
 
-    def run(call: Arguments) -> Any:
-        own = Planner(planner.fn, planner.through_numpy)
-        plan, state = own.plan(with_fixed_sizes(call), may_give_way=not planner.through_numpy)
-        if plan.optional and may_break:  # A graph would give zeros to a tensor that goes unused.
+    def run(call: Invocation) -> Any:
+        plan, state = Judge(subject).plan(with_fixed_sizes(call))
+        if (
+            plan.has_optional_inputs and may_break
+        ):  # A graph would give zeros to one that is unused.
             raise NoOutline("data decides which of its tensors get a gradient")
         torch.autograd.graph.increment_version([state.arrays[x.position] for x in plan.writes])
-        outputs, error = execute.attempt(plan, state)
-        if error is not None:
-            raise error
-        return execute.finish(plan, state, outputs)
+        plan.check_overlap(state)
+        return plan.finish(state, plan.run(state))
 
     return run
 
 
-def with_fixed_sizes(call: Arguments) -> Arguments:
+def with_fixed_sizes(call: Invocation) -> Invocation:
     """Tie the graph to the call's present sizes."""
 
     def fixed(x: Any) -> Any:
@@ -128,7 +130,7 @@ def with_fixed_sizes(call: Arguments) -> Arguments:
             return x.view([*map(int, x.shape)])
         return int(x) if isinstance(x, torch.SymInt) else x
 
-    return internals.tree_map(fixed, call)
+    return Invocation(call.fn, *internals.tree_map(fixed, call[1:]))
 
 
 def _cause(error: BaseException) -> str:
@@ -139,7 +141,7 @@ def _cause(error: BaseException) -> str:
     return f"on tensors without values it raises {error!r}"
 
 
-def _double(fake: Tensor) -> Tensor:
+def _copy(fake: Tensor) -> Tensor:
     leaf = torch.empty_like(fake.detach())
     return leaf.requires_grad_().clone() if fake.requires_grad else leaf
 

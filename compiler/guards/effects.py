@@ -1,4 +1,4 @@
-"""What a function does to Python objects: found after the trace, undone, and replayed per call.
+"""What a function does to Python objects: found after a run, undone, and replayed per call.
 
 The guards have compared the old contents, so replaying the new ones is what the loop would do.
 """
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from loopgrad.compiler.guards.containers import SEQUENCES, base_of, entries_of, items_of, refill
 from loopgrad.compiler.guards.names import is_library, slots_of, wraps_function
-from loopgrad.compiler.guards.state import Globals, Table, cell_value
+from loopgrad.compiler.guards.state import Arrays, Globals, cell_value
 from loopgrad.interop.runtime.progress import Reporter
 
 # An object's position in the state, and a dict of its changed entries or a list of all its items.
@@ -25,7 +25,7 @@ Change = tuple[int, Any]
 # Whether a change at this position and key, which is None for a list of items, is the function's.
 Authorship = Callable[[int, Hashable], bool]
 
-CONTAINERS = dict, *SEQUENCES, np.ndarray, Table
+CONTAINERS = dict, *SEQUENCES, np.ndarray, Arrays
 
 
 class Missing:
@@ -39,7 +39,7 @@ def is_alone() -> bool:
 
 @dataclass
 class Writes:
-    """What the traced code has set out to change. Other threads' changes are not to be undone."""
+    """What the user's code has set out to change. Other threads' changes are not to be undone."""
 
     objects: list[Any]  # those of the state
     was_alone: bool = field(default_factory=is_alone)
@@ -50,7 +50,7 @@ class Writes:
 
     def note(self, value: Any) -> None:
         if issubclass(type(value), np.ndarray):
-            self.kinds |= {np.ndarray, Table}
+            self.kinds |= {np.ndarray, Arrays}
         else:
             self.wholes.add(id(value))
         if issubclass(type(value), UserDict | UserList | ChainMap):  # which wrap other containers
@@ -104,7 +104,7 @@ def differences(
             else:
                 old, new = ({k: side.get(k, Missing) for k in keys} for side in (old, new))
                 changed = bool(keys)
-        elif isinstance(holder, np.ndarray | Table):
+        elif isinstance(holder, np.ndarray | Arrays):
             differs = any(a.tobytes() != b.tobytes() for a, b in zip(old, new, strict=True))
             changed = differs and is_ours(position, None)
         else:
@@ -121,7 +121,7 @@ def are_same(old: list[Any], new: list[Any]) -> bool:
 
 def apply(holder: Any, new: Any) -> None:
     """Give an object these entries, or these items."""
-    if isinstance(holder, np.ndarray | Table):
+    if isinstance(holder, np.ndarray | Arrays):
         for array, values in zip(arrays_of(holder), new, strict=True):
             array[...] = values
     elif isinstance(holder, CellType):
@@ -139,8 +139,8 @@ def apply(holder: Any, new: Any) -> None:
                 remove(owner, key)
 
 
-def arrays_of(holder: np.ndarray | Table) -> list[np.ndarray]:
-    return holder.arrays if isinstance(holder, Table) else [holder]
+def arrays_of(holder: np.ndarray | Arrays) -> list[np.ndarray]:
+    return holder.arrays if isinstance(holder, Arrays) else [holder]
 
 
 def _accessors(holder: Any, key: Any) -> tuple[Any, Callable[..., Any], Callable[..., Any]]:
@@ -159,7 +159,7 @@ def contents(holder: Any) -> Any:
     """A dict of an object's entries, a list of its items, or None if it has neither."""
     if isinstance(holder, Globals):
         return {name: holder.namespace.get(name, Missing) for name in holder.names}
-    if isinstance(holder, np.ndarray | Table):
+    if isinstance(holder, np.ndarray | Arrays):
         return [array.copy() for array in arrays_of(holder)]
     if isinstance(holder, SEQUENCES):
         return items_of(holder)

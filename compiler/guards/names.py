@@ -10,7 +10,6 @@ from types import (
     GetSetDescriptorType,
     MemberDescriptorType,
     MethodDescriptorType,
-    ModuleType,
     SimpleNamespace,
     WrapperDescriptorType,
 )
@@ -87,14 +86,6 @@ def is_extension(kind: type) -> bool:
 def slots_of(kind: type) -> tuple[str, ...]:
     bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return tuple(n for base in bases for n, m in base.items() if type(m) is MemberDescriptorType)
-
-
-def is_shared(holder: object, name: str) -> bool:
-    """Whether an attribute comes from a module or a class of the user's, and not an instance."""
-    if isinstance(holder, ModuleType):
-        return not is_library(holder.__name__)
-    bases = (holder if isinstance(holder, type) else type(holder)).__mro__
-    return any(name in vars(base) and not is_library(base.__module__) for base in bases)
 
 
 def wraps_function(value: object) -> bool:

@@ -7,18 +7,17 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
-from loopgrad.compiler.errors import CompileError, Site, refusal, start_of
+from loopgrad.compiler.errors import CompileError, refusal, start_of
 from loopgrad.compiler.guards import effects
-from loopgrad.compiler.guards.state import State, Table
+from loopgrad.compiler.guards.state import Arrays, State
 from loopgrad.interop.bridge.op import is_concrete
 
 
 def overlap(
-    state: State, touched: Iterable[int], writes: Collection[int], changed: Iterable[int],
-    site: Site | None = None,
-) -> CompileError | None:  # fmt: skip
+    state: State, touched: Iterable[int], writes: Collection[int], changed: Iterable[int]
+) -> CompileError | None:
     """`touched` and `writes` are positions of tensors, and `changed` of other objects."""
-    arrays = [p for p in changed if isinstance(state.objects[p], np.ndarray | Table)]
+    arrays = [p for p in changed if isinstance(state.objects[p], np.ndarray | Arrays)]
     if not writes and not arrays:
         return None
     tensors = [(state.paths[p], state.arrays[p], p) for p in touched]
@@ -29,7 +28,7 @@ def overlap(
     }
 
     def in_numpy(holders: Iterable[object]) -> list[tuple[str, int, int]]:
-        tables = (x for x in holders if isinstance(x, np.ndarray | Table))
+        tables = (x for x in holders if isinstance(x, np.ndarray | Arrays))
         return [("a NumPy array", *byte_bounds(a)) for x in tables for a in effects.arrays_of(x)]
 
     written = [spans[position] for position in writes if position in spans]
@@ -42,7 +41,7 @@ def overlap(
         if a is not b and a[1] < b[2] and b[1] < a[2]:
             return refusal(
                 f"{a[0]} is written to, and shares memory with {b[0]}",
-                site or start_of(state.fn),
+                start_of(state.fn),
                 "Pass the whole tensor once and slice it inside, or clone one of the two.",
             )
     return None

@@ -40,6 +40,11 @@ class Reach:
             self.imported[name], name = None, name.rpartition(".")[0]
         return is_new
 
+    @property
+    def size(self) -> int:
+        """It grows whenever there is more to walk."""
+        return len(self.codes) + len(self.imported) + len(self.pinned) + self.reads_identities
+
     def modules(self) -> list[ModuleType]:
         return [module for name in self.imported if (module := sys.modules.get(name)) is not None]
 

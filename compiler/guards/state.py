@@ -1,26 +1,22 @@
 """What the guards' walk finds: a call's key, its tensors, and the objects that it may change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CellType, CodeType
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import torch
-from torch import Tensor
 
 from loopgrad.compiler.guards.reach import Reach
-from loopgrad.interop.bridge.op import is_concrete
-from loopgrad.interop.torch_internals import is_fake, outside_transforms
+from loopgrad.interop.torch_internals import is_fake
 
-
-class NewName(BaseException):
-    """The trace has read an attribute by a computed name, so the walk must be made again."""
+# What to ask again before each later call, and the answer that a front end got.
+Probes = dict[Hashable, tuple[Callable[[], Any], Any]]
 
 
 class Described(NamedTuple):
-    """All that a trace may know of an input without reading its values."""
+    """All that a front end may know of an input without reading its values."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
@@ -29,7 +25,7 @@ class Described(NamedTuple):
     differentiable: bool
     is_leaf: bool
     is_jax: bool
-    overlaps: bool = False  # Its elements share memory, so it is traced as a dense copy.
+    overlaps: bool = False  # Its elements share memory, so it is read as a dense copy.
     requires_grad: bool = False  # as the tensor says, whatever the grad mode
 
 
@@ -60,24 +56,8 @@ class State:
         """Whether its plan may run where no value can be read, as under `jax.jit` or an export."""
         return self.has_jax_arrays or any(map(is_fake, self.arrays))
 
-    def value(self, position: int) -> Tensor | None:
-        """A copy of an input on the CPU, unless a transform hides its values."""
-        array = self.arrays[position]
-        if isinstance(array, Tensor):
-            with outside_transforms():
-                return array.detach().to("cpu", copy=True) if is_concrete(array) else None
-        return (
-            None if isinstance(array, jax.core.Tracer) else torch.from_dlpack(array).cpu().clone()
-        )
 
-    def bytes_of(self, position: int) -> bytes | None:
-        """An input's values, to compare with earlier ones."""
-        value = self.value(position)
-        with outside_transforms():
-            return None if value is None else value.flatten().view(torch.uint8).numpy().tobytes()
-
-
-class Table(NamedTuple):
+class Arrays(NamedTuple):
     """Many arrays that were compared together."""
 
     arrays: list[np.ndarray]

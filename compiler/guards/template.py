@@ -49,7 +49,9 @@ class _Saver(pickle.Pickler):
             return 0, self.holes.setdefault(id(part), (len(self.holes), part))[0]
         if isinstance(part, Tensor) or (isinstance(part, FunctionType) and part.__closure__):
             name = type(part).__name__
-            raise TypeError(f"a {name} was made outside the trace, or holds a part of it")
+            raise TypeError(
+                f"a {name} was made out of the compiler's sight, or holds variables of the loop"
+            )
         if isinstance(part, type | FunctionType | ModuleType):
             self.kept.append(part)
             return 2, len(self.kept) - 1
@@ -63,6 +65,8 @@ def make_template(value: Any, state: State, start: Site, kind: Kinds) -> tuple[T
     try:
         saver.dump(value)
     except (pickle.PicklingError, TypeError) as error:
-        cause = f"the function returns or stores a value that cannot be rebuilt ({error})"
-        raise refusal(cause, start, "Return tensors and plain data.") from None
+        cause = f"it hands on a value that cannot be rebuilt ({error})"
+        raise refusal(
+            cause, start, "Use only tensors and plain data from the loop after it."
+        ) from None
     return Template(file.getvalue(), saver.kept), [part for _, part in saver.holes.values()]

@@ -1,9 +1,10 @@
 """Find everything outside itself that a function can read.
 
 The walk follows arguments, globals, closure cells and attributes. Of the globals and attributes
-it takes only those that the reachable code names. Two calls with equal keys trace alike.
+it takes only those that the reachable code names. Two calls with equal keys compile alike.
 
-The recorder knows which code has run, and gives a `Reach`. Then only that code's names count.
+A front end knows which code it has read or run, and gives a `Reach`. Then only that code's names
+count. A graph of `torch.compile` does not, and gives a set of names, to which all code adds.
 """
 
 import collections
@@ -50,7 +51,7 @@ from loopgrad.compiler.guards.names import (
     wraps_function,
 )
 from loopgrad.compiler.guards.reach import Reach, changeable_answers, is_cache
-from loopgrad.compiler.guards.state import Described, Globals, State, Table, cell_value
+from loopgrad.compiler.guards.state import Arrays, Described, Globals, State, cell_value
 from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.python_internals import ANNOTATES, FOREIGN_CALLERS, LOCKS
 from loopgrad.interop.specs import TORCH_DTYPES
@@ -111,7 +112,7 @@ def _walk_reach(state: State, reach: Reach, more: Iterable[Any]) -> None:
     for key, (code, namespace) in reach.codes.items():
         if key not in walked:
             _walk_globals(state, code, namespace)
-    for holder in [x for x in more if not isinstance(x, Globals | Table | dict)]:
+    for holder in [x for x in more if not isinstance(x, Globals | Arrays | dict)]:
         _walk(state, holder, "an object")
     if reach.reads_identities or reach.pinned:
         known = (key for key in state.seen if reach.reads_identities or key in reach.pinned)
@@ -207,7 +208,7 @@ def _walk_items(state: State, items: Any, path: str, keys: Any = None) -> None:
     # A table of thousands of small arrays or lists is compared without a Python call for each.
     if len(items) > 64 and kinds <= {np.ndarray, np.matrix} and items[0].dtype != object:
         data = b"".join(map(np.ndarray.tobytes, items))
-        state.objects.append(Table(items))
+        state.objects.append(Arrays(items))
         each: list[list[Any]] = [[*map(type, items)], [*map(_layout, items)]]
         # A key is hashed and compared, so what all items share is given once.
         shared = (tuple(x[:1] if x.count(x[0]) == len(x) else x) for x in each)
@@ -386,12 +387,12 @@ def has_hooks(layer: torch.nn.Module) -> bool:
 
 def _walk_object(state: State, value: Any, path: str) -> None:
     kind: type = type(value)
-    if state.reach is not None and _walk_as_recorded(state, value, path):
-        return
     if wraps_function(value):
         _walk(state, value.py_func, path)
         if kind.__module__.startswith("loopgrad"):
             _walk_added(state, value, path)
+    elif state.reach is not None and _walk_by_own_rule(state, value, path):
+        return
     elif isinstance(value, Iterator):
         raise _unguardable(state, path, "is an iterator, which a call uses up", "Pass a list.")
     elif is_extension(kind) and not callable(value):
@@ -411,8 +412,8 @@ def _walk_object(state: State, value: Any, path: str) -> None:
         _part(state, _pickled(state, value, path), path)
 
 
-def _walk_as_recorded(state: State, value: Any, path: str) -> bool:
-    """Walk an object that a recording treats in its own way, or say that this is none."""
+def _walk_by_own_rule(state: State, value: Any, path: str) -> bool:
+    """Walk an object whose use a `Watch` keeps in bounds, or say that this is none."""
     kind: type = type(value)
     module = kind.__module__
     if is_cache(value):
@@ -426,7 +427,7 @@ def _walk_as_recorded(state: State, value: Any, path: str) -> bool:
         _part(state, value, path)
     elif module.startswith(_UNWATCHED) or is_extension(kind):
         cause = f"is a {kind.__name__}, whose calls cannot be followed"
-        raise _unguardable(state, path, cause, "Use it outside the compiled function.")
+        raise _unguardable(state, path, cause, "Use it outside the loop.")
     elif module.startswith(_IN_PYTHON) and hasattr(value, "__dict__"):
         _part(state, kind, path)
         _walk_named(state, vars(value), list(vars(value)), f"{path}.")
@@ -467,7 +468,7 @@ def _pickled(state: State, value: Any, path: str) -> bytes:
         return file.getvalue()
     except Exception:
         cause = f"is a {type(value).__name__}, whose changes cannot be seen"
-        raise _unguardable(state, path, cause, "Use it outside the compiled function.") from None
+        raise _unguardable(state, path, cause, "Use it outside the loop.") from None
 
 
 def _unguardable(state: State, path: str, cause: str, cure: str) -> Exception:

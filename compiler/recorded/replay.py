@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.recorded.aten import flat_results
-from loopgrad.compiler.recorded.ir import Graph, Op, Value, operands, substitute
-from loopgrad.compiler.recorded.primitives import Custom, Loop, Missed
+from loopgrad.compiler.errors import Missed
+from loopgrad.compiler.ir.aten import flat_results
+from loopgrad.compiler.ir.graphs import Graph, Op, Value, operands, substitute
+from loopgrad.compiler.ir.primitives import Custom, Loop
 
 # It is also told which of the loop's results are used.
 RunLoop = Callable[[Loop, Sequence[Tensor], tuple[bool, ...]], Sequence[Tensor]]

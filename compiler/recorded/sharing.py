@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.aten import Aten
-from loopgrad.compiler.recorded.ir import Graph, Op, Value, operands
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.aten import Aten
+from loopgrad.compiler.ir.graphs import Graph, Op, Value, operands
 
 
 def with_copies(graph: Graph) -> Graph:

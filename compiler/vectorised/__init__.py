@@ -1,5 +1,5 @@
-"""The vectoriser: a function comes in, and each of its loop bodies is read once.
+"""The vectoriser: it reads the source of each loop's body once, and makes a plan of that.
 
-A loop's variable becomes an axis, so no scalar is numbered, and an index from data stays a value
-of the program. What it does not know raises `Unfit`, and is left to the element tracer.
+A loop's variable becomes an axis, so the cost of reading does not follow the trip count, and an
+index from data stays a value of the program.
 """

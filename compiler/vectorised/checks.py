@@ -1,8 +1,8 @@
-"""What each call has to confirm: that its indices are in range, and its loops have room."""
+"""What each call has to confirm: that its indices are in range, and that its lengths fit."""
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,30 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.elements.execute import as_jax
-from loopgrad.compiler.elements.lower.emit import executable_of
+from loopgrad.compiler.errors import Missed, Outgrown, refusal
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.statements import CPU, Check, Program, Unfit
 from loopgrad.compiler.vectorised.lower.machine import Routine
 from loopgrad.compiler.vectorised.passes import flow, order
-from loopgrad.compiler.vectorised.reading import Reading
-from loopgrad.compiler.vectorised.values.builder import Lessons
+from loopgrad.compiler.vectorised.reading import Reading, read
+from loopgrad.compiler.vectorised.values.builder import Hints, Task
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.op import is_concrete
 from loopgrad.interop.runtime.uploads import moved
-
-
-class Unmet(Exception):
-    """A call's data goes where the program does not. Nothing has been changed.
-
-    `rooms` has the lengths that it needs. With none, only the tracer can say what it gives.
-    """
-
-    def __init__(self, rooms: dict[Hashable, int]) -> None:
-        super().__init__()
-        self.rooms = rooms
 
 
 class Probe:
@@ -46,10 +34,9 @@ class Probe:
 
     @functools.cached_property
     def _function(self) -> Any:
-        program = self._program
-        return executable_of(
-            Routine(order.scheduled(program.statements), self._inputs, [], program.checks, ())
-        )
+        body = order.scheduled(self._program.statements)
+        routine = Routine(body, self._inputs, [], self._program.checks, ())
+        return jax.jit(lambda *arrays: routine(*arrays))
 
     def __call__(self, state: State) -> list[int] | None:
         """None where a transform hides the values that they need."""
@@ -61,12 +48,20 @@ class Probe:
             return None
         if state.has_jax_arrays:
             with jax.core.eval_context():
-                return self._function.jitted(*(as_jax(state, p) for p in self._inputs))[0].tolist()
+                return self._function(*map(as_jax, arrays))[0].tolist()
         with internals.outside_transforms():
             device = next((x.device for x in arrays if not x.is_cpu), CPU)
             tensors = [moved(x.detach(), device) for x in arrays]
             wide = torch.zeros((), dtype=torch.float64, device=device)  # It turns on 64 bits.
-            return call_with_tensors(self._function.function, [*tensors, wide], {})[0].tolist()
+            return call_with_tensors(self._function, [*tensors, wide], {})[0].tolist()
+
+
+def as_jax(array: Any) -> jax.Array:
+    """An input as a JAX array, with no link to torch's autograd."""
+    if not isinstance(array, Tensor):
+        return array
+    with internals.outside_transforms():
+        return jnp.from_dlpack(array.detach().to("cpu", copy=True).contiguous())
 
 
 def numbers_in(flags: Any) -> list[int] | None:
@@ -82,24 +77,39 @@ def numbers_in(flags: Any) -> list[int] | None:
     return np.where(rows.max(0) > 0, rows.max(0), rows.min(0)).tolist()
 
 
-def error_for(checks: Sequence[Check], numbers: Sequence[int]) -> Exception | None:
-    """After one failure the rest may be false alarms, so the least certain kind decides."""
-    if not any(numbers):
-        return None
+def miss_for(checks: Sequence[Check], numbers: Sequence[int], hints: Hints) -> Missed:
+    """What to raise for failed checks. After one, the others may be false alarms.
+
+    So a failure from which the hints can learn comes first, and an `IndexError` comes last.
+    """
     failed = [(check, n) for check, n in zip(checks, numbers, strict=True) if n]
-    (first, index), rooms = failed[0], _rooms(failed)
-    if rooms or any(check.dimension is None for check, _ in failed) or first.dimension is None:
-        return Unmet(rooms)
-    dim, size = first.dimension
-    return IndexError(
-        f"index {index} is out of bounds for dimension {dim} with size {size}\n{first.site}"
+    if _grow(hints, failed):
+        return Outgrown()
+    if any(check.assumption is ir.WHOLE_SLICE for check, _ in failed) and not hints.clips:
+        hints.clips = True
+        return Outgrown()
+    check, index = next((pair for pair in failed if pair[0].dimension is None), failed[0])
+    if check.assumption is None:
+        return Missed()
+    cause = refusal(
+        check.assumption.cause, check.assumption.site or check.site, check.assumption.cure
     )
+    if check.dimension is None:
+        return Missed(refusal=cause)
+    dim, size = check.dimension
+    text = f"index {index} is out of bounds for dimension {dim} with size {size}\n{check.site}"
+    return Missed(refusal=cause, error=IndexError(text))
 
 
-def _rooms(failed: Sequence[tuple[Check, int]]) -> dict[Hashable, int]:
-    return {
-        x.room: n for x, n in sorted(failed, key=lambda pair: pair[1]) if n and x.room is not None
-    }
+def _grow(hints: Hints, failed: Sequence[tuple[Check, int]]) -> bool:
+    """Raise the capacities that these checks have found too small, and say if there were any."""
+    needed: dict[Hashable, int] = {}
+    for check, length in failed:
+        if check.capacity is not None:
+            needed[check.capacity] = max(length, needed.get(check.capacity, length))
+    for key, length in needed.items():
+        hints.capacities[key] = max(length, hints.capacities.get(key, 0) + 1)
+    return bool(needed)
 
 
 def spoilt(x: Any, has_failed: Any) -> Any:
@@ -111,30 +121,28 @@ def spoilt(x: Any, has_failed: Any) -> Any:
     return library.where(has_failed, False if is_bool else library.iinfo(x.dtype).min, x)
 
 
-def grow(lessons: Lessons, rooms: dict[Hashable, int]) -> None:
-    for key, length in rooms.items():
-        lessons.rooms[key] = max(length, lessons.rooms.get(key, 0) + 1)
-
-
-def fitted(read: Callable[[], Reading]) -> Reading:
-    """A reading whose rooms hold this call's data. For a graph, which hides that, they hold any."""
-    while (reading := read()).builder.guessed:
+def fitted(reading: Reading, task: Task) -> Reading:
+    """A reading that takes this call's data. For a graph, which hides that, it takes any."""
+    hints = task.hints
+    while reading.builder.guessed or hints.unreached:
         b = reading.builder
-        bounds = {
-            k: n
-            for k, n in b.lessons.bounds.items()
-            if k in b.guessed and n > b.lessons.rooms.get(k, 0)
-        }
-        if b.state.is_for_a_graph and bounds:
-            b.lessons.rooms |= bounds
-            continue
-        checks = [x for x in reading.program.checks if x.room is not None]
-        numbers = Probe(reading.program, checks)(b.state) if checks else None
-        if numbers is None and b.state.is_for_a_graph:
-            raise Unfit("a loop's length has no bound")
-        if not any(numbers or ()):
-            break
-        grow(b.lessons, _rooms([*zip(checks, numbers or (), strict=True)]))
+        guessed = (
+            key for key in b.guessed if hints.bounds.get(key, 0) > hints.capacities.get(key, 0)
+        )
+        if b.state.is_for_a_graph and (bounds := {key: hints.bounds[key] for key in guessed}):
+            hints.capacities |= bounds
+        else:
+            unread = [*hints.unreached.values()]
+            checks = [x for x in reading.program.checks if x.capacity or x.assumption in unread]
+            numbers = Probe(reading.program, checks)(b.state) if checks else None
+            if numbers is None and b.state.is_for_a_graph:
+                cause = "a length comes from data that a graph hides, and has no bound"
+                raise Unfit(cause, "Limit it with `min(length, most)`.")
+            if not numbers or not any(numbers):
+                break
+            if not isinstance(miss := miss_for(checks, numbers, hints), Outgrown):
+                raise miss.refusal or miss
+        reading = read(task)
     return reading
 
 

@@ -5,7 +5,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.statements import Name, Statement
 from loopgrad.compiler.vectorised.passes import flow

@@ -1,40 +1,58 @@
-"""Read a function until every lesson has been learnt."""
+"""Read a function's source into a program, again and again until no new hint comes of it."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loopgrad.compiler.budget import Budget
-from loopgrad.compiler.errors import Site, start_of
-from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.errors import (
+    CompileError,
+    Site,
+    Stopped,
+    Suspect,
+    Unfolded,
+    refusal,
+    start_of,
+)
+from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.template import Template, make_template
-from loopgrad.compiler.recorded.ir import Value
-from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.ir.graphs import Value
+from loopgrad.compiler.vectorised import results
 from loopgrad.compiler.vectorised.gradients import Paths, Usage, through_result
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import count
 from loopgrad.compiler.vectorised.ir.statements import Name, Program, Scan, Statement, Unfit
-from loopgrad.compiler.vectorised.ir.strides import strides_of
-from loopgrad.compiler.vectorised.library import containers
 from loopgrad.compiler.vectorised.passes import contests, flow, halos, order, stacks, sums, taps
 from loopgrad.compiler.vectorised.python.interpreter import interpret
-from loopgrad.compiler.vectorised.values import symbols, tensors
-from loopgrad.compiler.vectorised.values.builder import Builder, Lessons, Restart
+from loopgrad.compiler.vectorised.values import tensors
+from loopgrad.compiler.vectorised.values.builder import Builder, Restart, Task
 from loopgrad.compiler.vectorised.values.symbols import Symbol
 from loopgrad.compiler.vectorised.values.tensors import Traced
+from loopgrad.compiler.watching.sandbox import Sandbox
+from loopgrad.interop.torch_internals import outside_transforms
 
-_MOST_ATTEMPTS = 64
+_MOST_ATTEMPTS = 200
 _MOST_STATEMENTS = 1500  # XLA would take too long over more.
 _MOST_STAGES = 4  # Each is compiled by itself.
+
+PASSES = (
+    sums.with_sums,
+    contests.with_contests,
+    taps.with_taps,
+    halos.with_halos,
+    stacks.with_stacked_reads,  # Last, since it puts a view's axis in a table.
+)
 
 
 @dataclass
 class Reading:
     builder: Builder
     template: Template
-    results: list[Traced | Symbol]
+    changed: dict[int, tuple[Any, ...] | None]
+    results: list[results.Result]  # one for each hole of the template
     written: list[int]  # the positions of the caller's tensors that the last outputs are for
+    as_read: Program  # before the passes
     program: Program
     live: set[Name]  # what has a gradient
     cuts: list[Site]
@@ -53,19 +71,18 @@ class Reading:
         return order.scheduled(self.program.statements)
 
     @functools.cached_property
-    def _work(self) -> list[Any]:
-        return [x for x in self.program.statements if isinstance(x, ir.Read | ir.Write | ir.Apply)]
+    def _accesses(self) -> list[ir.Read | ir.Write]:
+        return [x for x in self.program.statements if isinstance(x, ir.Read | ir.Write)]
 
     @property
-    def eager_steps(self) -> int:
+    def steps(self) -> int:
         """About as many reads and writes as the plain function makes."""
-        return sum(count(x.loops) for x in self._work if not isinstance(x, ir.Apply))
+        return sum(count(x.loops) for x in self._accesses)
 
     @property
     def values(self) -> int:
-        """About as many as it reads and writes."""
-        accesses = (x for x in self._work if not isinstance(x, ir.Apply) and x.loops)
-        return sum(count(x.loops) * count(x.place.axes) for x in accesses)
+        """About as many as its loops read and write."""
+        return sum(count(x.loops) * count(x.place.axes) for x in self._accesses if x.loops)
 
     @property
     def steps_in_turn(self) -> int:
@@ -77,105 +94,94 @@ class Reading:
         return steps(self.body)
 
     @property
-    def is_strided(self) -> bool:
-        """Whether it needs no table."""
-        places = (x.place for x in self._work if not isinstance(x, ir.Apply))
-        found = (strides_of(place.shape, place.index) for place in places)
-        return all(x is not None and not x.lookups for x in found)
-
-    @property
-    def only_copies(self) -> bool:
-        """Whether its loops do no arithmetic on floats."""
-        inside = [x for x in self._work if x.loops and flow.has_slope(x)]
-        is_set = all(x.kind == "set" for x in inside if isinstance(x, ir.Write))
-        return is_set and all(x.call.op.name in ir.MOVES for x in inside if isinstance(x, ir.Apply))
-
-    @property
-    def has_whole_windows(self) -> bool:
-        """Whether a window slides, and no branch leaves some of its taps out."""
-        is_masked = any(x.is_masked for x in self._work if isinstance(x, ir.Apply))
-        return self.builder.lessons.has_window and not is_masked
-
-    def _comes_from_data(self, names: list[Any]) -> bool:
-        found = flow.upstream(self.program.statements, names)
-        return any(isinstance(x, ir.Given) and x.out in found for x in self.program.statements)
-
-    @property
     def is_indexed_by_data(self) -> bool:
-        indices = [y for x in self._work if not isinstance(x, ir.Apply) for y in x.place.values]
-        return bool(self.builder.rooms) or self._comes_from_data(indices)
+        statements = self.program.statements
+        found = flow.upstream(statements, [y for x in self._accesses for y in x.place.values])
+        from_data = any(isinstance(x, ir.Given) and x.out in found for x in statements)
+        return from_data or bool(self.builder.capacities)
 
 
-def read(
-    fn: Callable[..., Any], call: Arguments, state: State, lessons: Lessons, through_numpy: bool,
-    budget: Budget,
-) -> Reading:  # fmt: skip
+def read(task: Task) -> Reading:
+    """It raises `CompileError`, and leaves the caller's objects as they were."""
+    hints, start = task.hints, start_of(task.call.fn)
     for _ in range(_MOST_ATTEMPTS):
-        b, bounds = Builder(state, lessons, through_numpy, budget), {**lessons.bounds}
+        b, bounds = Builder(task, Sandbox(task.call, task.reach)), {**hints.bounds}
         try:
-            result = interpret(b, fn, *call)
-            if not b.guessed or lessons.bounds == bounds:
-                return _finished(b, result, start_of(fn))
+            with outside_transforms():
+                result, changes = _interpreted(b)
+                if not b.guessed or hints.bounds == bounds:
+                    return _finished(b, result, changes, start)
         except Restart:
             pass
+        except Stopped as stopped:
+            raise stopped.error from None
+        except Unfit as unfit:
+            if b.may_read_otherwise:
+                hints.aligns = False
+                continue
+            raise unfit.refusal(b.site or start) from None
+        except CompileError:
+            raise
         except Exception as error:
-            # Whatever Python would raise, the tracer raises it too.
-            cause = str(error) if isinstance(error, Unfit) else f"it raises {error!r}"
-            raise Unfit(f"{cause}\n{b.site}" if b.site else cause) from error
-    raise Unfit("too many of its loops have to be unrolled")
+            suspect = refusal(f"reading it raises {error!r}", b.site or start, _MEND, Suspect)
+            traceback.clear_frames(error.__traceback__)
+            suspect.raised = error  # type: ignore[attr-defined]
+            raise suspect from None
+    raise refusal("too many of its loops have to be unrolled", start, ir.SIMPLIFY)
 
 
-def _finished(b: Builder, result: Any, start: Site) -> Reading:
+_MEND = "If plain Python raises this too, mend this line. Otherwise please report a bug."
+
+
+def _interpreted(b: Builder) -> tuple[Any, list[effects.Change]]:
+    """What the function returns, and its changes to objects, which are then undone."""
+    try:
+        result = interpret(b, b.task.call)
+        results.settle_lists(b)
+    finally:
+        changes, _ = b.sandbox.undo()
+    return result, changes
+
+
+def _finished(b: Builder, result: Any, changes: list[effects.Change], start: Site) -> Reading:
     b.site = None
-    if not b.loop_sites:
-        raise Unfit("it has no loop")
-    _check_returnable(b, result)
-    template, results = make_template((result, []), b.state, start, (Traced, Symbol))
-    written = [position for position, x in b.inputs.items() if x.storage.version]
-    outputs = [*_outputs(b, results), *(tensors.read(b, b.inputs[p]) for p in written)]
+    results.check_returnable(b, (result, changes))
+    template, holes = make_template((result, changes), b.state, start, (Traced, Symbol))
+    outputs, built = results.outputs_for(b, holes)
+    written = [
+        p for p, x in b.inputs.items() if x.storage.version and not b.state.described[p].is_jax
+    ]
+    given_back, outputs = [*outputs], [*outputs, *(tensors.read(b, b.inputs[p]) for p in written)]
+    if not outputs and not b.checks:
+        raise refusal("it gives no tensor", start, "Return what it computes.", Unfolded)
     statements = [*b.prologue, *b.statements]
     wanted = [p for p, about in enumerate(b.state.described) if about.differentiable]
     live = flow.with_gradients(statements, wanted)
-    if not live.isdisjoint(b.gradientless):
-        raise Unfit("it writes through a detached view, or detaches on its way to NumPy")
+    _check_gradients(b, live)
+    built = results.with_gradients(b, built, given_back, live)
     reached = flow.upstream(statements, outputs, lambda x: any(map(flow.is_float, x.gives)))
     cuts = [site for cut, (site, x) in b.cuts.items() if site and x in live and cut in reached]
     given = {x.position: x.out for x in b.prologue if isinstance(x, ir.Given) and x.out in live}
     usage = Usage(statements, outputs, {} if b.state.has_jax_arrays else given, b.reads)
     uses = [ir.Check(mask, None, is_use=True) for mask in usage.masks]
-    for result in filter(live.__contains__, outputs[: len(outputs) - len(written)]):
-        statements = through_result(statements, result)
-    program = flow.pruned(Program(statements, outputs, [*b.checks, *uses]))
-    program = halos.with_halos(taps.with_taps(contests.with_contests(sums.with_sums(program))))
-    program = stacks.with_stacked_reads(program)  # Last, since it puts a view's axis in a table.
-    if not outputs or len(program.statements) > _MOST_STATEMENTS:
-        raise Unfit("it returns no tensor, or its unrolled loops are too long")
+    for output in filter(live.__contains__, given_back):
+        statements = through_result(statements, output)
+    program = as_read = flow.pruned(Program(statements, outputs, [*b.checks, *uses]))
+    for step in PASSES:
+        program = step(program)
+    if len(program.statements) > _MOST_STATEMENTS:
+        raise b.too_long()
     live = flow.with_gradients(program.statements, wanted)
-    return Reading(b, template, results, written, program, live, [*dict.fromkeys(cuts)], usage)
+    changed, cuts = effects.keys_of(changes), [*dict.fromkeys(cuts)]
+    return Reading(b, template, changed, built, written, as_read, program, live, cuts, usage)
 
 
-def _outputs(b: Builder, results: list[Traced | Symbol]) -> Iterator[Value]:
-    """One for each result that is not a tensor of the caller's."""
-    seen = set()
-    for x in results:
-        if isinstance(x, Symbol):
-            yield symbols.value_of(b, x)
-        elif x.storage.position is None and not x.storage.is_input and x.storage not in seen:
-            seen.add(x.storage)
-            yield tensors.read(b, x)
-        elif x not in b.inputs.values():
-            raise Unfit("it returns a view of an argument, or of another result")
-
-
-def _check_returnable(b: Builder, x: Any) -> None:
-    if id(x) in b.state.seen and id(x) not in b.state.positions:
-        return
-    if isinstance(x, tuple | list | dict):
-        parts = containers.used(b, x)
-        for part in parts.values() if isinstance(x, dict) else parts:
-            _check_returnable(b, part)
-    elif isinstance(x, Traced):
-        if x.is_loose or x.is_ragged or x.kind is list:
-            raise Unfit("the shape or the type of a result depends on data")
-    elif not (symbols.is_number(x) or containers.is_plain(x)):
-        raise Unfit(f"it returns a {type(x).__name__}")
+def _check_gradients(b: Builder, live: set[Name]) -> None:
+    """A write that autograd does not see is read as an ordinary one, which holds without gradients."""
+    for name, site, detached_at in b.gradientless:
+        if name in live:
+            if detached_at is not None and detached_at not in b.hints.copied:
+                b.hints.copied.add(detached_at)
+                raise Restart
+            cause = "it hides a tensor with a gradient from autograd, to write to it or for NumPy"
+            raise Unfit(cause, "Use `.detach().clone()` there.", site)

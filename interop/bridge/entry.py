@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,15 @@ from loopgrad.interop.torch_internals import jit_is_tracing
 _describe = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
+class _Interceptor(threading.local):
+    """While the compiler reads a loop, it is handed each call, which it makes with its own `apply`."""
+
+    intercept: Callable[[Callable[..., Any]], Any] | None = None
+
+
+INTERCEPTOR = _Interceptor()
+
+
 class _Irregular(Exception):
     """The tensors are not all dense and on one device."""
 
@@ -44,6 +54,8 @@ def call_with_tensors(
 
     A call that hits the cache only builds its key; the arguments are examined when that fails.
     """
+    if INTERCEPTOR.intercept is not None:
+        return INTERCEPTOR.intercept(functools.partial(call_with_tensors, fn, args, kwargs, name))
     leaves, tree = jax.tree_util.default_registry.flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if not tensors:

@@ -194,7 +194,7 @@ def test_doctor_fails_where_a_loop_does_not_compile(monkeypatch, capsys):
     def broken(*_):
         raise TypeError("JAX has changed")
 
-    monkeypatch.setattr("loopgrad.compiler.scans.staged._bind", broken)
+    monkeypatch.setattr("loopgrad.compiler.lowering.scans.staged._bind", broken)
     assert cli.main(["doctor"]) == 1
     assert "JAX has changed" in capsys.readouterr().out
 

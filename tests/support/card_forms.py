@@ -8,8 +8,8 @@ from jax import lax
 from jax.interpreters import mlir
 
 import emulated_gpu
+from loopgrad.compiler.lowering.scans import residuals, staged
 from loopgrad.compiler.recorded.lower import kernels
-from loopgrad.compiler.scans import residuals, staged
 from loopgrad.interop.bridge import entry
 from loopgrad.interop.kernels import call
 from loopgrad.ops.fused import cuda

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import emulated_gpu
-from loopgrad.compiler.scans import rewrite
+from loopgrad.compiler.lowering.scans import rewrite
 from loopgrad.ops.fused import cpu, cuda, scan, tiling
 from loopgrad.ops.pieces import equations
 

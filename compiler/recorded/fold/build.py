@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from loopgrad.compiler.errors import Site
-from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Graph, Meta, Value, substitute
 from loopgrad.compiler.recorded.fold.repeats import Index, Stretch, is_number
 from loopgrad.compiler.recorded.fold.wiring import Inside, Outside, Place, wire
-from loopgrad.compiler.recorded.ir import Call, Graph, Meta, Value, substitute
 
 _CPU = torch.device("cpu")
 

@@ -1,8 +1,8 @@
 """Carry many tensors of one shape as one, as the column of a table that an inner loop fills."""
 
-from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Meta, Value
 from loopgrad.compiler.recorded.fold.build import Draft
-from loopgrad.compiler.recorded.ir import Call, Meta, Value
 
 _FEWEST = 20  # more than the longest lag
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, prune
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Graph, Value, operands, prune
 
 
 def without_copies(graph: Graph) -> Graph:

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Renamed, Value, operands, prune, spelled, substitute
 from loopgrad.compiler.recorded.fold.build import Draft
-from loopgrad.compiler.recorded.ir import Call, Renamed, Value, operands, prune, spelled, substitute
 
 _MOST_COPIED = 1 << 24  # elements in rows that overlap
 _OVERLAP = 2  # Rows that hold each element no more often than this are never too many.

@@ -9,14 +9,14 @@ import torch
 
 from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import Site
-from loopgrad.compiler.recorded import primitives as p
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Graph, Meta, Value, fingerprint
 from loopgrad.compiler.recorded.fold.build import Draft, draft
 from loopgrad.compiler.recorded.fold.bundles import bundle_carries
 from loopgrad.compiler.recorded.fold.hoist import hoist
 from loopgrad.compiler.recorded.fold.repeats import Index, Stretch, aligned, stretches
 from loopgrad.compiler.recorded.fold.tidy import tidy
 from loopgrad.compiler.recorded.fold.wiring import Irregular
-from loopgrad.compiler.recorded.ir import Call, Graph, Meta, Value, fingerprint
 
 FEWEST_ITERATIONS = 4
 _MOST_EDGES = 400  # tensors that go in and out of a loop
@@ -145,10 +145,10 @@ class Folder:
             has_checks=self._survey.has_checks(body),
         )
         loop = self._shared(loop)
-        is_on_card = loop.device.type == "cuda"
+        is_on_gpu = loop.device.type == "cuda"
         for row, numbers in made.tables.items():  # They lie where it runs, so no call uploads them.
             table = torch.tensor(numbers, dtype=row.meta.dtype, device="cpu")
-            graph.constants[made.rows[row]] = table.cuda(loop.device) if is_on_card else table
+            graph.constants[made.rows[row]] = table.cuda(loop.device) if is_on_gpu else table
         is_fine = Value(Meta((), torch.bool, torch.device("cpu")))
         outs = *made.lasts, *made.stacks, is_fine
         graph.calls.append(Call(loop, tuple(given.values()), outs, made.site))

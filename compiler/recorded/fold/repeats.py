@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, spelled
-from loopgrad.compiler.recorded.primitives import EXPECT
+from loopgrad.compiler.ir.graphs import Call, Graph, Value, operands, spelled
+from loopgrad.compiler.ir.primitives import EXPECT
 
 _MOST_PERIODS = 48
 

@@ -8,9 +8,9 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.aten import Aten
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, prune, substitute
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.aten import Aten
+from loopgrad.compiler.ir.graphs import Call, Graph, Value, operands, prune, substitute
 
 
 def sunk(graph: Graph, can_run: Callable[[Call], bool]) -> Graph:

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Call, Graph, Renamed, Value, prune, substitute
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Graph, Renamed, Value, prune, substitute
 
 _FEWEST_PICKS = 4
 

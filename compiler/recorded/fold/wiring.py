@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.recorded.fold.repeats import Index, Stretch
-from loopgrad.compiler.recorded.ir import Value
 
 _LONGEST_LAG = 16
 _MOST_REPEATED = 1 << 22  # elements in a stack that holds some value more than once

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from torch import Tensor
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Call, Graph, substitute
-from loopgrad.compiler.recorded.lower.calls import apply
-from loopgrad.compiler.scans.residuals import recomputed, scan_in_stretches
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Graph, substitute
+from loopgrad.compiler.lowering.calls import apply
+from loopgrad.compiler.lowering.scans.residuals import recomputed, scan_in_stretches
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array], checks: list[Array]) -> list[Any]:

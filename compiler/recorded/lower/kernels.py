@@ -11,14 +11,14 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.contexts import Settings
-from loopgrad.compiler.recorded.ir import Graph, Value, is_discrete, operands
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.contexts import Settings
+from loopgrad.compiler.ir.graphs import Graph, Value, is_discrete, operands
+from loopgrad.compiler.lowering.scans.residuals import Halves
+from loopgrad.compiler.lowering.scans.staged import staged
 from loopgrad.compiler.recorded.lower.graphs import scan
 from loopgrad.compiler.recorded.replay import iterate, loop_in_torch
-from loopgrad.compiler.scans.residuals import Halves
-from loopgrad.compiler.scans.staged import staged
-from loopgrad.compiler.surprises import have_same_surprises, surprise
+from loopgrad.compiler.runtime.surprises import have_same_surprises, surprise
 from loopgrad.interop.bridge.histories import Gradients, with_histories
 from loopgrad.interop.kernels.derivations import spread
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel

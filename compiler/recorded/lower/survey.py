@@ -7,10 +7,10 @@ import jax
 from jax import Array
 
 from loopgrad.compiler.errors import FEEDS_OTHERS
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Call, Graph, operands, spelled, substitute
-from loopgrad.compiler.recorded.lower.calls import apply
-from loopgrad.compiler.recorded.lower.rules import NoRule
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Call, Graph, operands, spelled, substitute
+from loopgrad.compiler.lowering.calls import apply
+from loopgrad.compiler.lowering.rules import NoRule
 from loopgrad.interop.specs import Spec
 
 

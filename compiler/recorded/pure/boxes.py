@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 
 Box = tuple[range, ...]  # by axis
 

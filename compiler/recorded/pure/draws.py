@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.aten import Aten, aten, of
-from loopgrad.compiler.recorded.ir import Call, Value, operands
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.aten import Aten, aten, of
+from loopgrad.compiler.ir.graphs import Call, Value, operands
 from loopgrad.compiler.recorded.pure.memory import Memory
 from loopgrad.compiler.recorded.record.log import Log
 from loopgrad.interop.specs import dense_strides

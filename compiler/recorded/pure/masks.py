@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.aten import Aten, of
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, substitute
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.aten import Aten, of
+from loopgrad.compiler.ir.graphs import Call, Graph, Value, operands, substitute
 
 _WHERE = of(torch.ops.aten.where.self, 3)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from loopgrad.compiler.errors import Site
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.ir import Graph, Meta, Op, Value, operands
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.graphs import Graph, Meta, Op, Value, operands
 from loopgrad.compiler.recorded.pure.boxes import Box, Piece, Pieces, within
 
 
@@ -22,12 +22,12 @@ class Store:
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class Alias:
     """A tensor: a whole store, or a view of another tensor."""
 
     store: Store
     meta: Meta
-    parent: "Node | None" = None
+    parent: "Alias | None" = None
     op: Op | None = None
     args: tuple[Any, ...] = ()  # of `op`, after the parent
     key: Hashable = ()  # equal for views that were made in the same way
@@ -35,7 +35,7 @@ class Node:
     value: Value | None = None
     version: int = -1  # of the store, when it had that value
 
-    def lineage(self) -> list["Node"]:
+    def lineage(self) -> list["Alias"]:
         """From itself to the whole store."""
         nodes = [self]
         while (parent := nodes[-1].parent) is not None:
@@ -46,13 +46,13 @@ class Node:
 class _Part(NamedTuple):
     """What a chain of slices has picked from `owner`."""
 
-    owner: Node
+    owner: Alias
     box: Box
     axes: tuple[int, ...]  # the owner's that are left
 
 
 class _Waiting(NamedTuple):
-    owner: Node
+    owner: Alias
     before: Value
     pieces: Pieces
 
@@ -68,12 +68,12 @@ class Memory:
     def emit(self, op: Op, args: tuple[Any, ...], meta: Meta) -> Value:
         return self.graph.emit(op, args, meta, self.site)
 
-    def whole(self, value: Value) -> Node:
-        return Node(Store(value), value.meta, value=value, version=0)
+    def whole(self, value: Value) -> Alias:
+        return Alias(Store(value), value.meta, value=value, version=0)
 
-    def view(self, parent: Node, op: Op, args: tuple[Any, ...], meta: Meta) -> Node:
+    def view(self, parent: Alias, op: Op, args: tuple[Any, ...], meta: Meta) -> Alias:
         key = self._keys.setdefault((parent.key, op, args), len(self._keys))
-        node = Node(parent.store, meta, parent, op, args, key)
+        node = Alias(parent.store, meta, parent, op, args, key)
         if op in (p.SELECT, p.NARROW) and not operands(args):
             shape = parent.meta.shape
             owner, box, axes = parent.part or (parent, map(range, shape), range(len(shape)))
@@ -84,13 +84,13 @@ class Memory:
             node.part = _Part(owner, tuple(spans), tuple(left))
         return node
 
-    def read(self, node: Node) -> Value:
+    def read(self, node: Alias) -> Value:
         if node.version != node.store.version or node.value is None:
             node.value = self._compute(node)
             node.version = node.store.version
         return node.value
 
-    def write(self, node: Node, value: Value) -> None:
+    def write(self, node: Alias, value: Value) -> None:
         if 0 in node.meta.shape:
             return
         store, parent = node.store, node.parent
@@ -111,7 +111,7 @@ class Memory:
         is_same = value.shape == shape
         return value if is_same else self.emit(p.RESHAPE, (value, shape), value.meta.shaped(shape))
 
-    def _compute(self, node: Node) -> Value:
+    def _compute(self, node: Alias) -> Value:
         self._settle(node)
         if node.parent is None:
             return node.store.value
@@ -136,7 +136,7 @@ class Memory:
                 value = self.emit(p.NARROW, args, meta.shaped(shape))
         return self.reshape(value, meta.shape)
 
-    def _settle(self, node: Node) -> None:
+    def _settle(self, node: Alias) -> None:
         """Carry out the writes that wait anywhere but above this tensor."""
         waiting = node.store.waiting
         above = {x.key for x in node.lineage()[1:]} if waiting else ()
@@ -149,7 +149,7 @@ class Memory:
             args = None if pieces.cover_all else before, values, starts, layout
             self.write(owner, self.emit(p.PUT, args, owner.meta))
 
-    def _seen_from_parent(self, node: Node, parent: Node, value: Value) -> Value:
+    def _seen_from_parent(self, node: Alias, parent: Alias, value: Value) -> Value:
         if node.op is p.RESHAPE:
             return self.reshape(value, parent.meta.shape)
         if node.op is p.PERMUTE:

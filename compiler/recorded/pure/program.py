@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.aten import of
-from loopgrad.compiler.recorded.ir import Call, Graph, Value, operands, prune, substitute
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.aten import of
+from loopgrad.compiler.ir.graphs import Call, Graph, Value, operands, prune, substitute
 from loopgrad.compiler.recorded.pure.masks import without_masks
-from loopgrad.compiler.recorded.pure.memory import Node
+from loopgrad.compiler.recorded.pure.memory import Alias
 from loopgrad.compiler.recorded.pure.translate import Translator
 from loopgrad.compiler.recorded.record.runs import Recording
 
@@ -24,20 +24,20 @@ class Block(NamedTuple):
     is_unversioned: bool = False  # Autograd does not count the write, as with `.data`.
 
 
-class Program(NamedTuple):
+class PureRecording(NamedTuple):
     graph: Graph
     blocks: list[Block]  # by output
     views: Graph  # from the inputs and then the blocks, to the tensors that the function gives
 
 
-def purify(recording: Recording, has_gradients: bool) -> Program:
+def purify(recording: Recording, has_gradients: bool) -> PureRecording:
     log = recording.log
     translator = Translator(log, has_gradients)
     graph, memory = translator.graph, translator.memory
     inputs = [translator.node(x) for x in log.inputs]
     translator.translate(log.calls)
     views = Graph([Value(x.meta) for x in log.inputs], [], [])
-    known: dict[Node, Value] = dict(zip(inputs, views.inputs, strict=True))
+    known: dict[Alias, Value] = dict(zip(inputs, views.inputs, strict=True))
     strides = {translator.node(x): log.strides.get(x) for x in reversed(translator.defined())}
     blocks: list[Block] = []
     holes = [translator.node(hole) for hole, _ in recording.holes]
@@ -50,13 +50,13 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
         views.inputs.append(Value(value.meta))
         return views.inputs[-1]
 
-    def is_used_view(node: Node) -> bool:
+    def is_used_view(node: Alias) -> bool:
         """Whether it is all that the caller gets of its memory, and gets later calls' gradient."""
         is_alone = holders[node.store] == 1 and node.store.is_live and all(strides.get(node) or [0])
         is_cut = any(x.op is p.DETACH for x in node.lineage())
         return is_alone and not is_cut and node.version == node.store.version and node.value in used
 
-    def find(node: Node) -> Value:
+    def find(node: Alias) -> Value:
         if node in known:
             return known[node]
         if node.parent is None or node.op is None or is_used_view(node):
@@ -81,7 +81,7 @@ def purify(recording: Recording, has_gradients: bool) -> Program:
         node = translator.node(hole)
         node.store.is_live |= needs_gradient and all(x.op is not p.DETACH for x in node.lineage())
     views.outputs = [*map(find, holes)]
-    return Program(_with_results(_pruned(without_masks(graph)), blocks), blocks, views)
+    return PureRecording(_with_results(_pruned(without_masks(graph)), blocks), blocks, views)
 
 
 def _pruned(graph: Graph) -> Graph:

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import torch
 
 from loopgrad.compiler.errors import refusal
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.aten import Aten, of, written
-from loopgrad.compiler.recorded.ir import (
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.aten import Aten, of, written
+from loopgrad.compiler.ir.graphs import (
     Call,
     Graph,
     Op,
@@ -18,10 +18,10 @@ from loopgrad.compiler.recorded.ir import (
     operands,
     substitute,
 )
+from loopgrad.compiler.ir.views import views_of
 from loopgrad.compiler.recorded.pure import draws
 from loopgrad.compiler.recorded.pure.masks import without_masks
-from loopgrad.compiler.recorded.pure.memory import Memory, Node
-from loopgrad.compiler.recorded.pure.views import views_of
+from loopgrad.compiler.recorded.pure.memory import Alias, Memory
 from loopgrad.compiler.recorded.record.log import Applied, Log
 from loopgrad.interop.specs import dense_strides
 
@@ -47,14 +47,14 @@ class Translator:
         self._log, self._has_gradients, self._outer = log, has_gradients, outer
         self.graph = Graph([], [], [])
         self.memory = Memory(self.graph)
-        self._nodes: dict[Value, Node] = {}
+        self._nodes: dict[Value, Alias] = {}
         self._borrowed: list[Value] = []  # the log's values that this Function takes
         self._constants: dict[Hashable, Value] = {}
         self._customs: dict[Hashable, p.Custom] = {}
         self._fixed: set[Value] = set()  # those that are the same in every call
         self._looked_at = 0  # the number of calls that `_fixed` accounts for
 
-    def node(self, value: Value) -> Node:
+    def node(self, value: Value) -> Alias:
         if value not in self._nodes:
             if value in self._log.constants and not (self._outer and value in self._outer._nodes):
                 self._define(value, self._constant(value))
@@ -93,7 +93,7 @@ class Translator:
     def _refuse(self, cause: str) -> NoReturn:
         raise refusal(cause, self.memory.site, "Clone the tensor first.")
 
-    def _define(self, value: Value, held: Value) -> Node:
+    def _define(self, value: Value, held: Value) -> Alias:
         node = self._nodes[value] = self.memory.whole(held)
         node.store.is_live = value in self._log.live
         return node

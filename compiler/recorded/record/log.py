@@ -1,17 +1,14 @@
 """What a recording holds."""
 
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.errors import CompileError, Site, refusal
-from loopgrad.compiler.recorded.contexts import Context
-from loopgrad.compiler.recorded.ir import Call, Op, Value
-from loopgrad.compiler.recorded.primitives import Outcome
-
-OUTSIDE = "Move it out of the compiled function."
+from loopgrad.compiler.ir.contexts import Context
+from loopgrad.compiler.ir.graphs import Call, Op, Value
+from loopgrad.compiler.ir.primitives import Outcome
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,14 +38,3 @@ class Log:
     generators: list[torch.Generator] = field(default_factory=list)  # that it draws from
     unversioned: set[Value] = field(default_factory=set)  # inputs whose version has not changed
     count: int = 0  # of calls, with those inside Functions
-
-
-class Stopped(BaseException):
-    """The recording is given up. No `except Exception` of the user's catches it."""
-
-    def __init__(self, error: CompileError) -> None:
-        self.error = error
-
-
-def stop(cause: str, site: Site | None, cure: str = OUTSIDE) -> NoReturn:
-    raise Stopped(refusal(cause, site, cure))

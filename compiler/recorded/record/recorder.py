@@ -5,26 +5,27 @@ dispatch, so a function mode and an intercept of `autograd.Function` sit above i
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from loopgrad.compiler.budget import Budget
-from loopgrad.compiler.errors import Site
-from loopgrad.compiler.recorded import primitives
-from loopgrad.compiler.recorded.aten import Aten, aten, flat_results, written
-from loopgrad.compiler.recorded.contexts import Context
-from loopgrad.compiler.recorded.ir import Call, Meta, Op, Value
-from loopgrad.compiler.recorded.primitives import Outcome
-from loopgrad.compiler.recorded.record import tensor_uses
-from loopgrad.compiler.recorded.record.doubles import Tensors
-from loopgrad.compiler.recorded.record.log import OUTSIDE, Applied, Log
-from loopgrad.compiler.recorded.record.modes import DispatchMode, FunctionMode
+from loopgrad.compiler.errors import OUTSIDE, Site
+from loopgrad.compiler.ir import primitives
+from loopgrad.compiler.ir.aten import Aten, aten, flat_results, written
+from loopgrad.compiler.ir.contexts import Context
+from loopgrad.compiler.ir.graphs import Call, Meta, Op, Value
+from loopgrad.compiler.ir.kernels import JaxCall, intercepting_jax
+from loopgrad.compiler.ir.primitives import Outcome
+from loopgrad.compiler.recorded.record.log import Applied, Log
 from loopgrad.compiler.recorded.record.selections import Selections
-from loopgrad.compiler.recorded.record.watch import Watch
+from loopgrad.compiler.recorded.record.tensors import Tensors
 from loopgrad.compiler.trees import leaves, replace
+from loopgrad.compiler.watching import tensor_uses
+from loopgrad.compiler.watching.modes import DispatchMode, FunctionMode
+from loopgrad.compiler.watching.watch import Watch
 from loopgrad.interop import torch_internals as internals
 
 MOST_CALLS = 300_000
@@ -50,6 +51,7 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with (
             internals.intercepting_functions(self._on_apply),
+            intercepting_jax(self._on_jax),
             FunctionMode(self._on_function),
             DispatchMode(self._on_dispatch),
         ):
@@ -235,6 +237,18 @@ class Recorder:
                 self._expect(primitives.EXPECT, out, y)
             elif out is not None and op.has_dynamic_shape and tensor_uses.is_selection(op, values):
                 self._selections.add(op, self._expect(primitives.EXPECT_SHAPE, out, out.shape))
+
+    def _on_jax(self, op: JaxCall, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._watch.is_paused:
+            return op.run(*tensors)
+        self._site, tensors = self._watch.torch_call(), [*map(self.tensors.swap, tensors)]
+        values, self._watch.is_paused = tuple(map(self.value_of, tensors)), True
+        try:
+            results = op.run(*tensors)
+        finally:
+            self._watch.is_paused = False
+        self._selections.follow(op, self._add(op, values, tuple(map(self.tensors.add, results))))
+        return results
 
     def _on_apply(self, kind: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A custom Function. Its backward is run at once, so as to be recorded too."""

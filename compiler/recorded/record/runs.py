@@ -1,8 +1,7 @@
 """Run a function until a run is like the ones that will follow, and leave no trace of any."""
 
-import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any
@@ -11,28 +10,23 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.budget import Budget, uncollected
-from loopgrad.compiler.errors import refusal, start_of
+from loopgrad.compiler.errors import OUTSIDE, Raises, Stopped, refusal, start_of
 from loopgrad.compiler.guards import effects, saves
-from loopgrad.compiler.guards.reach import Reach, is_cache
-from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.guards.reach import Reach
+from loopgrad.compiler.guards.state import Probes, State
 from loopgrad.compiler.guards.template import Template, make_template
-from loopgrad.compiler.recorded.ir import Call, Value, contents, spelled
-from loopgrad.compiler.recorded.record import permitted
-from loopgrad.compiler.recorded.record.log import OUTSIDE, Applied, Log, Stopped
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.ir.graphs import Call, Value, contents, spelled
+from loopgrad.compiler.recorded.record.log import Applied, Log
 from loopgrad.compiler.recorded.record.recorder import Recorder
-from loopgrad.compiler.recorded.record.sandbox import Sandbox
-from loopgrad.compiler.recorded.record.watch import Probes, Watch
-from loopgrad.compiler.trees import Arguments
+from loopgrad.compiler.watching.sandbox import Sandbox
+from loopgrad.compiler.watching.watch import Watch
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.settings import autocast_dtypes
 
 _MOST_RUNS = 4
 # A run of this many calls is not made twice. The check of its plan runs the function again anyway.
 _LONG = 2000
-
-
-class Raises(Exception):
-    """The function raises for these arguments, so there is nothing to record."""
 
 
 @dataclass
@@ -49,28 +43,24 @@ class Recording:
     overwrites_saves: bool  # Eager backward would raise.
 
 
-def record(
-    fn: Callable[..., Any], call: Arguments, named: dict[str, Any], reach: Reach, budget: Budget
-) -> Recording:
-    """It raises `CompileError` or `Raises`."""
+def record(call: Invocation, reach: Reach, budget: Budget) -> Recording:
+    """Log the ATen calls of a run. It raises `CompileError` or `Raises`, and changes nothing."""
     last: Hashable = None
     for _ in range(_MOST_RUNS):
         with warnings.catch_warnings(record=True, action="always") as warned:
-            run = _Run(fn, call, Sandbox(fn, named, reach), budget)
+            run = _Run(call, Sandbox(call, reach), budget)
         is_long = run.recorder.log.count >= _LONG
         calls = None if is_long else _digest(run.recorder.log)
         if run.watch.is_settled and (is_long or calls == last):
             return run.recording(warned)
         last = calls
     cause = "it makes other torch calls each time that it is run, for a reason that is not seen"
-    raise refusal(cause, start_of(fn), "Keep what changes in an argument or an attribute.")
+    raise refusal(cause, start_of(call.fn), "Keep what changes in an argument or an attribute.")
 
 
 class _Run:
-    def __init__(
-        self, fn: Callable[..., Any], call: Arguments, sandbox: Sandbox, budget: Budget
-    ) -> None:
-        self._sandbox, self._start, self.watch = sandbox, start_of(fn), Watch(sandbox)
+    def __init__(self, call: Invocation, sandbox: Sandbox, budget: Budget) -> None:
+        self._sandbox, self._start, self.watch = sandbox, start_of(call.fn), Watch(sandbox)
         self.recorder, switches = Recorder(self.watch, budget), _switches()
         try:
             with (
@@ -80,7 +70,7 @@ class _Run:
                 torch.set_grad_enabled(switches[0]),
                 self.recorder.recording(),
             ):
-                self._result = (context := copy_context()).run(self._watched, fn, call)
+                self._result = (context := copy_context()).run(self._watched, call)
                 lingers = _switches() != switches or _identities(context) != _identities(
                     copy_context()
                 )
@@ -106,9 +96,9 @@ class _Run:
             if is_so:
                 raise refusal(cause, self._start, OUTSIDE)
 
-    def _watched(self, fn: Callable[..., Any], call: Arguments) -> Any:
+    def _watched(self, call: Invocation) -> Any:
         with self.watch.watching():
-            return fn(*call[0], **call[1])
+            return call.run()
 
     def recording(self, warned: list[warnings.WarningMessage]) -> Recording:
         recorder, log = self.recorder, self.recorder.log
@@ -121,14 +111,10 @@ class _Run:
         if any(id(x) not in state.positions for x in log.inputs.values()):
             cause = "it uses a tensor that is found in no argument, attribute or global"
             raise refusal(cause, self._start, "Pass the tensor as an argument.")
-        probes = dict(self.watch.probes)
-        for ask in self.watch.questions:
-            probes[ask] = functools.partial(permitted.answer, ask), permitted.answer(ask)
+        probes = self.watch.all_probes()
         if torch.is_inference_mode_enabled in probes and torch.is_inference_mode_enabled():
             cause = "it asks for inference mode, which has to be off while its calls are recorded"
             raise refusal(cause, self._start, "Use `torch.no_grad()`, or pass the answer in.")
-        for cache in filter(is_cache, state.objects):
-            probes[cache] = _is_uncleared(cache), True
         return Recording(
             log=log,
             state=state,
@@ -149,12 +135,6 @@ def _switches() -> tuple[bool, Any]:
 
 def _identities(context: Context) -> dict[Any, int]:
     return {variable: id(value) for variable, value in context.items()}
-
-
-def _is_uncleared(cache: Any) -> Callable[[], bool]:
-    """Clearing a cache sets its counts back."""
-    hits, misses, *_ = cache.cache_info()
-    return lambda: (now := cache.cache_info()).hits >= hits and now.misses >= misses
 
 
 def _digest(log: Log) -> Hashable:

@@ -5,9 +5,9 @@ If nothing has, as in `x[mask] = 2 * y[mask]`, the recording holds for any mask.
 
 from collections.abc import Iterable
 
-from loopgrad.compiler.recorded.aten import Aten
-from loopgrad.compiler.recorded.ir import Call, Op, Value, operands
-from loopgrad.compiler.recorded.primitives import EXPECT_SHAPE_IF_USED
+from loopgrad.compiler.ir.aten import Aten
+from loopgrad.compiler.ir.graphs import Call, Op, Value, operands
+from loopgrad.compiler.ir.primitives import EXPECT_SHAPE_IF_USED
 
 
 class Selections:

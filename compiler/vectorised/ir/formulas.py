@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,7 @@ class Axis:
     size: int
     loop: Hashable = None  # the loop's place in the source
     length: Any = None  # how many of a view's positions are real, if that changes
+    lead: Any = None  # how many positions come before those, if that changes too
     number: int = field(default_factory=itertools.count().__next__)
 
 

@@ -11,17 +11,52 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from loopgrad.compiler.errors import Site
-from loopgrad.compiler.recorded import aten, primitives
-from loopgrad.compiler.recorded.ir import Call, Meta, Op, Value, operands
+from loopgrad.compiler.errors import CompileError, Site, refusal
+from loopgrad.compiler.ir import aten, primitives
+from loopgrad.compiler.ir.graphs import Call, Meta, Op, Value, operands
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
 
 CPU = torch.device("cpu")
 MOVES = frozenset(("clone", "_to_copy", "reshape", "flip", "roll", "repeat", "cat", "stack"))
 
 
+SIMPLIFY = "Move that out of the loop, or write it with tensors of fixed shapes."
+LISTED = "Write it with the operations in docs/operations.md, or move it out of the loop."
+
+
 class Unfit(Exception):
-    """The vectoriser does not take this function. The text says why."""
+    """The vectoriser does not take this code. Its cause follows the word "because"."""
+
+    def __init__(self, cause: str, cure: str = SIMPLIFY, site: Site | None = None) -> None:
+        self.cause, self.cure, self.site = cause, cure, site
+
+    @staticmethod
+    def of(error: CompileError) -> "Unfit":
+        cause, _, cure = str(error).rpartition("\n")
+        return Unfit(cause.partition("\n")[0], cure)
+
+    def refusal(self, site: Site | None) -> CompileError:
+        """`site` is the line to show, if it has none of its own."""
+        return refusal(self.cause, self.site or site, self.cure)
+
+
+class Assumption(NamedTuple):
+    """What a check makes sure of, in the words for data that breaks it."""
+
+    cause: str
+    cure: str
+    site: Site | None = None
+
+
+AS_READ = Assumption(
+    "its data reaches an `except`, a NaN or a shape that the vectorised loop cannot take",
+    "Test for that case with an `if`, or deal with it before the loop.",
+)
+WHOLE_SLICE = Assumption("the border cuts a slice short", "Pad the tensor.")
+NO_REPEATS = Assumption(
+    "an index repeats within a tensor of indices that is written at",
+    "Use `index_add_`, or write at one index at a time.",
+)
 
 
 @dataclass(eq=False)
@@ -63,6 +98,11 @@ class Place:
     @property
     def is_whole(self) -> bool:
         return self.shape == self.buffer.shape and self.is_reshape
+
+    def from_corner(self) -> "Place":
+        """The same place, without the constants in its index."""
+        index = tuple(x - Formula(x.constant) for x in self.index)
+        return Place(self.buffer, self.shape, index, self.axes)
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -200,7 +240,10 @@ class Check(NamedTuple):
     value: Value
     site: Site | None
     dimension: tuple[int, int] | None = None  # and its size, if `value` is an index beyond it
-    room: Hashable = None  # the loop or slice, if `value` is a length that it has no room for
+    capacity: Hashable = (
+        None  # the loop or slice, if `value` is a length that it has no capacity for
+    )
+    assumption: Assumption | None = AS_READ  # None for a tie, which only torch can break
     is_use: bool = False  # Nothing fails: it only says whether a branch has been taken.
 
 

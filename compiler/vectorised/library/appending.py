@@ -1,9 +1,11 @@
 """Lists of tensors that a loop appends to, and that are then stacked."""
 
+import functools
 import operator
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,62 +14,74 @@ from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count, sizes
 from loopgrad.compiler.vectorised.ir.statements import Buffer, Place, Unfit
 from loopgrad.compiler.vectorised.library import containers
 from loopgrad.compiler.vectorised.library.containers import Packed, Pile
-from loopgrad.compiler.vectorised.values import arithmetic, dispatch, merging, tensors
+from loopgrad.compiler.vectorised.values import arithmetic, dispatch, merging, rows, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.compiler.vectorised.values.tensors import Storage, Traced
 from loopgrad.interop.specs import dense_strides
 
+_NUMBERS = bool, int, float, np.float32, np.float64, np.int64
 _SHORT = 4  # A loop that appends this many items is unrolled.
 
 
 def append(b: Builder, items: Any, x: Any) -> None:
-    outline = merging.outline_of(x := tensors.definite(b, x))
-    is_tensor = outline is not None and outline.kind is Tensor and not outline.is_loose
+    value_type = merging.type_of(x := tensors.definite(b, x))
+    is_tensor = value_type is not None and value_type.kind is Tensor and not value_type.is_loose
     if isinstance(items, Packed):
         if not is_tensor:
             raise Unfit("a branch appends what is no tensor")
         return _pack(b, items, x)
-    owned = b.owned.get(id(items))
+    owned = containers.owner_of(b, items)
     axes = b.loops[len(owned.loops) :] if owned else ()
-    if not (owned and axes and is_tensor):
+    is_array = value_type is not None and value_type.kind is np.ndarray
+    is_number = s.is_number(x) and s.kind_of(x) in _NUMBERS and not s.is_static(x)
+    if not (owned and axes and (is_tensor or is_array or is_number)):
         return containers.changing(b, items).append(x)
     if not containers.is_same_mask(owned.mask, b.mask):
-        if items or owned.origin in b.lessons.packed:
+        if items or not is_tensor or owned.origin is None or owned.origin in b.hints.packed:
             raise Unfit("a branch appends to a list that is not empty")
-        b.lessons.packed.add(owned.origin)
+        b.hints.packed.add(owned.origin)
         raise Restart
     pile = owned.piles[-1] if owned.piles and owned.piles[-1].axes[0] is axes[0] else None
     is_odd = pile is not None and pile.axes != axes
     if is_odd or not owned.read_in.isdisjoint(axes) or count(axes) <= _SHORT:
         b.needs_unrolled(axes[:1], "a loop both reads a list and appends to it")
     if pile is None:
+        b.undos += (functools.partial(_refill, x, [*x]) for x in (items, owned.piles))
         owned.piles.append(pile := Pile(axes))
         items.append(pile)
-        b.undos += owned.piles.pop, items.pop
+        if id(items) in b.state.seen:
+            b.has_changed_objects = True
+            b.sandbox.writes.note(items)
+    if is_number:
+        pile.kinds[len(pile.parts)], x = s.kind_of(x), tensors.new(b, s.value_of(b, x))
     pile.parts.append(_rows(b, x, sizes(axes), owned.loops))
     b.undos.append(pile.parts.pop)
     return _store(b, pile.parts[-1], [*map(Formula.of, axes)], x, None)
+
+
+def _refill(target: list[Any], items: list[Any]) -> None:
+    target[:] = items
 
 
 def _rows(b: Builder, like: Traced, counts: tuple[int, ...], loops: tuple[Axis, ...]) -> Traced:
     buffer = Buffer((*counts, *like.shape), like.dtype, loops, is_pythons=True)
     b.prologue.append(ir.Make(buffer, None, loops=loops))
     storage = Storage(buffer, None)
-    return Traced(storage, Place.whole(buffer), dense_strides(buffer.shape), like.device)
+    return Traced(storage, Place.whole(buffer), dense_strides(buffer.shape), like.device, like.kind)
 
 
-def _store(b: Builder, rows: Traced, row: list[Formula], x: Traced, mask: Any) -> None:
+def _store(b: Builder, stack: Traced, row: list[Formula], x: Traced, mask: Any) -> None:
     """The row is a copy, where Python's list would hold the tensor itself."""
-    buffer, own = rows.storage.buffer, tuple(map(Axis, x.shape))
+    buffer, own = stack.storage.buffer, tuple(map(Axis, x.shape))
     for source in x.storage.family:
         source.is_listed = True
         if not source.written_in.isdisjoint({*b.loops} - {*source.buffer.loops}):
-            raise Unfit(tensors.SHARED)
+            raise Unfit(*tensors.SHARED)
     place = Place(buffer, buffer.shape, (*row, *map(Formula.of, own)), own)
     b.add(ir.Write(place, tensors.held(b, x), mask))
-    rows.storage.version += 1
-    rows.storage.copy_of([x.storage])
+    stack.storage.version += 1
+    stack.storage.copy_of([x.storage])
 
 
 def _pack(b: Builder, items: Packed, x: Traced) -> None:
@@ -76,16 +90,18 @@ def _pack(b: Builder, items: Packed, x: Traced) -> None:
     bound = count(b.loops[len(items.loops) :])
     key: Hashable = b.path, items.origin, bound
     if items.rows is None:
-        items.rows = _rows(b, x, (arithmetic.guessed_room(b, key, bound),), items.loops)
+        items.rows = _rows(b, x, (arithmetic.guessed_capacity(b, key, bound),), items.loops)
     if (x.shape, x.dtype) != (items.rows.shape[1:], items.rows.dtype):
         raise Unfit("a branch appends tensors of different shapes")
     fits = arithmetic.compute(b, operator.le, more, items.rows.shape[0])
-    s.require(b, fits, s.value_of(b, more), room=key)
+    s.require(b, fits, s.value_of(b, more), capacity=key)
     _store(b, items.rows, [s.formula_of(length)], x, s.mask_value(b, b.mask))
     dispatch.assign(b, items.count, more)
 
 
 def is_filled_by_loops(b: Builder, x: Any) -> bool:
+    if type(x) in (list, tuple) and len(x) > _SHORT and rows.row_at(x, Formula()) is not None:
+        return True
     return isinstance(x, Packed) or (id(x) in b.owned and bool(b.owned[id(x)].piles))
 
 
@@ -93,16 +109,20 @@ def join(b: Builder, fn: Any, items: Any, dim: int = 0) -> Traced:
     """`torch.stack` or `torch.cat`, of such a list."""
     if isinstance(items, Packed):
         return _stacked(b, fn, items, dim)
-    owned = b.owned[id(items)]
-    owned.read_in.update(b.loops)
-    if any(pile.axes[0] in b.loops for pile in owned.piles):
-        containers.used(b, items)
+    if any(isinstance(x, Pile) and (x.kinds or x.parts[0].kind is not Tensor) for x in items):
+        raise Unfit(f"`{fn.__name__}` gets numbers or NumPy arrays", "Use `torch.tensor`.")
+    if (owned := containers.owner_of(b, items)) is not None:
+        owned.read_in.update(b.loops)
+        if any(pile.axes[0] in b.loops for pile in owned.piles):
+            containers.used(b, items)
+    if rows.row_at(items, Formula()) is not None:
+        items = [Pile((Axis(len(items)),), [rows.stacked(b, items)])]
 
     def whole(parts: list[Tensor], rank: int) -> Tensor:
-        rows = torch.stack(parts, rank).flatten(0, rank)
-        at = dim % (rows.ndim - (fn is not torch.stack))
-        rows = rows.movedim(0, at)
-        return (rows if fn is torch.stack else rows.flatten(at, at + 1)).contiguous()
+        flat = torch.stack(parts, rank).flatten(0, rank)
+        at = dim % (flat.ndim - (fn is not torch.stack))
+        flat = flat.movedim(0, at)
+        return (flat if fn is torch.stack else flat.flatten(at, at + 1)).contiguous()
 
     blocks = [
         dispatch.run(b, whole, (x.parts, len(x.axes)), {}, x.parts[0].device)
@@ -116,7 +136,7 @@ def join(b: Builder, fn: Any, items: Any, dim: int = 0) -> Traced:
 def _stacked(b: Builder, fn: Any, items: Packed, dim: int) -> Traced:
     if fn is not torch.stack or items.rows is None or dim != 0:
         raise Unfit("a list that a branch fills is joined otherwise than along a new first axis")
-    length, (room, *others) = tensors.number(b, items.count), items.rows.shape
+    length, (capacity, *others) = tensors.number(b, items.count), items.rows.shape
     s.require(b, arithmetic.compute(b, operator.gt, length, 0))
-    axes = Axis(room, length=length), *map(Axis, others)
+    axes = Axis(capacity, length=length), *map(Axis, others)
     return tensors.new(b, tensors.read(b, items.rows), axes, device=items.rows.device)

@@ -1,12 +1,13 @@
 """Python's built-in functions, and the pure ones of `math` and NumPy."""
 
+import abc
 import functools
 import itertools
 import math
-import numbers
 import operator as op
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,39 +15,31 @@ import torch
 
 from loopgrad.compiler.guards.libraries import is_pure, module_of
 from loopgrad.compiler.trees import leaves
-from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
+from loopgrad.compiler.vectorised.ir.statements import CPU, LISTED, Unfit
 from loopgrad.compiler.vectorised.library import (
     appending,
     containers,
+    host_calls,
     numpy_calls,
     operators,
     series,
+    tensor_makers,
 )
 from loopgrad.compiler.vectorised.values import arithmetic, dispatch, merging, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
-_ON_DATA = (
-    round,
-    pow,
-    sorted,
-    str,
-    set,
-    frozenset,
-    torch.device,
-    torch.Size,
-    torch.get_default_dtype,
+_ABOUT_TORCH = torch.device, torch.Size, torch.finfo, torch.iinfo, torch.broadcast_shapes
+_LEGACY = {"": None, "Float": torch.float32, "Double": torch.float64, "Long": torch.int64}
+_LEGACY |= {"Int": torch.int32, "Byte": torch.uint8, "Bool": torch.bool}
+_CHANGING = frozenset((
+    "clear", "insert", "pop", "popitem", "reverse", "setdefault", "update", "add", "discard",
+))  # fmt: skip
+_COMPARING = frozenset(("remove", "sort"))  # They change a list by what its items are.
+_WRITING = frozenset(
+    ("fill", "put", "resize", "partition", "tofile", "dump", "setflags", *_COMPARING)
 )
-_IN_NUMPY = frozenset((
-    "array", "asarray", "matrix", "arange", "linspace", "round", "clip", "prod", "sum", "mean",
-    "max", "min", "cumsum", "stack", "concatenate", "meshgrid", "outer", "dot", "where", "argsort",
-    "unravel_index", "dtype",
-))  # fmt: skip
-_READING_METHODS = frozenset((
-    "astype", "reshape", "item", "tolist", "sum", "mean", "max", "min", "flatten", "ravel", "copy",
-    "transpose", "index", "count", "bit_length", "startswith", "endswith", "lower", "numel",
-))  # fmt: skip
 
 
 def _number(b: Builder, x: Any) -> Any:
@@ -61,14 +54,18 @@ def _convert(kind: type, b: Builder, x: Any = 0) -> Any:
 def _length(b: Builder, x: Any) -> Any:
     if isinstance(x, containers.Packed):
         return tensors.number(b, x.count)
-    return len(x) if type(x) in (list, tuple, dict) else series.series_of(b, x).length
+    x = containers.as_builtin(x)
+    return len(x) if type(x) in (list, tuple, dict, set) else series.series_of(b, x).length
 
 
 def _range(b: Builder, *args: Any) -> Any:
     return range(*args) if containers.is_plain(args) else series.of_range(b, *args)
 
 
-def _extreme(fn: Callable[..., Any], b: Builder, *args: Any) -> Any:
+def _extreme(fn: Callable[..., Any], b: Builder, *args: Any, **options: Any) -> Any:
+    if options:
+        return host_calls.call(fn, b, *args, **options)
+
     def pick(x: Any, y: Any) -> Any:
         if s.is_number(x) and s.is_number(y):
             return arithmetic.extreme(b, fn, x, y)
@@ -80,16 +77,20 @@ def _extreme(fn: Callable[..., Any], b: Builder, *args: Any) -> Any:
 
 def _sum(b: Builder, items: Any, start: Any = 0) -> Any:
     add = functools.partial(operators.apply, b, op.add)
+    if isinstance(items, Traced) and items.kind is list and len(items.shape) == 1:
+        return add(
+            start, tensors.number(b, dispatch.run(b, torch.sum, [items], {}, CPU).but(kind=list))
+        )
     return functools.reduce(add, series.items_of(b, items), start)
 
 
 def _isinstance(b: Builder, x: Any, kinds: Any) -> bool:
     options = kinds if type(kinds) is tuple else getattr(kinds, "__args__", (kinds,))
-    is_simple = all(type(k) is type or k in (torch.Tensor, numbers.Number) for k in options)
+    is_simple = all(type(k) in (type, abc.ABCMeta, type(torch.Tensor)) for k in options)
     # An int beside a float, and a number beside a tensor, have lost their kind.
     is_unsure = isinstance(x, s.Symbol) or (isinstance(x, Traced) and x.storage.may_be_number)
     if not is_simple or is_unsure or isinstance(x, series.Series | containers.Packed):
-        raise Unfit("`isinstance` asks about a value that changes")
+        raise Unfit("`isinstance` asks about a value whose type changes", "Ask before the loop.")
     return issubclass(x.kind, kinds) if isinstance(x, Traced) else isinstance(x, kinds)
 
 
@@ -101,10 +102,20 @@ def _truths(join: Callable[..., Any], b: Builder, items: Any) -> Any:
     return join(b, [operators.truth(b, x) for x in series.items_of(b, items)])
 
 
-def _unset(dtype: torch.dtype, b: Builder, *sizes: Any) -> Traced:
-    if not sizes or not all(type(n) is int for n in sizes):
-        raise Unfit("a legacy constructor gets more than sizes")
-    return dispatch.run(b, torch.zeros, sizes, {"dtype": dtype, "device": CPU}, CPU)
+def _type(b: Builder, x: Any) -> type:
+    _isinstance(b, x, object)
+    return x.kind if isinstance(x, Traced) else type(x)
+
+
+def _dict(b: Builder, pairs: Any = (), /, **entries: Any) -> dict[Any, Any]:
+    pairs = containers.as_builtin(containers.used(b, pairs))
+    items = (
+        pairs.items()
+        if type(pairs) is dict
+        else (series.items_of(b, x) for x in series.items_of(b, pairs))
+    )
+    found = [(containers.key(b, key), value) for key, value in items]
+    return dict(found, **entries)
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
@@ -114,10 +125,18 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{kind: functools.partial(_listed, kind) for kind in (list, tuple)},
     all: functools.partial(_truths, arithmetic.all_of),
     any: functools.partial(_truths, arithmetic.any_of),
-    torch.FloatTensor: functools.partial(_unset, torch.float32),
-    torch.DoubleTensor: functools.partial(_unset, torch.float64),
-    torch.LongTensor: functools.partial(_unset, torch.int64),
-    bool: operators.truth,
+    **{
+        getattr(torch, f"{name}Tensor"): functools.partial(tensor_makers.legacy, dtype, CPU)
+        for name, dtype in _LEGACY.items()
+    },
+    **{fn: functools.partial(host_calls.rearranged, fn) for fn in host_calls.REARRANGING},
+    torch.autograd.Variable: tensor_makers.variable,
+    iter: host_calls.iterator,
+    next: host_calls.following,
+    type: _type,
+    dict: _dict,
+    callable: lambda _, x: callable(x),
+    bool: lambda b, x=False: operators.truth(b, x),
     len: _length,
     range: _range,
     sum: _sum,
@@ -141,31 +160,30 @@ def handler_for(fn: Any) -> Callable[..., Any] | None:
         return None
     if fn in _HANDLERS:
         return _HANDLERS[fn]
-    name = getattr(fn, "__name__", "")
-    is_numpys = getattr(np, name, None) is fn and is_pure(module_of(fn, None), name)
-    if is_numpys and (isinstance(fn, np.ufunc) or name in _IN_NUMPY or fn in numpy_calls.FILLS):
+    name, module = getattr(fn, "__name__", ""), module_of(fn, None)
+    if fn in _ABOUT_TORCH:
+        return functools.partial(host_calls.call, fn)
+    if isinstance(fn, np.ufunc) or (module.startswith("numpy") and is_pure(module, name)):
         return functools.partial(_in_numpy, fn)
     if vars(math).get(name, math) is fn:
-        return lambda b, *args: operators.on_data(b, fn, *(_number(b, x) for x in args))
-    return functools.partial(_on_data, fn) if fn in _ON_DATA else None
-
-
-def _on_data(fn: Callable[..., Any], b: Builder, /, *args: Any, **kwargs: Any) -> Any:
-    if "out" in kwargs or not containers.is_plain(kwargs):
-        raise Unfit(f"`{fn.__name__}` gets a keyword that is no plain data")
-    return operators.on_data(b, functools.partial(fn, **kwargs) if kwargs else fn, *args)
+        return lambda b, *args, **kwargs: host_calls.call(
+            fn, b, *(_number(b, x) for x in args), **kwargs
+        )
+    is_free = not hasattr(fn, "__self__") or isinstance(fn.__self__, ModuleType | type)
+    is_host = is_free and is_pure(module, name) and not isinstance(fn, functools.partial)
+    is_host = is_host and module.partition(".")[0] not in ("functools", "contextlib")
+    return functools.partial(host_calls.call, fn) if is_host else None
 
 
 def _in_numpy(fn: Any, b: Builder, /, *args: Any, **kwargs: Any) -> Any:
-    if fn in numpy_calls.FILLS or leaves(args, Traced):
+    from_data = not all(map(s.is_static, leaves(args, s.Symbol)))
+    if (
+        fn in numpy_calls.FILLS
+        or leaves((args, kwargs), Traced)
+        or (from_data and fn not in arithmetic.OPS)
+    ):
         return numpy_calls.function(b, fn, args, kwargs)
-    if fn is np.clip and not all(map(s.is_static, args)):
-        return numpy_calls.function(b, fn, args, kwargs)
-    # An array among the later arguments may be the one to write to.
-    has_output = any(isinstance(x, np.ndarray) for x in args[getattr(fn, "nin", 2) :])
-    if has_output and fn not in (np.where, np.meshgrid):
-        raise Unfit(f"`{fn.__name__}` may write to an array")
-    return _on_data(fn, b, *args, **kwargs)
+    return host_calls.call(fn, b, *args, **kwargs)
 
 
 def method(b: Builder, x: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -174,20 +192,31 @@ def method(b: Builder, x: Any, name: str, args: Sequence[Any], kwargs: dict[str,
         return appending.append(b, x, *args, **kwargs)
     if type(x) is list and name == "extend":
         return containers.changing(b, x).extend(series.items_of(b, *args))
+    if name in _CHANGING or (
+        name in _COMPARING and type(x) is list and containers.is_plain((x, args, kwargs))
+    ):
+        containers.changing(b, x)
+        if type(x) is dict and name == "update":
+            return x.update(_dict(b, *args, **kwargs))
+        return getattr(x, name)(*(containers.key(b, key) for key in args[:1]), *args[1:], **kwargs)
+    x = containers.as_builtin(containers.used(b, x))
+    if type(x) in (list, dict, set) and name == "copy":
+        return x.copy()
     if type(x) is dict and name in ("items", "keys", "values"):
-        return tuple(getattr(containers.used(b, x), name)())
+        return tuple(getattr(x, name)())
     if type(x) is dict and name == "get":
         key, default = (*args, None)[:2]
-        parts, table = key if type(key) is tuple else (key,), containers.used(b, x)
-        return operators.on_data(
-            b, lambda *k: table.get(k if parts is key else k[0], default), *parts
-        )
+        parts = key if type(key) is tuple else (key,)
+        return operators.on_data(b, lambda *k: x.get(k if parts is key else k[0], default), *parts)
     if name == "item" and s.is_number(x) and issubclass(kind := s.kind_of(x), np.generic):
         return arithmetic.converted(b, x, type(kind(1).item()))
-    if name not in _READING_METHODS or leaves((args, kwargs), np.ndarray):
-        raise Unfit(f"it calls `.{name}`")
+    if name in _WRITING or name.endswith(("_update", "append", "extend")) or isinstance(x, Traced):
+        raise Unfit(f"it calls `.{name}` on a {getattr(x, 'kind', type(x)).__name__}", LISTED)
+    if leaves((args, kwargs), Traced) and isinstance(x, np.ndarray):
+        return numpy_calls.method(b, tensors.constant(b, x, np.ndarray), name, args, kwargs)
 
     def call(owner: Any, *given: Any, **options: Any) -> Any:
         return getattr(owner, name)(*given, **options)
 
-    return _on_data(call, b, containers.used(b, x), *args, **kwargs)
+    call.__name__ = name
+    return host_calls.call(call, b, x, *args, **kwargs)

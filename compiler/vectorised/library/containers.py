@@ -1,9 +1,11 @@
-"""Lists, tuples and dicts. Only those that the function has made may change."""
+"""Lists, tuples and dicts. One may change only where that is seen to happen just once."""
 
+import collections
 import enum
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,49 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.trees import leaves, replace
-from loopgrad.compiler.vectorised.ir.formulas import Axis
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count
 from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
-from loopgrad.compiler.vectorised.values import assignments, dispatch, indexing, merging, tensors
+from loopgrad.compiler.vectorised.values import (
+    assignments,
+    dispatch,
+    indexing,
+    merging,
+    rows,
+    tensors,
+    views,
+)
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import compute
 from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.compiler.vectorised.values.tensors import Traced
+from loopgrad.interop.specs import dense_strides
 
-_ATOMS = (bool, int, float, str, type(None), type(...), range, torch.dtype, torch.device, type)
+_ATOMS = (
+    bool,
+    int,
+    float,
+    str,
+    type(None),
+    type(...),
+    range,
+    torch.dtype,
+    torch.device,
+    type,
+    bytes,
+    torch.memory_format,
+    torch.layout,
+    torch.finfo,
+    torch.iinfo,
+)
+_FEW = 4
 _SHORT = 16  # Up to this length, a loop that needs a list's own items is unrolled.
-_MOST_CHOICES = 64
+_MOST_CHOICES = _MOST_UNROLLED_CHANGES = 64
+_MOST_ITEMS = 1 << 16
+_MAPPINGS = (
+    collections.OrderedDict, collections.defaultdict, collections.Counter, MappingProxyType,
+    torch.nn.ModuleDict, torch.nn.ParameterDict,
+)  # fmt: skip
+_SEQUENCES = collections.deque, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList
 
 
 @dataclass(eq=False)
@@ -30,6 +64,26 @@ class Pile:
 
     axes: tuple[Axis, ...]
     parts: list[Traced] = field(default_factory=list)  # for each `append`, its iterations' tensors
+    kinds: dict[int, type] = field(default_factory=dict)  # of the parts that stand for numbers
+
+    def flat(self) -> list[Traced]:
+        """Each part, with one dimension for all the loops."""
+        shapes = ((count(self.axes), *x.shape[len(self.axes) :]) for x in self.parts)
+        return [
+            x.but(place=views.reshape(x.place, shape), strides=dense_strides(shape))
+            for x, shape in zip(self.parts, shapes, strict=True)
+        ]
+
+    def items(self, b: Builder) -> list[Any]:
+        """What it stands for, in the order of their appending."""
+        columns = (
+            [
+                tensors.number(b, x, self.kinds[i]) if i in self.kinds else x
+                for x in rows.rows_of(part)
+            ]
+            for i, part in enumerate(self.flat())
+        )
+        return [x for group in zip(*columns, strict=True) for x in group]
 
 
 @dataclass(eq=False)
@@ -69,48 +123,133 @@ def is_plain(x: Any) -> bool:
 
 def is_record(x: Any) -> bool:
     """Whether it is a named tuple, or what torch gives for several results."""
-    if not isinstance(x, tuple) or type(x).__bases__ != (tuple,):
-        return False
-    return "_make" in vars(type(x)) or type(x).__module__.startswith("torch")
+    return isinstance(x, tuple) and is_record_class(type(x))
+
+
+def is_record_class(kind: type) -> bool:
+    is_ours = "_make" in vars(kind) or kind.__module__.startswith("torch.return_types")
+    return kind.__bases__ == (tuple,) and (is_ours or kind is torch.Size)
+
+
+def as_builtin(x: Any) -> Any:
+    """For reading: one of Python's other containers, or one of torch's, as a dict or a tuple."""
+    if type(x) in _MAPPINGS:
+        return dict(x.items())
+    return tuple(x) if type(x) in _SEQUENCES else x
 
 
 def made(b: Builder, x: Any, origin: Hashable) -> Any:
-    """Note a new container. A list of numbers that loops write to becomes a buffer."""
-    if type(x) is list and origin in b.lessons.tabled:
+    """Note a new container. A list of numbers or an array that loops write to becomes a buffer."""
+    if id(x) in b.state.seen or id(x) in b.owned:
+        return x
+    if type(x) is np.ndarray and not (id(x.base) in b.state.seen or id(x.base) in b.owned):
+        if origin in b.hints.tabled:
+            return tensors.new(b, b.known(x, s.dtype_of(x.dtype.type)), kind=np.ndarray)
+        return own(b, x, origin)
+    if type(x) is list and origin in b.hints.tabled:
         return _as_table(b, x).but(overlaps=False)
-    if type(x) is list and not x and origin in b.lessons.packed:
+    if type(x) is list and not x and origin in b.hints.packed:
         return Packed(origin, b.loops, tensors.new(b, b.known(0, torch.int64), kind=list))
-    if type(x) in (list, dict) and id(x) not in b.state.seen:
-        b.owned.setdefault(id(x), Owned(x, origin, b.loops, b.mask))
+    return own(b, x, origin) if type(x) in (list, dict, set) or isinstance(x, Iterator) else x
+
+
+def own(b: Builder, x: Any, origin: Hashable = None) -> Any:
+    """Note an object that the function has made, and so may change."""
+    b.owned[id(x)] = Owned(x, origin, b.loops, b.mask)
     return x
 
 
 def _as_table(b: Builder, items: Any) -> Traced:
-    kinds = {*map(type, leaves([*items], object))}
+    kinds = {*map(s.kind_of, leaves([*items], object))}
     if not kinds or not (kinds <= {int, float} or kinds == {bool}):
-        raise Unfit("a list of more than numbers is indexed by data, or written to in a loop")
-    values = np.array(items)
-    table = b.known(values, s.dtype_of(values.dtype.type))
-    return tensors.new(b, table, kind=list, overlaps=True)
+        raise Unfit(
+            "a list of more than numbers is indexed by data, or written to in a loop",
+            "Use a tensor for it.",
+        )
+    b.has_widened |= len(kinds) > 1
+    dtype = s.dtype_of(float if len(kinds) > 1 else kinds.pop())
+    is_fixed = not leaves([*items], s.Symbol)
+    table = (
+        tensors.new(b, b.known(items, dtype)) if is_fixed else tensors.of_numbers(b, items, dtype)
+    )
+    return table.but(kind=list, overlaps=True)
+
+
+def owner_of(b: Builder, x: Any) -> Owned | None:
+    """A list, a dict or a set of the caller's counts as made before any loop."""
+    if id(x) not in b.owned and type(x) in (list, dict, set) and id(x) in b.state.seen:
+        b.owned[id(x)] = Owned(x, None, (), ())
+    return b.owned.get(id(x))
 
 
 def used(b: Builder, x: Any) -> Any:
     """Note that a container is looked at, for which it must hold its real items."""
-    if (owned := b.owned.get(id(x))) is not None:
+    if (owned := owner_of(b, x)) is not None:
         owned.read_in.update(b.loops)
-        for pile in owned.piles:
-            b.needs_unrolled(pile.axes, "a list that a loop fills is used for more than a stack")
+        for pile in [*owned.piles]:
+            if pile.axes[0] in b.loops or count(pile.axes) > _MOST_ITEMS:
+                b.needs_unrolled(
+                    pile.axes,
+                    "a loop looks into a list that it is filling",
+                    "Keep the latest item in a variable, and stack the list after the loop.",
+                )
+            at = next(i for i, item in enumerate(x) if item is pile)
+            x[at : at + 1] = pile.items(b)
+            owned.piles.remove(pile)
     return x
 
 
-def changing(b: Builder, x: Any) -> Any:
-    """A container that is about to change, which must be seen to happen just once."""
-    owned = b.owned.get(id(used(b, x)))
-    if owned is None:
-        raise Unfit("it changes an object of the caller's")
-    if owned.loops != b.loops or not is_same_mask(owned.mask, b.mask):
-        axes = b.loops[len(owned.loops) :] or s.axes_of(b.mask[len(owned.mask) :])
-        b.needs_unrolled(axes[:1], "a loop or a branch changes a list or a dict")
+def as_value(b: Builder, x: Any) -> Any:
+    """`used`, but a list that is just the numbers from one finished loop is given as a table."""
+    pile = x[0] if type(x) is list and len(x) == 1 else None
+    if (
+        isinstance(pile, Pile)
+        and pile.kinds
+        and len(pile.parts) == 1
+        and pile.axes[0] not in b.loops
+    ):
+        b.owned[id(x)].read_in.update(b.loops)
+        return pile.flat()[0].but(kind=list, overlaps=True)
+    return used(b, x)
+
+
+def changing(b: Builder, x: Any, name: str | None = None) -> Any:
+    """An object that is about to change, as a whole or in the attribute `name`."""
+    owned, is_callers = owner_of(b, used(b, x)), id(x) in b.state.seen
+    if owned is None and not (is_callers and name is not None):
+        raise Unfit(
+            f"it changes a {type(x).__name__} that it has not made", "Change it after the loop."
+        )
+    loops, mask = (owned.loops, owned.mask) if owned else ((), ())
+    is_long = count(b.loops) > _MOST_UNROLLED_CHANGES and all(map(s.is_static, b.mask))
+    is_on_host = is_long and not loops and (is_plain(x) or isinstance(x, Iterator))
+    if (
+        owned
+        and owned.origin
+        and is_on_host
+        and owned.origin not in b.hints.tabulated[b.loops[0].loop]
+    ):
+        b.hints.tabulated[b.loops[0].loop].add(owned.origin)
+        raise Restart
+    changing_once(b, loops, mask)
+    if is_callers:
+        b.has_changed_objects = True
+        b.sandbox.writes.note(x) if name is None else b.sandbox.writes.keys.add(name)
+    return x
+
+
+def changing_once(b: Builder, loops: tuple[Axis, ...], mask: tuple[Any, ...]) -> None:
+    """A change to what was made under these loops and this mask must be seen to happen just once."""
+    if loops != b.loops or not is_same_mask(mask, b.mask):
+        axes = b.loops[len(loops) :] or s.axes_of(b.mask[len(mask) :])
+        cause = "a loop or a branch on data changes a list, a dict or an attribute"
+        b.needs_unrolled(axes[:1], cause, "Keep that in a variable or a tensor.")
+
+
+def key(b: Builder, x: Any) -> Any:
+    """A dict's key or a list's position, which Python has to know."""
+    if not is_plain(x):
+        b.needs_unrolled(s.axes_of(leaves(x, s.Symbol)), "a key comes from data, or is an object")
     return x
 
 
@@ -121,16 +260,25 @@ def is_same_mask(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
 def item(b: Builder, x: Any, index: Any) -> Any:
     """`x[index]`, for anything but a stand-in for an array."""
     index = replace(index, lambda part: _position(b, part))
-    symbols = leaves(index, s.Symbol)
+    x, symbols = x if type(index) is slice else as_builtin(x), leaves(index, s.Symbol)
+    x = tuple(x) if type(x) in _SEQUENCES else x
     is_known = type(x) in (list, tuple, dict, torch.Size, np.ndarray, np.matrix, range, str)
     if not (is_known or is_record(x) or isinstance(x, s.Symbol)):
         raise Unfit(f"it indexes a {type(x).__name__}")
+    if type(x) in (np.ndarray, np.matrix) and leaves(index, Traced):
+        return indexing.get(b, tensors.constant(b, np.asarray(x), np.ndarray), index)
     if not all(isinstance(part, s.Symbol) or is_plain(part) for part in leaves(index, object)):
         raise Unfit("a container is indexed by a tensor")
     if not symbols and not isinstance(x, s.Symbol):
         return x[index]
-    if s.fits_table([x, *symbols], s.MOST_LOOKED_UP):
-        return s.on_host(b, lambda y, *parts: y[_filled(index, parts)], [x, *symbols])
+    is_sequence = type(x) in (list, tuple) and len(x) > 0 and s.is_integer(index)
+    if is_sequence and (row := rows.row_at(x, Formula())) is not None:
+        return rows.row_at(x, indexing.within(b, index, len(x), None)) or row
+    is_long = is_sequence and len(x) > _FEW and count(s.axes_of(symbols)) > _FEW
+    has_values = is_long and all(map(s.is_number, x)) and bool(leaves([*x], s.Symbol))
+    has_values |= is_long and len(x) > _MOST_CHOICES and isinstance(x[0], Traced | Tensor)
+    if s.fits_table([x, *symbols], s.MOST_LOOKED_UP) and not has_values:
+        return s.on_host(b, lambda y, *parts: y[filled(index, parts)], [x, *symbols])
     if type(x) is np.ndarray:
         return indexing.get(
             b, b.once((id(x), item), lambda: (tensors.constant(b, x, type(x)), x))[0], index
@@ -140,7 +288,7 @@ def item(b: Builder, x: Any, index: Any) -> Any:
     if not leaves(x, (Traced, Tensor)):
         return indexing.get(b, _as_table(b, x), index)
     parts = [tensors.lift(b, part) for part in x]
-    if len({*map(merging.outline_of, parts)}) > 1 or parts[0].kind is not Tensor:
+    if len({*map(merging.type_of, parts)}) > 1 or parts[0].kind is not Tensor:
         raise Unfit("a list of different tensors is indexed by data")
     chosen = [_if_chosen(b, part, index, i, len(parts)) for i, part in enumerate(parts)]
     stacked = dispatch.run(b, torch.stack, [chosen], {}, parts[0].device)
@@ -161,7 +309,8 @@ def _position(b: Builder, x: Any) -> Any:
     return x if position is None else position
 
 
-def _filled(index: Any, parts: tuple[Any, ...]) -> Any:
+def filled(index: Any, parts: Sequence[Any]) -> Any:
+    """A tree with these in the places of its symbols."""
     if isinstance(index, s.Symbol):
         return parts[0]
     values = iter(parts)
@@ -174,19 +323,30 @@ def set_item(b: Builder, x: Any, index: Any, new: Any) -> None:
             raise Unfit("a list of numbers is given something else")
         is_data = isinstance(new, np.ndarray) and x.kind is np.ndarray
         new = tensors.constant(b, new, np.ndarray) if is_data else new
+        if type(new) in (list, tuple) and x.kind is np.ndarray and all(map(s.is_number, new)):
+            new = tensors.of_numbers(b, new, x.dtype).but(kind=np.ndarray)
         if isinstance(new, Traced) and new.kind is not x.kind:
-            new = tensors.number(b, new)
+            is_array = x.kind is np.ndarray and new.kind is Tensor and new.shape
+            new = (
+                tensors.new(b, tensors.leave(b, new), kind=x.kind)
+                if is_array
+                else tensors.number(b, new)
+            )
         return assignments.put(b, x, index, new)
-    index, owned = _position(b, index), b.owned.get(id(x))
-    is_once = owned is not None and owned.loops == b.loops and is_same_mask(owned.mask, b.mask)
+    index, owned = _position(b, index), owner_of(b, x)
+    if type(x) is np.ndarray:
+        if owned is None:
+            raise Unfit(
+                "it writes to a NumPy array of the caller's", "Write to a copy, and return that."
+            )
+        b.hints.tabled.add(owned.origin)
+        raise Restart
     is_numbers = type(x) is list and s.is_number(new) and all(map(s.is_number, x))
     is_varying = isinstance(index, s.Symbol) and (len(x) > _SHORT or not s.is_static(index))
-    if owned and is_numbers and is_varying and owned.origin not in b.lessons.tabled:
-        b.lessons.tabled.add(owned.origin)
+    if owned and owned.origin and is_numbers and is_varying and owned.origin not in b.hints.tabled:
+        b.hints.tabled.add(owned.origin)
         raise Restart
-    if is_once and not is_plain(index):
-        b.needs_unrolled(s.axes_of(leaves(index, s.Symbol)), "a key changes")
-    changing(b, x)[index] = new
+    changing(b, x)[key(b, index)] = new
     return None
 
 

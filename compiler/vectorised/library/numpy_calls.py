@@ -1,6 +1,7 @@
-"""NumPy's functions on stand-ins. NumPy decides each dtype, and torch's op does the rest."""
+"""NumPy's functions on stand-ins. NumPy decides each dtype, and torch's ops do the rest."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,40 +9,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.trees import leaves
-from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
-from loopgrad.compiler.vectorised.values import arithmetic, dispatch, tensors
+from loopgrad.compiler.trees import leaves, replace
+from loopgrad.compiler.vectorised.ir.formulas import Formula
+from loopgrad.compiler.vectorised.ir.statements import CPU, LISTED, Unfit
+from loopgrad.compiler.vectorised.values import arithmetic, dispatch, rows, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
 from loopgrad.interop.specs import JAX_DTYPES
+from loopgrad.interop.torch_internals import numpy_in_torch
 
 FILLS = {
     getattr(np, name + like): name + like
     for name in ("zeros", "ones", "empty", "full")
     for like in ("", "_like")
 }
-_REDUCTIONS: dict[str, Any] = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "max": torch.amax,
-    "min": torch.amin,
-}
-_AS_METHODS = {getattr(np, name): name for name in (*_REDUCTIONS, "reshape", "transpose", "copy")}
+# Each of these only picks cells of its first argument, so NumPy itself can say which.
+_PICKING = np.pad, np.lib.stride_tricks.sliding_window_view
+_PICKING_MODES = "edge", "reflect", "symmetric", "wrap"
+_ON_PADDED = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
 def _sample(x: Any) -> Any:
+    """Something of the same type and rank."""
     if isinstance(x, Traced):
         return np.ones((1,) * len(x.shape), JAX_DTYPES[x.dtype])
     return np.ones((1,) * x.ndim, x.dtype) if isinstance(x, np.ndarray) else arithmetic.sample(x)
 
 
-def _array(b: Builder, x: Any, dtype: torch.dtype) -> Traced:
-    """A copy, of an array or a number."""
-    x = tensors.constant(b, x, np.ndarray) if type(x) is np.ndarray else x
+def _array(b: Builder, x: Any, dtype: torch.dtype | None = None) -> Traced:
+    """A copy, of an array, a tensor, a number or nested lists of those."""
+    if type(x) in (list, tuple):
+        if x and rows.row_at(x, Formula()) is not None and x[0].kind is np.ndarray:
+            return _array(b, rows.stacked(b, x).but(kind=np.ndarray), dtype)
+        dtype = dtype or s.dtype_of(np.result_type(*map(_sample, leaves(x, object))).type)
+        parts = [_array(b, item, dtype) for item in x]
+        return dispatch.run(b, torch.stack, [parts], {}, CPU).but(kind=np.ndarray)
+    x = tensors.constant(b, np.asarray(x), np.ndarray) if isinstance(x, np.ndarray) else x
     if not isinstance(x, Traced):
         return tensors.new(b, s.value_of(b, x, dtype), kind=np.ndarray)
-    return tensors.new(b, b.cast(tensors.read(b, x), dtype), x.place.axes, kind=np.ndarray)
+    values = tensors.leave(b, x) if x.kind is Tensor else tensors.read(b, x)
+    return tensors.new(b, b.cast(values, dtype or x.dtype), x.place.axes, kind=np.ndarray)
 
 
 def _result(b: Builder, x: Traced) -> Any:
@@ -50,45 +58,120 @@ def _result(b: Builder, x: Traced) -> Any:
 
 
 def pointwise(b: Builder, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
-    name = arithmetic.OPS.get(fn)
-    if name is None or any(x.kind is not np.ndarray for x in leaves(args, Traced)):
-        raise Unfit(f"it calls `{fn.__name__}` on an array")
+    """An operator, or a ufunc."""
+    if any(x.kind is Tensor for x in leaves(args, Traced)):
+        raise Unfit(f"NumPy's `{fn.__name__}` gets a tensor", "Call `.numpy()` on it first.")
+    if (name := arithmetic.OPS.get(fn)) is None:
+        return _in_torch(b, np.matmul if fn is operator.matmul else fn, args, {})
+    args = [_array(b, x) if type(x) in (list, tuple) else x for x in args]
     with np.errstate(all="ignore"):
         dtype = s.dtype_of(fn(*map(_sample, args)).dtype.type)
     if dtype is torch.bool:
         dtype = s.dtype_of(np.result_type(*map(_sample, args)).type)
-    if name == "pow" and not dtype.is_floating_point:
-        raise Unfit("it takes a power of an array of integers")
+    if name == "pow" and not dtype.is_floating_point and (type(args[1]) is not int or args[1] < 0):
+        raise Unfit("it raises integers to a power that may be negative", "Convert them to floats.")
     operands = [_array(b, x, dtype) for x in args]
+    if name == "pow" and type(args[1]) in (int, float):
+        operands[1] = args[1]
     return _result(b, dispatch.run(b, getattr(torch, name), operands, {}, CPU))
 
 
 def function(b: Builder, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """One of NumPy's, that makes an array or is given a stand-in for one."""
-    x = args[0]
+    x, name = args[0] if args else None, fn.__name__
     if fn in FILLS:
         return _filled(b, fn, args, kwargs)
-    if fn in _AS_METHODS and isinstance(x, Traced):
-        return method(b, x, _AS_METHODS[fn], args[1:], kwargs)
+    if fn in (np.array, np.asarray, np.ascontiguousarray) and {*kwargs} <= {"dtype"}:
+        wanted = (*args[1:], *kwargs.values(), None)[0]
+        dtype = None if wanted is None else s.dtype_of(np.dtype(wanted).type)
+        if (
+            fn is np.asarray
+            and isinstance(x, Traced)
+            and dtype in (None, x.dtype)
+            and x.kind is np.ndarray
+        ):
+            return x
+        return _array(b, x, dtype)
     if fn is np.clip and len(args) == 3 and not kwargs:
-        return pointwise(b, np.minimum, (pointwise(b, np.maximum, args[:2]), args[2]))
-    if kwargs or len(args) != getattr(fn, "nin", 1):
-        raise Unfit(f"it calls `{fn.__name__}` on an array")
-    return pointwise(b, fn, args)
+        low = x if args[1] is None else pointwise(b, np.maximum, args[:2])
+        return low if args[2] is None else pointwise(b, np.minimum, (low, args[2]))
+    if fn in arithmetic.OPS and not kwargs and len(args) == getattr(fn, "nin", 1):
+        return pointwise(b, fn, args)
+    if isinstance(x, Traced) and x.is_ragged and name.removeprefix("a") in _ON_PADDED:
+        return _reduced(b, x, name.removeprefix("a"), *args[1:], **kwargs)
+    mode = (*args[2:3], kwargs.get("mode"))[0]
+    if fn in _PICKING and isinstance(x, Traced) and (fn is not np.pad or mode in _PICKING_MODES):
+        cells = fn(np.arange(np.prod(x.shape)).reshape(x.shape), *args[1:], **kwargs)
+        return _in_torch(b, np.take, (x, np.array(cells)), {})
+    return _in_torch(b, fn, args, kwargs)
+
+
+def _in_torch(b: Builder, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """By torch's copy of NumPy. The real function runs on ones, for the types of its results."""
+
+    def operand(x: Any) -> Any:
+        if isinstance(x, s.Symbol) and not s.is_static(x) and isinstance(fn, np.ufunc):
+            return _array(b, x)
+        is_copied = isinstance(x, np.ndarray) or (
+            isinstance(x, Traced) and x.kind is not np.ndarray
+        )
+        return _array(b, x) if is_copied else arithmetic.bare(x)
+
+    def ones(x: Any) -> Any:
+        return (
+            np.broadcast_to(_sample(x), x.shape) if isinstance(x, Traced) else arithmetic.sample(x)
+        )
+
+    name, twin = (
+        fn.__name__,
+        numpy_in_torch(getattr(np, fn.__name__, fn) if isinstance(fn, np.ufunc) else fn),
+    )
+    given = replace((args, kwargs), operand)
+    if symbols := leaves(given, s.Symbol):
+        b.needs_unrolled(s.axes_of(symbols), f"NumPy's `{name}` gets a number that changes")
+    if twin is None or "out" in kwargs or any(x.is_ragged for x in leaves(given, Traced)):
+        raise Unfit(f"loopgrad has no rule for this use of NumPy's `{name}`", LISTED)
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            samples = replace((args, kwargs), ones)
+            expected = fn(*samples[0], **samples[1])
+        found = dispatch.run(b, twin, *given, CPU)
+    except (ArithmeticError, IndexError, NotImplementedError, TypeError, ValueError) as error:
+        raise Unfit(
+            f"NumPy's `{name}` raises {error!r}, when it is tried on ones", LISTED
+        ) from None
+    return _like(b, found, expected)
+
+
+def _like(b: Builder, found: Any, expected: Any) -> Any:
+    if isinstance(found, tuple | list):
+        parts = [_like(b, *pair) for pair in zip(found, expected, strict=True)]
+        return parts if isinstance(expected, list) else tuple(parts)
+    if not isinstance(found, Traced):
+        return expected
+    found, dtype = found.but(kind=np.ndarray), s.dtype_of(np.asarray(expected).dtype.type)
+    found = found if found.dtype == dtype else _array(b, found, dtype)
+    return found if isinstance(expected, np.ndarray) else _result(b, found)
 
 
 def _filled(b: Builder, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
-    first, *rest = args
+    kwargs = {**kwargs}
+    first, *rest = args or [kwargs.pop("shape")]
     is_like = FILLS[fn].endswith("_like")
     if leaves((rest, kwargs), (Traced, s.Symbol)) or leaves(first, s.Symbol):
-        b.needs_unrolled(s.axes_of(leaves(args, s.Symbol)), "an array's shape changes")
+        b.needs_unrolled(s.axes_of(leaves(args, s.Symbol)), "an array's shape or filling changes")
     if is_like and (getattr(first, "kind", np.ndarray) is not np.ndarray or "shape" in kwargs):
-        raise Unfit(f"it calls `{fn.__name__}` on a tensor")
+        raise Unfit(
+            f"NumPy's `{fn.__name__}` gets a tensor or a `shape`", "Pass it an array alone."
+        )
+    first = np.asarray(first) if is_like and not isinstance(first, Traced) else first
     one = fn(_sample(first) if is_like else 1, *rest, **kwargs)
     shape = first.shape if is_like else np.broadcast_shapes(first)
     dtype, fill = s.dtype_of(one.dtype.type), 0 if "empty" in FILLS[fn] else one.item()
     axes = tensors.common_axes(b, shape, [first]) if isinstance(first, Traced) else None
-    return tensors.new(b, b.cast(b.known(fill, dtype), dtype, shape), axes, kind=np.ndarray)
+    x = tensors.new(b, b.cast(b.known(fill, dtype), dtype, shape), axes, kind=np.ndarray)
+    b.unset += [x.storage.buffer] * ("empty" in FILLS[fn])
+    return x
 
 
 def attribute(b: Builder, x: Traced, name: str) -> Any:
@@ -99,34 +182,31 @@ def attribute(b: Builder, x: Traced, name: str) -> Any:
         return arithmetic.product(b, x.lengths)
     facts = {"shape": tuple(x.lengths), "dtype": JAX_DTYPES[x.dtype], "ndim": len(x.shape)}
     if name not in facts and not callable(getattr(np.ndarray, name, None)):
-        raise Unfit(f"it reads `.{name}` of an array")
+        raise Unfit(f"it reads `.{name}` of an array", LISTED)
     return facts.get(name)
 
 
 def method(b: Builder, x: Traced, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if x.kind is not np.ndarray or leaves((args, kwargs), (Traced, s.Symbol)):
-        raise Unfit(f"it calls `.{name}` on an array")
-    if name in _REDUCTIONS:
-        return _reduced(b, x, name, *args, **kwargs)
-    if name in ("astype", "copy") and not kwargs:
-        return _array(b, x, s.dtype_of(getattr(_sample(x), name)(*args).dtype.type))
-    if name in ("reshape", "transpose") and not (kwargs or x.is_ragged):
-        fn = Tensor.reshape if name == "reshape" else Tensor.permute
-        return dispatch.run(b, fn, (x, *(args or range(len(x.shape))[::-1])), {}, CPU).but(
-            kind=x.kind
-        )
-    if name == "item" and not (args or kwargs):
-        return tensors.number(b, x)
-    raise Unfit(f"it calls `.{name}` on an array")
+    if name in ("astype", "copy"):
+        return _array(b, x, s.dtype_of(getattr(_sample(x), name)(*args, **kwargs).dtype.type))
+    if name == "fill":
+        return dispatch.assign(b, x, *args)
+    if name == "flatten":
+        return _array(b, function(b, np.ravel, (x, *args), kwargs))
+    if name in ("item", "tolist") and not (args or kwargs):
+        is_list = name == "tolist" and x.shape
+        return _array(b, x).but(kind=list, overlaps=True) if is_list else tensors.number(b, x)
+    if name in ("sort", "partition", "put", "resize", "compress") or not hasattr(np, name):
+        raise Unfit(f"it calls `.{name}` on an array", LISTED)
+    is_spread = name in ("reshape", "transpose") and len(args) > 1
+    return function(b, getattr(np, name), (x, *([tuple(args)] if is_spread else args)), kwargs)
 
 
 def _reduced(b: Builder, x: Traced, name: str, axis: Any = None, *, keepdims: bool = False) -> Any:
     dtype = s.dtype_of(getattr(_sample(x), name)().dtype.type)
     dims = tuple(range(len(x.shape))) if axis is None else axis
-    if dims == ():
-        raise Unfit("it reduces over no axis")
     return _result(
-        b, dispatch.run(b, _REDUCTIONS[name], (_array(b, x, dtype), dims, keepdims), {}, CPU)
+        b, dispatch.run(b, _ON_PADDED[name], (_array(b, x, dtype), dims, keepdims), {}, CPU)
     )
 
 

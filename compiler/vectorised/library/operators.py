@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir.statements import Unfit
-from loopgrad.compiler.vectorised.library import containers, numpy_calls, torch_calls
+from loopgrad.compiler.vectorised.library import containers, numpy_calls, series, torch_calls
 from loopgrad.compiler.vectorised.values import arithmetic, merging, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
@@ -22,9 +22,16 @@ def _is(x: Any, kind: type) -> bool:
 
 def apply(b: Builder, fn: Callable[..., Any], *args: Any) -> Any:
     if any(_is(x, Tensor) for x in args):
+        args = tuple(tensors.constant(b, x, Tensor) if type(x) is np.ndarray else x for x in args)
         if not all(isinstance(x, Traced) or s.is_number(x) for x in args):
-            raise Unfit("an operator gets a tensor and something that is no number")
+            raise Unfit(
+                "an operator gets a tensor and something that is no number", "Make that a tensor."
+            )
         return torch_calls.function(b, fn.__name__, fn, args, {})
+    if any(_is(x, list) for x in args) and not any(
+        _is(x, np.ndarray) or type(x) is np.ndarray for x in args
+    ):
+        return apply(b, fn, *(series.items_of(b, x) if _is(x, list) else x for x in args))
     has_array = any(isinstance(x, np.ndarray) for x in args)
     if any(isinstance(x, Traced) for x in args) or (has_array and not all(map(s.is_static, args))):
         return numpy_calls.pointwise(b, fn, args)
@@ -60,6 +67,8 @@ def update(b: Builder, fn: Callable[..., Any], x: Any, y: Any) -> Any:
         return numpy_calls.update(b, fn, x, y)
     if type(x) is list and type(y) in (list, tuple, int):
         return in_place(containers.changing(b, x), y)
+    if type(x) is np.ndarray:
+        containers.set_item(b, x, ..., y)  # It starts again, with a buffer for the array.
     if not s.is_number(x) and type(x) not in (tuple, str):
         raise Unfit(f"it changes a {s.kind_of(x).__name__} in place")
     return apply(b, fn, x, y)
@@ -73,6 +82,8 @@ def truth(b: Builder, x: Any) -> Any:
         return bool(x)
     if isinstance(x, containers.Packed):
         return arithmetic.converted(b, tensors.number(b, x.count), bool)
+    if not any(hasattr(type(x), name) for name in ("__bool__", "__len__")):
+        return True
     return arithmetic.compute(b, bool, x) if isinstance(x, s.Symbol) else on_data(b, bool, x)
 
 
@@ -88,7 +99,7 @@ def is_same(b: Builder, x: Any, y: Any) -> Any:
 
 def contains(b: Builder, items: Any, x: Any) -> Any:
     """`x in items`."""
-    if type(items) is dict:
+    if type(items := containers.as_builtin(items)) is dict:
         parts = x if type(x) is tuple else (x,)
         return on_data(b, lambda *key: (key if type(x) is tuple else key[0]) in items, *parts)
     if type(items) is range and items.step == 1 and s.is_integer(x):

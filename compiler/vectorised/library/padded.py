@@ -22,7 +22,7 @@ from loopgrad.compiler.vectorised.values.tensors import Traced
 _Function = Callable[..., Any]
 
 
-def _with_room(x: Traced, dim: int, size: int) -> Traced:
+def _with_capacity(x: Traced, dim: int, size: int) -> Traced:
     axis = Axis(size, length=x.place.axes[dim].length)
     return x.but(place=views.resized(x.place, dim, axis))
 
@@ -33,7 +33,7 @@ def _product(b: Builder, fn: _Function, x: Traced, y: Traced) -> Traced:
     s.require(b, arithmetic.compute(b, operator.eq, x.lengths[-1], y.lengths[0]))
     if x.shape[-1] != y.shape[0]:
         size = min(x.shape[-1], y.shape[0])
-        x, y = _with_room(x, -1, size), _with_room(y, 0, size)
+        x, y = _with_capacity(x, -1, size), _with_capacity(y, 0, size)
     result = dispatch.run(b, fn, (tensors.padded(b, x, 0), tensors.padded(b, y, 0)), {}, x.device)
     return tensors.with_lengths(b, result, (*x.place.axes[:-1], *y.place.axes[1:]))
 
@@ -147,10 +147,36 @@ def _flatten(b: Builder, fn: _Function, x: Traced, *sizes: Any) -> Any:
     return _without(x, ones)
 
 
+def _reshape(b: Builder, fn: _Function, x: Traced, *sizes: Any) -> Any:
+    """Where the dimensions from the first padded one on are given their own lengths."""
+    wanted = (
+        [*sizes[0]][::-1]
+        if len(sizes) == 1 and isinstance(sizes[0], tuple | list)
+        else [*sizes][::-1]
+    )
+    first = next(dim for dim, axis in enumerate(x.place.axes) if axis.length is not None)
+    kept, lengths = x.place.axes[first:], x.lengths[first:][::-1]
+    is_kept = len(wanted) >= len(kept) and all(
+        arithmetic.compute(b, operator.eq, *pair) is True
+        for pair in zip(wanted, lengths, strict=False)
+    )
+    if not is_kept or leaves(wanted[len(kept) :], s.Symbol):
+        return _flatten(b, fn, x, *sizes)
+    whole = x
+    for dim, axis in enumerate(kept, first):
+        whole = whole.but(place=views.resized(whole.place, dim, Axis(axis.size)))
+    y = dispatch.run(
+        b, fn, (whole, (*wanted[len(kept) :][::-1], *whole.shape[first:])), {}, x.device
+    )
+    for dim, axis in enumerate(kept, len(y.shape) - len(kept)):
+        y = y.but(place=views.resized(y.place, dim, Axis(axis.size, None, axis.length, axis.lead)))
+    return y
+
+
 HANDLERS: dict[str, _Function] = {
     **dict.fromkeys(("matmul", "mm", "mv", "dot"), _product),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
-    **dict.fromkeys(("flatten", "view", "reshape"), _flatten),
+    **{"flatten": _flatten, "view": _reshape, "reshape": _reshape},
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("cross_entropy", "nll_loss"), _loss),
     **{"linear": _linear, "norm": _norm, "squeeze": _squeeze, "cumsum": _cumsum, "flip": _flip},

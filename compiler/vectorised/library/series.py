@@ -1,8 +1,9 @@
 """What a `for` runs over: how many items it has, and how to get the one at a position."""
 
+import itertools
 import math
 import operator as op
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,6 @@ from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import compute, extreme
 from loopgrad.compiler.vectorised.values.builder import MOST_UNROLLED, Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
-
-LAYER_LISTS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)
 
 
 @dataclass(eq=False)
@@ -44,13 +43,18 @@ def series_of(b: Builder, x: Any) -> Series:
         return Series(x.lengths[0], lambda i: indexing.get(b, x, i), x.shape[0])
     if type(x) is range:
         return of_range(b, x.start, x.stop, x.step)
-    if type(x) in (dict, *LAYER_LISTS):
-        x = tuple(x)
+    if isinstance(iterator := x, Iterator):
+        x = tuple(itertools.islice(containers.changing(b, x), s.MOST_TABLED))
+        if len(x) == s.MOST_TABLED:
+            raise Unfit("it loops over an iterator that may be endless", "Loop over a `range`.")
+        del b.owned[id(iterator)]  # The loop may leave it early, so nothing else may use it.
+    x = containers.as_builtin(containers.used(b, x))
+    x = tuple(x) if type(x) in (dict, set, frozenset) else x
     if isinstance(x, s.Symbol) and x.kind is object:
-        x = compute(b, lambda y: [*y] if type(y) is dict else y, x)
+        x = compute(b, lambda y: [*y] if type(y) in (dict, set, frozenset) else y, x)
         return Series(compute(b, len, x), lambda i: containers.item(b, x, i))
     if type(x) not in (list, tuple, torch.Size, np.ndarray, str) and not containers.is_record(x):
-        raise Unfit(f"it loops over a {s.kind_of(x).__name__}")
+        raise Unfit(f"it loops over a {s.kind_of(x).__name__}", "Loop over a list.")
     length = len(containers.used(b, x))
 
     def at(i: Any) -> Any:
@@ -94,6 +98,12 @@ def enumerated(b: Builder, x: Any, start: Any = 0) -> Series:
         return compute(b, op.add, i, start), inner.at(i)
 
     return Series(inner.length, at, inner.bound, made_in=b.loops)
+
+
+def mapped(b: Builder, call: Callable[..., Any], *iterables: Any) -> Series:
+    """`map`, where `call` reads the function."""
+    inner = zipped(b, *iterables)
+    return Series(inner.length, lambda i: call(*inner.at(i)), inner.bound, made_in=b.loops)
 
 
 def zipped(b: Builder, *iterables: Any, strict: bool = False) -> Series:

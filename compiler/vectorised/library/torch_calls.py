@@ -3,20 +3,24 @@
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.recorded.lower.rules import RULES
+from loopgrad.compiler.guards.libraries import module_of
+from loopgrad.compiler.lowering.rules import RULES
 from loopgrad.compiler.trees import leaves, replace
-from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
-from loopgrad.compiler.vectorised.library import padded, placed, pools
+from loopgrad.compiler.vectorised.ir.statements import CPU, LISTED, Unfit
+from loopgrad.compiler.vectorised.library import padded, placed, pools, tensor_makers
+from loopgrad.compiler.vectorised.library.tensor_makers import from_data, named_device
 from loopgrad.compiler.vectorised.values import arithmetic, dispatch, ragged, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
+from loopgrad.compiler.watching import tensor_uses
+from loopgrad.interop import torch_internals as internals
 
 _DTYPES = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool", "byte", "char")
 _FACTORIES = dispatch.UNIFORM | {"arange", "linspace", "eye"}
@@ -24,6 +28,7 @@ _FACTORIES = dispatch.UNIFORM | {"arange", "linspace", "eye"}
 _TAKE_NUMBERS = frozenset((
     "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq",
     "ne", "and", "or", "xor", "iadd", "isub", "imul", "itruediv", "lerp", "fill", "remainder",
+    "rsub", "fmod", "floor_divide", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill", "where",
 ))  # fmt: skip
 # None of these looks at a size, so each may get a slice that is padded.
 _TAKE_PADDED = frozenset((
@@ -31,20 +36,22 @@ _TAKE_PADDED = frozenset((
     "permute", "transpose", "t", "where", "zero", "copy", "to", "zeros_like", "ones_like",
     *(name for name, rule in RULES.items() if rule.promotes),
 ))  # fmt: skip
-# A function that is not listed might read its operands' values unseen.
-_KNOWN = frozenset((
-    *(name.partition(".")[0] for name in RULES), *_FACTORIES, *_TAKE_PADDED, "view", "view_as",
-    "reshape_as", "expand_as", "flatten", "unflatten", "squeeze", "movedim", "moveaxis", "swapaxes",
-    "chunk", "split", "concat", "concatenate", "hstack", "vstack", "tile", "broadcast_to", "matmul",
-    "linear", "outer", "inner", "einsum", "tensordot", "cross", "linalg_norm", "norm", "normalize",
-    "cosine_similarity", "softmax", "log_softmax", "layer_norm", "conv1d", "conv2d", "conv3d",
-    "avg_pool1d", "max_pool2d", "pad", "clip", "relu6", "selu", "logsigmoid", "log_sigmoid",
-    "isfinite", "true_divide", "multiply", "subtract", "divide", "absolute", "negative", "invert",
-    "arctan2", "softsign", "cross_entropy", "nll_loss", "l1_loss", "linalg_vector_norm", "meshgrid",
-    "dropout", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor",
-))  # fmt: skip
+_OP_MODULES = *internals.OP_MODULES, "torch.functional", "torch.nn.functional", "torch.nn.init"
 _PLACED = placed.HANDLERS | pools.HANDLERS
 _ABOUT_TYPE = frozenset(("is_floating_point", "is_complex", "dim", "ndimension", "element_size"))
+_ABOUT_LAYOUT = frozenset(("is_contiguous", "stride"))
+_FLAGS = frozenset(
+    ("layout", "is_sparse", "is_nested", "is_quantized", "is_meta", "itemsize", "nbytes")
+)
+
+
+def is_op(fn: Any) -> bool:
+    """Whether it is a function of torch's that does nothing but compute on tensors."""
+    module = module_of(fn, None)
+    is_method = getattr(fn, "__qualname__", "").startswith(internals.OP_OWNERS)
+    is_listed = module.startswith(_OP_MODULES) and not isinstance(fn, type)
+    is_question = internals.QUESTIONS.match(getattr(fn, "__name__", "")) and not is_method
+    return module.startswith("torch") and (is_method or is_listed) and not is_question
 
 
 def attribute(b: Builder, x: Traced, name: str) -> Any:
@@ -53,14 +60,19 @@ def attribute(b: Builder, x: Traced, name: str) -> Any:
         return _shape(x)
     if name == "data":
         b.by_data.add(x.storage)
-        return x.but(is_cut=True)
+        return tensors.detached(b, x)
+    if name == "requires_grad" and x.storage.position is not None and not x.storage.version:
+        return b.state.described[x.storage.position].requires_grad and not x.is_cut
+    if name in _FLAGS and not x.is_ragged:
+        return getattr(tensors.stand_in(x.shape, x.strides, x.dtype), name)
     if name in ("T", "mT"):
         return dispatch.run(b, operator.attrgetter(name), [x], {}, x.device)
     facts = {"dtype": x.dtype, "device": x.device, "is_cuda": x.device.type == "cuda"}
+    facts["is_cpu"] = x.device == CPU
     if name in facts or name == "ndim":
         return facts[name] if name in facts else len(_shape(x))
     if not callable(getattr(Tensor, name, None)):
-        raise Unfit(f"it reads `.{name}` of a tensor")
+        raise Unfit(f"it reads `.{name}` of a tensor", "Read it before the loop.")
     return None
 
 
@@ -76,30 +88,46 @@ def method(b: Builder, x: Traced, name: str, args: Sequence[Any], kwargs: dict[s
         return _shape(x)[dims[0]] if dims else _shape(x)
     if name in ("numel", "nelement"):
         return arithmetic.product(b, _shape(x))
-    if name in _ABOUT_TYPE:
+    if name == "get_device":
+        return -1 if x.device == CPU else x.device.index
+    if name in _ABOUT_TYPE or (name in _ABOUT_LAYOUT and not x.is_ragged):
         return getattr(tensors.stand_in(x.shape, x.strides, x.dtype), name)(*args, **kwargs)
+    if name == "numpy" and kwargs.get("force"):
+        return _leaving(b, _moved(b, tensors.detached(b, x), "cpu", (), {}), name)
+    if name == "new":
+        return tensor_makers.legacy(x.dtype, x.device, b, *args)
+    if name == "requires_grad_":
+        return (
+            tensor_makers.with_gradient(b, x) if all((*args, *kwargs.values())) else _cannot(name)
+        )
     if name in ("item", "tolist", "numpy", "detach") and not (args or kwargs or x.is_loose):
         return _leaving(b, x, name)
     if name in ("to", "cpu", "cuda", "type_as") or (name == "type" and args):
         return _moved(b, x, name, args, kwargs)
     if name == "new_tensor":
-        return _from_data(b, *args, **{"dtype": x.dtype, "device": x.device, **kwargs})
+        return from_data(b, *args, **{"dtype": x.dtype, "device": x.device, **kwargs})
     return function(b, name, getattr(Tensor, name), (x, *args), kwargs)
+
+
+def _cannot(name: str) -> NoReturn:
+    raise Unfit(f"loopgrad has no rule for this use of `{name}`", LISTED)
 
 
 def _leaving(b: Builder, x: Traced, name: str) -> Any:
     if name == "detach":
-        return x.but(is_cut=True)
+        return tensors.detached(b, x)
     if name == "item" or (name == "tolist" and not x.shape):
         return tensors.number(b, x)
     if name == "tolist":
         return tensors.new(b, tensors.leave(b, x), x.place.axes, kind=list, overlaps=True)
     if x.dtype is torch.bfloat16 or x.device != CPU:
-        raise Unfit("`.numpy()` raises")
+        raise Unfit(
+            "`.numpy()` gets bfloat16, or a tensor on a GPU", "Call `.float().cpu()` first."
+        )
     if b.through_numpy:
-        return x.but(kind=np.ndarray, is_cut=False)
+        return tensors.check_restorable(b, x).but(kind=np.ndarray, is_cut=False)
     if not x.is_cut:
-        b.gradientless.append(tensors.contents(b, x))
+        b.gradientless.append((tensors.contents(b, x), b.site, None))
     b.left[x.storage] = b.site
     return x.but(kind=np.ndarray, is_cut=True)
 
@@ -118,24 +146,19 @@ def _moved(b: Builder, x: Traced, name: str, args: Sequence[Any], kwargs: dict[s
         elif part is not None:
             options["other"] = part
     if options:
-        raise Unfit(f"`.{name}` has unknown arguments")
-    if (device := _named(device)) != x.device:
+        _cannot(name)
+    if (device := named_device(device)) != x.device:
         about = {"device": device, "is_cut": x.is_cut, "is_loose": x.is_loose}
         x = tensors.new(b, tensors.contents(b, x), x.place.axes, **about)
     return x if dtype == x.dtype else function(b, "to", Tensor.to, (x, dtype), {})
 
 
-def _named(device: Any) -> torch.device:
-    """With its index, as a tensor would report it."""
-    return torch.empty(0, device=device).device
-
-
 def function(
     b: Builder, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    if fn in (torch.tensor, torch.as_tensor):
-        is_same = fn is torch.as_tensor and isinstance(args[0], Traced | np.ndarray)
-        return _shared(b, *args, **kwargs) if is_same else _from_data(b, *args, **kwargs)
+    if fn in (torch.tensor, torch.as_tensor, torch.asarray):
+        is_same = fn is not torch.tensor and isinstance(args[0], Traced | np.ndarray)
+        return _shared(b, *args, **kwargs) if is_same else from_data(b, *args, **kwargs)
     if fn is torch.from_numpy:
         return _shared(b, *args)
     given, bare = leaves((args, kwargs), Traced), name.strip("_")
@@ -144,10 +167,15 @@ def function(
     is_plain = name in _PLACED and all(x.kind is Tensor and not x.is_loose for x in given)
     if is_plain and (result := _handled(_PLACED[name], [b], args, kwargs)) is not None:
         return result
-    if bare not in _KNOWN or kwargs.get("requires_grad") or leaves((args, kwargs), np.ndarray):
-        raise Unfit(f"it calls `{name}`")
-    if any(x.kind is not Tensor for x in given):
-        raise Unfit(f"`{name}` gets an array or a list")
+    if kwargs.get("requires_grad"):
+        return tensor_makers.with_gradient(
+            b, function(b, name, fn, args, {**kwargs, "requires_grad": False})
+        )
+    if leaves((args, kwargs), np.ndarray) or any(x.kind is not Tensor for x in given):
+        raise Unfit(f"`{name}` gets a NumPy array or a list", "Convert it with `torch.as_tensor`.")
+    dispatch.check_function(name, *replace((args, kwargs), _as_checked))
+    if bare in ("full", "full_like", "new_full") and isinstance(args[-1], s.Symbol):
+        return _filled(b, name, fn, args, kwargs)
     if any(x.is_ragged for x in given) and bare not in _TAKE_PADDED:
         handler = padded.HANDLERS.get(name.removeprefix("__").removesuffix("__"))
         if handler and (result := _handled(handler, [b, fn], args, kwargs)) is not None:
@@ -158,19 +186,35 @@ def function(
         views = dict(zip(given, ragged.matched(b, given), strict=True))
         args, kwargs = replace((args, kwargs), lambda x: views[x] if isinstance(x, Traced) else x)
     symbols = leaves((args, kwargs), s.Symbol)
-    is_direct = sum(isinstance(x, s.Symbol) for x in args) == len(symbols)
+    is_direct = bool(given) and sum(
+        isinstance(x, s.Symbol) for x in (*args, *kwargs.values())
+    ) == len(symbols)
     if symbols and not (bare in _TAKE_NUMBERS and is_direct and all(map(s.is_number, symbols))):
         b.needs_unrolled(s.axes_of(symbols), f"`{name}` gets a number that changes")
     devices = [x.device for x in given if x.device != CPU] or [x.device for x in given]
     device = devices[0] if devices else torch.get_default_device()
-    if bare in _FACTORIES:
-        device, kwargs = _named(kwargs.get("device") or device), {**kwargs, "device": CPU}
+    if bare in _FACTORIES or "device" in kwargs:
+        device, kwargs = named_device(kwargs.get("device") or device), {**kwargs, "device": CPU}
     if device.type != "cpu" and torch.is_autocast_enabled(device.type):
-        raise Unfit("autocast is on")
+        raise Unfit(*dispatch.AUTOCAST)
     if symbols and isinstance(args[0], s.Symbol) and fn is operator.truediv:  # as torch has it
         inverse = dispatch.run(b, Tensor.reciprocal, args[1:], {}, device)
         return dispatch.run(b, operator.mul, (inverse, args[0]), {}, device)
+    fn = tensor_uses.one_hot if name == "one_hot" else fn
     return dispatch.run(b, fn, replace(tuple(args), arithmetic.bare), kwargs, device)
+
+
+def _as_checked(x: Any) -> Any:
+    return tensors.stand_in((), (), x.dtype) if isinstance(x, Traced) else x
+
+
+def _filled(
+    b: Builder, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Traced:
+    """`torch.full` of a number that changes."""
+    x = function(b, name, fn, (*args[:-1], arithmetic.bare(arithmetic.sample(args[-1]))), kwargs)
+    values = b.cast(s.value_of(b, args[-1], x.dtype), x.dtype, x.shape)
+    return tensors.new(b, values, x.place.axes, device=x.device)
 
 
 def _handled(handler: Any, first: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -186,42 +230,5 @@ def _shared(b: Builder, x: Any, dtype: Any = None, device: Any = None) -> Traced
     """A tensor on the memory of an array."""
     x = tensors.constant(b, x, Tensor) if isinstance(x, np.ndarray) else x
     if x.kind is list:
-        return _from_data(b, x, dtype, device)
+        return from_data(b, x, dtype, device)
     return _moved(b, x.but(kind=Tensor), "to", (dtype, device), {})
-
-
-def _from_data(b: Builder, data: Any, dtype: Any = None, device: Any = None) -> Traced:
-    """`torch.tensor`, of nested lists whose numbers may change."""
-
-    def sample(x: Any) -> Any:
-        if not isinstance(x, Traced):
-            return arithmetic.sample(x)
-        zeros = tensors.stand_in(x.shape, x.strides, x.dtype)
-        return zeros.numpy() if x.kind is np.ndarray else zeros.tolist()
-
-    def build(part: Any) -> Traced:
-        if not leaves(part, (Traced, s.Symbol)):
-            return dispatch.run(b, torch.tensor, [part], {"dtype": dtype, "device": CPU}, device)
-        if isinstance(part, list | tuple):
-            return dispatch.run(b, torch.stack, [[*map(build, part)]], {}, device)
-        if isinstance(part, Traced):
-            values = tensors.read(b, part.but(is_cut=True) if part.kind is Tensor else part)
-        else:
-            values = s.value_of(b, part)
-        return tensors.new(b, b.cast(values, dtype), device=device)
-
-    given = leaves(data, Traced)
-    if any(x.is_ragged or x.is_loose or (x.kind is Tensor and x.shape) for x in given):
-        raise Unfit("`torch.tensor` gets a tensor")
-    if dtype is None and any(x.kind is float for x in leaves(data, s.Symbol)):
-        s.require_own_kind(b)
-    kinds = {x.dtype for x in given if x.kind is Tensor}
-    if kinds and dtype is None:
-        others = [x for x in leaves(data, object) if not isinstance(x, Traced)]
-        if len(kinds) > 1 or others:
-            raise Unfit("`torch.tensor` gets tensors and numbers")
-        (dtype,) = kinds
-    dtype = torch.tensor(replace(data, sample), dtype=dtype, device=CPU).dtype
-    is_own = isinstance(data, Traced) and data.kind is Tensor
-    device = _named(device or (data.device if is_own else torch.get_default_device()))
-    return build(data)

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from loopgrad.compiler.elements.lower import sparing
-from loopgrad.compiler.recorded.ir import Call, Value, operands, substitute
-from loopgrad.compiler.recorded.lower import calls
+from loopgrad.compiler.ir.graphs import Call, Value, operands, substitute
+from loopgrad.compiler.lowering import calls, masked
 from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.lower import lanes
 from loopgrad.compiler.vectorised.lower.lanes import Label, Lanes
@@ -26,7 +25,7 @@ _HAS_FINITE_SLOPES = frozenset((
 ))  # fmt: skip
 
 
-def needs_sparing(call: Call) -> bool:
+def needs_masked_gradient(call: Call) -> bool:
     """Whether a cotangent of zero might come out as NaN."""
     names = {call.op.name, getattr(call.op, "full_name", "")}
     is_scaling = call.op.name == "mul" and len(operands(call.args)) == 1
@@ -40,21 +39,21 @@ def _rule(call: Call, *arrays: Any) -> list[Any]:
     return [*results, checks]
 
 
-def pointwise(call: Call, args: Sequence[Lanes], is_spared: bool) -> list[Lanes]:
+def pointwise(call: Call, args: Sequence[Lanes], has_masked_gradient: bool) -> list[Lanes]:
     (out,) = call.outs
     sizes = lanes.layout(args, dict(zip(lanes.dims(len(out.shape)), out.shape, strict=True)))
     wide = dataclasses.replace(call, outs=(Value(out.meta.shaped(sizes.values())),))
     arrays = [x.spread(sizes).array for x in args]
     result, checks = _rule(wide, *arrays)
-    if is_spared:
-        result = sparing.pointwise(lambda *xs: _rule(wide, *xs)[0])(*arrays)
+    if has_masked_gradient:
+        result = masked.pointwise(lambda *xs: _rule(wide, *xs)[0])(*arrays)
     fails = ~functools.reduce(jnp.logical_and, checks, jnp.ones(result.shape, bool))
     axes = tuple(label for label in sizes if isinstance(label, Axis))
     own = [i for i, label in enumerate(sizes) if label not in axes]
     return [Lanes(result, (*sizes,)), Lanes(fails.any(own), axes)]
 
 
-def general(call: Call, args: Sequence[Lanes], is_spared: bool) -> list[Any]:
+def general(call: Call, args: Sequence[Lanes], has_masked_gradient: bool) -> list[Any]:
     """One result for each of the call's, and then whether torch would raise."""
     axes = [label for label in lanes.layout(args) if isinstance(label, Axis)]
     outs = [out for out in call.outs if out is not None]
@@ -72,8 +71,10 @@ def general(call: Call, args: Sequence[Lanes], is_spared: bool) -> list[Any]:
     labels = [*(_like(largest, axes, out.shape) for out in outs), (*axes,)]
     arrays = _mapped(one, [x.labels for x in args], labels, axes)(*(x.array for x in args))
     results = [*map(Lanes, arrays, labels)]
-    if is_spared:
-        results[0] = _spared(call.op.name, lambda *xs: one(*xs)[0], args, axes, len(outs[0].shape))
+    if has_masked_gradient:
+        results[0] = _with_masked_gradient(
+            call.op.name, lambda *xs: one(*xs)[0], args, axes, len(outs[0].shape)
+        )
     found = iter(results)
     return [*(out and next(found) for out in call.outs), results[-1]]
 
@@ -108,7 +109,9 @@ def _mapped(fn: Callable[..., Any], ins: list[Any], outs: list[Any], axes: list[
     )
 
 
-def _spared(name: str, one: Any, args: Sequence[Lanes], axes: list[Axis], rank: int) -> Lanes:
+def _with_masked_gradient(
+    name: str, one: Any, args: Sequence[Lanes], axes: list[Axis], rank: int
+) -> Lanes:
     """An operand that all iterations share stays one."""
     rows: dict[Label, int] = {axis: axis.size for axis in axes}
     shapes = [{d: x.sizes[d] for d in lanes.dims(len(x.labels) - len(x.axes))} for x in args]
@@ -125,4 +128,4 @@ def _spared(name: str, one: Any, args: Sequence[Lanes], axes: list[Axis], rank: 
         )
         return _mapped(lambda *ys: [one(*ys)], ins, [labels], axes)(*bare)[0]
 
-    return Lanes(sparing.by_rows(name, every, len(axes))(*arrays), labels)
+    return Lanes(masked.by_rows(name, every, len(axes))(*arrays), labels)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from loopgrad.compiler.exact import with_slopes_of
+from loopgrad.compiler.lowering.exact import with_slopes_of
 from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.lower import chains
 from loopgrad.ops.pieces.dtypes import widen

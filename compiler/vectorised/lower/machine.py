@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.compiler.errors import Site
-from loopgrad.compiler.recorded.ir import Value
-from loopgrad.compiler.recorded.lower.calls import in_jax, is_pointwise
-from loopgrad.compiler.scans.residuals import recomputed
+from loopgrad.compiler.ir.graphs import Value
+from loopgrad.compiler.lowering.calls import in_jax, is_pointwise
+from loopgrad.compiler.lowering.scans.residuals import recomputed
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count
 from loopgrad.compiler.vectorised.ir.statements import Name, Scan, Statement, Unfit
@@ -42,7 +42,7 @@ class Routine:
     inputs: list[int]
     outputs: list[Value]
     checks: list[ir.Check]
-    spared: Collection[Statement]
+    masked: Collection[Statement]
     notes: dict[tuple[Site | None, str], None] = field(default_factory=dict)
     given: Sequence[Value] = ()
 
@@ -79,13 +79,18 @@ class Machine:
 
     def __getitem__(self, name: Name) -> Lanes:
         if isinstance(held := self._held[name], Product):
-            is_spared = held.statement in self._routine.spared
-            self[name] = held = calls.pointwise(held.statement.call, held.factors, is_spared)[0]
+            has_masked_gradient = held.statement in self._routine.masked
+            self[name] = held = calls.pointwise(
+                held.statement.call, held.factors, has_masked_gradient
+            )[0]
         return held
 
     def __setitem__(self, name: Name, x: Lanes) -> None:
         if x.array.size * count(self._steps) > self._most and not isinstance(name, ir.Buffer):
-            raise Unfit(f"it would hold more than {self._most:,} values at once")
+            raise Unfit(
+                f"it would hold more than {self._most:,} values at once",
+                "Call it on a part of the batch at a time.",
+            )
         self._held[name] = x
 
     def run(self, body: Sequence[Statement | Scan]) -> None:
@@ -98,8 +103,8 @@ class Machine:
     def _note(self, x: Statement, text: str) -> None:
         self._routine.notes[x.site, text] = None
 
-    def _context(self, x: Statement) -> memory.Context:
-        return memory.Context(self._count, self._steps, functools.partial(self._note, x))
+    def _context(self, x: Statement) -> memory.Surroundings:
+        return memory.Surroundings(self._count, self._steps, functools.partial(self._note, x))
 
     def _at_this_step(self, array: Any, labels: Sequence[Any]) -> Lanes:
         if not any(label in self._steps for label in labels):
@@ -121,7 +126,10 @@ class Machine:
         return functools.reduce(functools.partial(lanes.combined, jnp.add), terms)
 
     def _on_given(self, x: ir.Given) -> None:
-        self[x.out] = Lanes(self._arrays[x.position], lanes.dims(len(x.out.shape)))
+        """An input that is overwritten unread is not passed."""
+        array = self._arrays.get(x.position)
+        array = jnp.zeros(x.out.shape, in_jax(x.out.meta.dtype)) if array is None else array
+        self[x.out] = Lanes(array, lanes.dims(len(x.out.shape)))
 
     def _on_known(self, x: ir.Known) -> None:
         values = x.values.astype(in_jax(x.out.meta.dtype))
@@ -139,7 +147,7 @@ class Machine:
         self[x.out] = memory.read(self[x.place.buffer], x.place, self._context(x), in_rows)
 
     def _on_apply(self, x: ir.Apply) -> None:
-        call, out, is_spared = x.call, x.call.outs[0], x in self._routine.spared
+        call, out, has_masked_gradient = x.call, x.call.outs[0], x in self._routine.masked
         (dtype, *others), name = {*map(ir.dtype_of, (*x.uses, *x.gives))}, call.op.name
         is_uniform = dtype.is_floating_point and not others
         if name in ("sum", "mean") and is_uniform and x.summed:
@@ -148,19 +156,26 @@ class Machine:
         args = [self[y] for y in x.operands]
         if name == "mul" and is_uniform and len(args) == 2:
             self._held[out] = Product(x, args)
-        elif name == "dot" and is_uniform and not is_spared and lanes.is_contraction(args, [-1]):
+        elif (
+            name == "dot"
+            and is_uniform
+            and not has_masked_gradient
+            and lanes.is_contraction(args, [-1])
+        ):
             total = lanes.contracted(args, [-1])
             self[out] = Lanes(total.array.astype(in_jax(dtype)), total.labels)
         else:
             lower = calls.pointwise if is_pointwise(call.op) else calls.general
-            for y, result in zip((*call.outs, x.fault), lower(call, args, is_spared), strict=True):
+            for y, result in zip(
+                (*call.outs, x.fault), lower(call, args, has_masked_gradient), strict=True
+            ):
                 if y is not None:
                     self[y] = result
 
     def _reduced(self, x: ir.Apply) -> Lanes:
         (source,), (out,), summed = x.operands, x.call.outs, x.summed
         own, held = lanes.dims(len(source.shape)), self._held[source]
-        is_waiting = isinstance(held, Product) and held.statement not in self._routine.spared
+        is_waiting = isinstance(held, Product) and held.statement not in self._routine.masked
         if is_waiting and lanes.is_contraction(factors := cast(Product, held).factors, summed):
             total = lanes.contracted(factors, summed)
         else:
@@ -187,7 +202,7 @@ class Machine:
         held, found = self._held[x.value], None
         if isinstance(held, Product):
             factors = [memory.in_terms_of(x.place, y) for y in held.factors]
-            is_plain = mask is None and held.statement not in self._routine.spared
+            is_plain = mask is None and held.statement not in self._routine.masked
             covering = [mask is not None and {*mask.labels} <= {*y.labels} for y in factors]
             if (is_plain or any(covering)) and lanes.is_contraction(factors, axes):
                 found = [_where_used(y, mask) for y in factors]

@@ -21,7 +21,7 @@ _LONG = 8
 
 
 @dataclass(frozen=True)
-class Context:
+class Surroundings:
     count: Callable[[Formula], Lanes]  # gives a formula's numbers
     stepped: Collection[Axis]  # the loops that run one iteration at a time
     note: Callable[[str], None]
@@ -50,7 +50,7 @@ def _cells(contents: Lanes, place: Place) -> Cells:
     return Cells(Lanes(jnp.asarray(contents.array), contents.labels), index)
 
 
-def _strides(cells: Cells, context: Context) -> Strides | None:
+def _strides(cells: Cells, context: Surroundings) -> Strides | None:
     if any(axis in context.stepped for formula in cells.index for axis in formula.axes):
         return None
     strides = strides_of(cells.contents.array.shape, cells.index)
@@ -74,7 +74,7 @@ def _described(strides: Strides) -> str:
     return "a fixed table" if strides.lookups else "slices and reshapes"
 
 
-def read(contents: Lanes, place: Place, context: Context, in_rows: bool) -> Lanes:
+def read(contents: Lanes, place: Place, context: Surroundings, in_rows: bool) -> Lanes:
     """With `in_rows`, each iteration's values lie together, as a scatter wants them."""
     if place.is_whole:
         return contents
@@ -94,7 +94,9 @@ def read(contents: Lanes, place: Place, context: Context, in_rows: bool) -> Lane
     return found.renamed(dict(zip(place.axes, lanes.dims(len(place.axes)), strict=True)))
 
 
-def _in_rows(cells: Cells, context: Context, barred: Collection[Label]) -> tuple[Cells, Corners]:
+def _in_rows(
+    cells: Cells, context: Surroundings, barred: Collection[Label]
+) -> tuple[Cells, Corners]:
     """With the dimensions that pass through last, if enough is moved to pay for that."""
     contents, index = cells.contents, cells.index
     corners = scatters.corners_of(contents.array.shape, index, context.count, barred)
@@ -119,7 +121,7 @@ def in_terms_of(place: Place, x: Lanes | None) -> Any:
     )
 
 
-def unindexed(place: Place, loops: tuple[Axis, ...], context: Context) -> list[Axis]:
+def unindexed(place: Place, loops: tuple[Axis, ...], context: Surroundings) -> list[Axis]:
     """The loops in which every iteration has the same cells."""
     used: set[Label] = {*context.stepped, *(y for x in place.index for y in x.axes)}
     used |= {y for x in place.values for y in context.count(Formula.of(x)).labels}
@@ -127,7 +129,12 @@ def unindexed(place: Place, loops: tuple[Axis, ...], context: Context) -> list[A
 
 
 def write(
-    contents: Lanes, place: Place, values: Lanes, mask: Lanes | None, kind: str, context: Context
+    contents: Lanes,
+    place: Place,
+    values: Lanes,
+    mask: Lanes | None,
+    kind: str,
+    context: Surroundings,
 ) -> Lanes:
     """Both are `in_terms_of` the place. What is added has been summed over `unindexed` loops."""
     buffer, dtype = place.buffer, contents.array.dtype
@@ -164,7 +171,7 @@ def _whole(old: Lanes, values: Lanes, mask: Lanes | None, kind: str) -> Lanes:
 
 
 def _by_scatter(
-    cells: Cells, values: Lanes, mask: Lanes | None, kind: str, context: Context
+    cells: Cells, values: Lanes, mask: Lanes | None, kind: str, context: Surroundings
 ) -> Lanes:
     if not cells.index:
         one = Cells(Lanes(cells.contents.array[None], (-1,)), [Formula()])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Formula
 from loopgrad.compiler.vectorised.ir.statements import Program, Statement
@@ -65,7 +65,9 @@ def _contest(program: Program, write: ir.Write) -> Program | None:
         has_nan = added.op("logical_or", added.op("isnan", bid), added.op("isnan", read.out))
         checks.append(ir.Check(added.op("logical_and", write.mask, has_nan), write.site))
     # A check under the branch now covers more iterations, so it cannot say what Python raises.
-    checks = [x._replace(dimension=None, room=None) if x.value in affected else x for x in checks]
+    checks = [
+        x._replace(dimension=None, capacity=None) if x.value in affected else x for x in checks
+    ]
     new: dict[Any, list[Statement]] = {x: [dataclasses.replace(x, mask=mask)] for x in followers}
     new[read] = [dataclasses.replace(read, is_ahead=True)]
     assert write.mask is not None

@@ -6,8 +6,8 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from loopgrad.compiler.recorded import aten
-from loopgrad.compiler.recorded.ir import Call
+from loopgrad.compiler.ir import aten
+from loopgrad.compiler.ir.graphs import Call
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.statements import Buffer, Program, Statement
 from loopgrad.compiler.vectorised.passes import flow

@@ -1,12 +1,11 @@
 """Make one read of a stack of many, whose backward would add a whole tensor for each."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
 from loopgrad.compiler.vectorised.ir import statements as ir
-from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, Table, separated
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Table, separated
 from loopgrad.compiler.vectorised.ir.statements import Place, Program, Statement
 from loopgrad.compiler.vectorised.passes import flow
 
@@ -30,15 +29,11 @@ def _as_read(x: Statement, places: dict[Any, Place]) -> ir.Read | None:
     ):
         return None
     first, axis = places[parts[0]], Axis(len(parts))
-    if len({_from_corner(places[y]).key for y in parts}) > 1:
+    if len({places[y].from_corner().key for y in parts}) > 1:
         return None
     corners = np.array([[index.constant for index in places[y].index] for y in parts])
-    pairs = zip(_from_corner(first).index, corners.T, strict=True)
+    pairs = zip(first.from_corner().index, corners.T, strict=True)
     index = tuple(formula + separated(Table((axis,), column)) for formula, column in pairs)
     dim = (*rest, 0)[0] % len(out.shape)
     axes = *first.axes[:dim], axis, *first.axes[dim:]
     return ir.Read(out, Place(first.buffer, first.shape, index, axes), loops=x.loops, site=x.site)
-
-
-def _from_corner(place: Place) -> Place:
-    return dataclasses.replace(place, index=tuple(x - Formula(x.constant) for x in place.index))

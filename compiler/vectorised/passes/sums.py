@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Formula
 from loopgrad.compiler.vectorised.ir.statements import Program, Statement

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler.recorded.ir import Call, Value, substitute
-from loopgrad.compiler.recorded.lower.calls import is_pointwise
+from loopgrad.compiler.ir.graphs import Call, Value, substitute
+from loopgrad.compiler.lowering.calls import is_pointwise
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
 from loopgrad.compiler.vectorised.ir.statements import Place, Program, Statement

@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
 from loopgrad.compiler.vectorised.ir.statements import Buffer, Place, Scan, Statement
@@ -17,6 +17,8 @@ from loopgrad.compiler.vectorised.ir.strides import strides_of
 from loopgrad.compiler.vectorised.passes.sharing import Sharing
 
 LATEST = 1 << 30
+
+Access = TypeVar("Access", bound=ir.Read | ir.Write)
 
 
 class Additions(list[Statement]):
@@ -125,12 +127,12 @@ def _stamped(
 
 
 def times_of(
-    writes: Sequence[ir.Write], depth: int, shared: set[Axis]
-) -> tuple[dict[ir.Write, Formula], int]:
-    """A number for each write that grows as Python runs, and how many numbers they take."""
-    times, total = {}, 0
-    for key, group in itertools.groupby(writes, lambda x: x.loops[depth : depth + 1] or x):
-        if isinstance(key, ir.Write):
+    accesses: Sequence[Access], depth: int, shared: set[Axis]
+) -> tuple[dict[Access, Formula], int]:
+    """A number for each read or write that grows as Python runs, and how many numbers they take."""
+    times, total = dict[Any, Formula](), 0
+    for key, group in itertools.groupby(accesses, lambda x: x.loops[depth : depth + 1] or x):
+        if isinstance(key, ir.Read | ir.Write):
             times[key], total = Formula(total), total + 1
             continue
         (loop,), (inner, period) = key, times_of([*group], depth + 1, shared)

@@ -3,19 +3,18 @@
 import abc
 import ast
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, MappingView, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
 
-from loopgrad.compiler.elements.admission.allowed import may_call
-from loopgrad.compiler.elements.source.rewrite import syntax_of
 from loopgrad.compiler.guards.libraries import module_of
 from loopgrad.compiler.guards.names import is_library, wraps_function
-from loopgrad.compiler.guards.state import NewName
 from loopgrad.compiler.guards.walk import has_hooks
+from loopgrad.compiler.source import definition_of
 from loopgrad.compiler.trees import replace
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.library import (
@@ -23,18 +22,23 @@ from loopgrad.compiler.vectorised.library import (
     builtin_calls,
     containers,
     numpy_calls,
+    operators,
+    series,
     torch_calls,
 )
-from loopgrad.compiler.vectorised.python import attributes, frames, syntax
-from loopgrad.compiler.vectorised.python.expressions import Expressions
+from loopgrad.compiler.vectorised.python import attributes, frames, objects, syntax
+from loopgrad.compiler.vectorised.python.expressions import OPERATORS, Expressions
 from loopgrad.compiler.vectorised.python.frames import Closure, Frame, Method
+from loopgrad.compiler.vectorised.python.recording import record_call
 from loopgrad.compiler.vectorised.values import merging, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
-from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
 RETURNED = "what it returns"  # a variable that no program can name
 _DEEPEST = 24
+_CONSUMERS = list, tuple, set, dict, max, min, all, any, sum, sorted, math.prod, math.fsum
+_LISTINGS = "parameters", "buffers", "children", "modules", "keys", "values", "items"
 _LIBRARIES: dict[Any, Any] = {torch.Tensor: torch_calls, np.ndarray: numpy_calls}
 
 
@@ -47,17 +51,17 @@ class Calls(Expressions):
     @abc.abstractmethod
     def block(self, statements: Sequence[ast.stmt]) -> None: ...
 
-    def on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        is_table = node in self.b.lessons.tabled  # It becomes one once it is full.
+    def on_ListComp(self, node: syntax.Comprehension) -> Any:
+        is_table = node in self.b.hints.tabled  # It becomes one once it is full.
         items = containers.made(self.b, [], None if is_table else node)
         items = self._comprehension(node, items, is_sum=False)
         return containers.made(self.b, items, node) if is_table else items
 
-    def _comprehension(
-        self, node: ast.ListComp | ast.GeneratorExp, first: Any, is_sum: bool
-    ) -> Any:
+    def _comprehension(self, node: syntax.Comprehension, first: Any, is_sum: bool) -> Any:
         loop, source = syntax.as_loop(node, is_sum), self.value(node.generators[0].iter)
         variables = {syntax.RESULT: first, syntax.SOURCE: source}
+        if any(isinstance(x, ast.NamedExpr) for x in ast.walk(node)):
+            raise Unfit("a comprehension has a `:=`", "Write it as a loop.")
         names = frames.assigned_in(loop) | {*variables}
         frame = Frame(self.frame.function, names, variables, self.frame)
         self._run(frame, [loop])
@@ -75,14 +79,27 @@ class Calls(Expressions):
     def on_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
         """It is run at once, so its variables may not change before it is used."""
         if node is not self._consumed:
-            raise Unfit("a generator is kept")
+            raise Unfit("a generator expression is not used up at once", "Make it a list.")
         return self.on_ListComp(node)
+
+    def on_DictComp(self, node: ast.DictComp) -> Any:
+        pairs = containers.used(self.b, self.on_ListComp(syntax.as_pairs(node)))
+        return containers.made(self.b, self.call(dict, pairs), node)
+
+    def on_SetComp(self, node: ast.SetComp) -> Any:
+        items = containers.used(self.b, self.on_ListComp(node))
+        return containers.made(self.b, self.call(set, items), node)
 
     def on_Call(self, node: ast.Call) -> Any:
         b, fn, first = self.b, self.value(node.func), node.args[0] if node.args else None
         if fn is sum and isinstance(first, ast.GeneratorExp | ast.ListComp) and not node.keywords:
             return self._comprehension(first, (*self.values(node.args[1:]), 0)[0], is_sum=True)
-        self._consumed = first if any(fn is f for f in (list, tuple, max, min, all, any)) else None
+        if fn is super:
+            if node.args:
+                return super(*self.values(node.args))
+            owner = next(iter(self.frame.variables.values()))
+            return super(attributes.variable(self.frame, "__class__"), owner)
+        self._consumed = first if any(fn is f for f in _CONSUMERS) else None
         is_join = (fn is torch.stack or fn is torch.cat) and not isinstance(first, ast.Starred)
         unseen = [*map(self.unseen, node.args[:is_join])]
         args, kwargs = [*unseen, *self.values(node.args[is_join:])], dict[Any, Any]()
@@ -90,11 +107,41 @@ class Calls(Expressions):
             x = self.value(keyword.value)
             kwargs |= x if keyword.arg is None and type(x) is dict else {keyword.arg: x}
         if unseen and appending.is_filled_by_loops(b, args[0]):
-            return appending.join(b, fn, *args, **kwargs)
+            return appending.join(b, fn, *args, *kwargs.values())
         path, b.path = b.path, (*b.path, node)
-        result = self.call(fn, *(containers.used(b, x) for x in args), **kwargs)
+        result = self._read_or_record(node, fn, [containers.used(b, x) for x in args], kwargs)
         b.path = path
-        return containers.made(b, result, node) if fn is list or fn is sorted else result
+        is_new = not isinstance(fn, Method) or fn.name in ("copy", "astype", "reshape", "tolist")
+        return containers.made(b, result, node) if is_new and not self._is_users(fn) else result
+
+    def _read_or_record(self, node: ast.Call, fn: Any, args: list[Any], kwargs: Any) -> Any:
+        """A helper that has no loop and cannot be read is recorded."""
+        b, loops = self.b, len(self.b.loop_notes)
+        if (unread := b.hints.recorded.get(node)) is not None:
+            try:
+                return record_call(b, fn, args, kwargs)
+            except Unfit:
+                raise unread from None
+        try:
+            return self.call(fn, *args, **kwargs)
+        except Unfit as unfit:
+            unfit.site = unfit.site or b.site
+            if (
+                not self._is_users(fn)
+                or isinstance(fn, Closure)
+                or len(b.loop_notes) > loops
+                or b.may_read_otherwise
+            ):
+                raise
+            b.hints.recorded[node] = Unfit(unfit.cause, unfit.cure, unfit.site)
+            raise Restart from None
+
+    @staticmethod
+    def _is_users(fn: Any) -> bool:
+        """Whether its source would be read."""
+        if isinstance(fn, Closure | torch.nn.Module | functools.partial) or wraps_function(fn):
+            return True
+        return not isinstance(fn, Method) and not is_library(module_of(fn, None))
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         b = self.b
@@ -105,29 +152,57 @@ class Calls(Expressions):
         if isinstance(fn, Closure):
             return self._function(fn.node, fn.frame.function, fn, args, kwargs)
         if isinstance(fn, MethodType):
+            if isinstance(fn.__self__, torch.nn.Module) and _lists_members(fn):
+                found = fn(*args, **kwargs)
+                return tuple(found) if isinstance(found, Iterator | MappingView) else found
             return self.call(fn.__func__, fn.__self__, *args, **kwargs)
         if type(fn) is functools.partial:
             return self.call(fn.func, *fn.args, *args, **{**fn.keywords, **kwargs})
         if wraps_function(fn):
             if getattr(fn, "through_numpy", b.through_numpy) != b.through_numpy:
-                raise Unfit("a helper has another `through_numpy`")
+                raise Unfit(
+                    "a helper is compiled with another `through_numpy`", "Give both the same."
+                )
             return self.call(fn.py_func, *args, **kwargs)
-        if isinstance(fn, torch.nn.Module):
-            if has_hooks(fn) or type(fn).__call__ is not torch.nn.Module.__call__:
-                raise Unfit("a layer has hooks, or its own `__call__`")
+        if (
+            isinstance(fn, torch.nn.Module)
+            and not has_hooks(fn)
+            and type(fn).__call__ is torch.nn.Module.__call__
+        ):
             return self.call(attributes.attribute(b, fn, "forward", self.call), *args, **kwargs)
-        if isinstance(fn, FunctionType) and self._is_read(fn):
-            if (node := syntax_of(fn)) is None:
-                raise Unfit(f"`{fn.__name__}` has no source")
-            return self._function(node, fn, None, args, kwargs)
+        if isinstance(fn, FunctionType) and self._is_read(fn) and (found := definition_of(fn)):
+            return self._function(found.node, fn, None, args, kwargs)
+        if isinstance(fn, type) and containers.is_record_class(fn) and fn is not torch.Size:
+            return fn(*args, **kwargs)
+        if isinstance(fn, type) and not is_library(fn.__module__):
+            return objects.construct(b, fn, args, kwargs, self.call)
+        if not isinstance(fn, torch.nn.Module) and (own := objects.special_method(fn, "__call__")):
+            return self.call(own, fn, *args, **kwargs)
+        return self._library_call(fn, args, kwargs)
+
+    def _library_call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        b = self.b
+        if fn is getattr or fn is hasattr:
+            return attributes.by_name(b, fn, *args, call=self.call)
+        if fn is map:
+            return series.mapped(b, functools.partial(self.call, args[0]), *args[1:])
+        if fn is functools.reduce:
+            return functools.reduce(
+                functools.partial(self.call, args[0]), series.items_of(b, args[1]), *args[2:]
+            )
+        if fn is functools.partial:
+            return functools.partial(self.call, *args, **kwargs)
+        if getattr(fn, "__objclass__", None) is object and fn.__name__ == "__init__":
+            return None
+        if any(fn is x for x in OPERATORS.values()) and not kwargs:
+            return operators.apply(b, fn, *args)
         if (handler := builtin_calls.handler_for(fn)) is not None:
             return handler(b, *args, **kwargs)
-        if isinstance(fn, type) and fn.__bases__ == (tuple,) and "_make" in vars(fn):
-            return fn(*args, **kwargs)
-        module, name = module_of(fn, None), getattr(fn, "__name__", type(fn).__name__)
-        if not module.startswith("torch") or not may_call(fn, None, module):
-            raise Unfit(f"it calls `{name}`")
-        return torch_calls.function(b, name, fn, *self._lifted(args, kwargs, torch.Tensor))
+        if torch_calls.is_op(fn):
+            return torch_calls.function(
+                b, fn.__name__, fn, *self._lifted(args, kwargs, torch.Tensor)
+            )
+        return record_call(b, fn, args, kwargs)
 
     def _lifted(self, args: Any, kwargs: Any, kind: Any) -> tuple[Any, Any]:
         """For torch or NumPy, which must get nothing that could run the user's code."""
@@ -143,16 +218,15 @@ class Calls(Expressions):
         return (args, kwargs) if kind is None else replace((args, kwargs), lift)
 
     def _is_read(self, fn: FunctionType) -> bool:
-        """The user's functions are, and the `forward` of torch's layers."""
-        state, home = self.b.state, fn.__globals__.get("__name__") or ""
+        """The user's functions are, once the guards follow them, and the code of torch's layers."""
+        home = fn.__globals__.get("__name__") or ""
         if is_library(home):
-            return fn.__name__ == "forward" and home.startswith("torch.nn.modules")
-        if id(fn) in state.seen:
-            return True
-        if not (parts := set(fn.__code__.co_qualname.split(".")[-2:])) <= state.names:
-            state.names |= parts  # The guards pass over a method until it and its class are named.
-            raise NewName
-        raise Unfit(f"the guards cannot follow `{fn.__qualname__}`")
+            return home.startswith("torch.nn.modules") and not home.endswith((".module", ".utils"))
+        if self.b.task.reach.add(fn.__code__, fn.__globals__):
+            raise Restart
+        if id(fn) not in self.b.state.seen:
+            raise Unfit(f"the guards cannot follow `{fn.__qualname__}`", "Pass it as an argument.")
+        return True
 
     def _function(
         self, node: Any, fn: FunctionType, closure: Closure | None, args: Any, kwargs: Any
@@ -163,7 +237,10 @@ class Calls(Expressions):
         bound.apply_defaults()
         variables = {name: tensors.lift(b, x) for name, x in bound.arguments.items()}
         outer = closure.frame if closure else None
-        frame = Frame(fn, frames.assigned_in(node) | {*variables}, variables, outer)
+        shared = frames.shared_in(node)
+        frame = Frame(
+            fn, frames.assigned_in(node) - shared | {*variables}, variables, outer, shared
+        )
         is_lambda, entry = isinstance(node, ast.Lambda), b.mask
         last = ast.copy_location(ast.Return(node.body if is_lambda else None), node)
         self._run(frame, [last] if is_lambda else [*node.body, last])
@@ -174,3 +251,9 @@ class Calls(Expressions):
             paths = [x._replace(variables={RETURNED: x.variables[RETURNED]}) for x in paths]
         frames.join(b, frame, entry, paths, 0)
         return merging.known(frame.variables[RETURNED])
+
+
+def _lists_members(method: MethodType) -> bool:
+    """Whether it is a method of torch's that only hands out what a layer holds."""
+    name = method.__name__.removeprefix("named_")
+    return name in _LISTINGS and is_library(method.__module__)

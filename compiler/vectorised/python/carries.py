@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, Table, in_order, sizes
 from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.library import containers
 from loopgrad.compiler.vectorised.values import arithmetic, merging, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import compute
 from loopgrad.compiler.vectorised.values.builder import Builder
-from loopgrad.compiler.vectorised.values.merging import Outline, Unknown
+from loopgrad.compiler.vectorised.values.merging import Unknown, ValueType
 from loopgrad.compiler.vectorised.values.tensors import Storage, Traced
 
 # A loop this short is unrolled in place of a cell: for any variable, and for a fixed integer.
@@ -61,12 +63,12 @@ class Counter(Same):
 
 @dataclass
 class Cell(Same):
-    outline: Outline
+    value_type: ValueType
     place: Any = field(default=None, init=False)
 
     def prepare(self, b: Builder) -> None:
         values = merging.value_as(
-            b, 0 if isinstance(self.first, Unknown) else self.first, self.outline
+            b, 0 if isinstance(self.first, Unknown) else self.first, self.value_type
         )
         b.add(ir.Make(buffer := ir.Buffer(values.shape, values.meta.dtype, b.loops, True), values))
         self.place = ir.Place.whole(buffer)
@@ -74,7 +76,7 @@ class Cell(Same):
     def _read(self, b: Builder, version: int, *sources: Any) -> Any:
         out = ir.value(self.place.buffer.dtype, self.place.shape)
         b.add(ir.Read(out, self.place, version))
-        return merging.standing_for(b, out, self.outline, *sources)
+        return merging.standing_for(b, out, self.value_type, *sources)
 
     def start(self, b: Builder, axis: Axis) -> Any:
         return self.first if isinstance(self.first, Unknown) else self._read(b, 0, self.first)
@@ -104,7 +106,7 @@ def _revised(
     first = carry.first
     if type(carry) is Same and (tensors.is_same(start, end) or _is_same_number(start, end)):
         return carry
-    merging.known(end)
+    containers.used(b, merging.known(end))
     if type(carry) is not Cell and (step := _step(b, axis, start, end, running)) is not None:
         if not isinstance(carry, Counter):
             return Counter(first, step)
@@ -112,12 +114,19 @@ def _revised(
             return carry
         b.prefer_unrolled([axis], _SHORT_IF_FIXED)
     b.prefer_unrolled([axis], _SHORT)
-    outline = merging.outline_of(end)
+    value_type = merging.type_of(end)
     if not isinstance(first, Unknown):
-        outline = merging.joined(outline, merging.outline_of(start))
-    if outline is None:
-        b.needs_unrolled([axis], "a variable is carried that is neither a number nor a tensor")
-    return carry if isinstance(carry, Cell) and outline == carry.outline else Cell(first, outline)
+        value_type = merging.joined(value_type, merging.type_of(containers.used(b, start)))
+    if value_type is None:
+        b.prefer_peeled(axis)
+        b.needs_unrolled(
+            [axis], "a variable changes its shape or its type from one iteration to the next"
+        )
+    return (
+        carry
+        if isinstance(carry, Cell) and value_type == carry.value_type
+        else Cell(first, value_type)
+    )
 
 
 def _step(b: Builder, axis: Axis, start: Any, end: Any, running: Sequence[Any]) -> Any:
@@ -145,13 +154,14 @@ def finish(
     families = {name: _family(x.first) | _family(ends[name]) for name, x in cells.items()}
     for name, cell in cells.items():
         others = [family for other, family in families.items() if other != name]
-        _check_unshared(axis, starts[name], families[name], others)
-        values = merging.value_as(b, ends[name], cell.outline)
+        start = next(iter(leaves(starts[name], Traced)), None)
+        _check_unshared(axis, start, families[name], others)
+        values = merging.value_as(b, ends[name], cell.value_type)
         b.add(ir.Write(cell.place, values, s.mask_value(b, running), version=0))
 
 
 def _family(x: Any) -> frozenset[Storage]:
-    return x.storage.family if isinstance(x, Traced) else frozenset()
+    return frozenset().union(*(y.storage.family for y in leaves(x, Traced)))
 
 
 def _check_unshared(
@@ -160,10 +170,10 @@ def _check_unshared(
     """The next iteration gets a copy of a tensor, where Python has the tensor itself."""
     outer = [x for x in family if axis not in x.buffer.loops]
     if any(axis in x.written_in for x in outer):
-        raise Unfit(tensors.SHARED)
+        raise Unfit(*tensors.SHARED)
     if isinstance(start, Traced) and any(x.version for x in (start.storage, *start.storage.copies)):
         is_seen = any(x.is_input or axis in x.read_in for x in outer)
         if is_seen or any(x.is_listed for x in family) or any(family & other for other in others):
-            raise Unfit(tensors.SHARED)
+            raise Unfit(*tensors.SHARED)
         for x in outer:
             x.is_stale = True

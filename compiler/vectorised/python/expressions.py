@@ -9,10 +9,10 @@ from typing import Any
 
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.library import containers, operators, series
-from loopgrad.compiler.vectorised.python import attributes, frames
+from loopgrad.compiler.vectorised.python import attributes, frames, objects
 from loopgrad.compiler.vectorised.python.frames import Closure, Frame
 from loopgrad.compiler.vectorised.values import arithmetic, indexing, merging, tensors
-from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.builder import Builder, Tabulated
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
 OPERATORS: dict[type, Callable[..., Any]] = {
@@ -22,6 +22,12 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: op.neg, ast.UAdd: op.pos, ast.Invert: op.invert, ast.Eq: op.eq, ast.NotEq: op.ne,
     ast.Lt: op.lt, ast.LtE: op.le, ast.Gt: op.gt, ast.GtE: op.ge,
 }  # fmt: skip
+_KEYWORDS = {
+    ast.ClassDef: "class",
+    ast.YieldFrom: "yield from",
+    ast.Starred: "*",
+    ast.TryStar: "except*",
+}
 _MOST_STEPS = 300_000
 
 # The conditions that all hold if a test is true, and those that all hold if it is false.
@@ -41,14 +47,27 @@ class Expressions(abc.ABC):
     def visit(self, node: ast.AST) -> Any:
         self._steps += 1
         if self._steps > _MOST_STEPS:
-            raise Unfit("a loop has to be unrolled, and is too long for that")
+            raise self.b.too_long()
+        if node in self.b.tabulated:
+            return self._looked_up(self.b.tabulated[node])
         method = getattr(self, f"on_{type(node).__name__}", None)
         if method is None:
-            raise Unfit(f"it has a `{type(node).__name__}` node")
+            word = _KEYWORDS.get(type(node), type(node).__name__.lower())
+            raise Unfit(
+                f"it has a `{word}`, which the vectoriser does not read", "Write it without one."
+            )
         return method(node)
 
+    def _looked_up(self, table: Tabulated | None) -> Any:
+        if table is None:
+            return None
+        if not all(loop in self.b.positions for loop in table.loops):
+            raise Unfit("a list or a dict changes in a loop whose length changes")
+        position = map(self.b.positions.__getitem__, table.loops)
+        return arithmetic.compute(self.b, lambda *at: table.values[at], *position)
+
     def value(self, node: ast.AST) -> Any:
-        return containers.used(self.b, self.unseen(node))
+        return containers.as_value(self.b, self.unseen(node))
 
     def unseen(self, node: ast.AST) -> Any:
         """As `value`, for a use that does not look into a list."""
@@ -64,6 +83,8 @@ class Expressions(abc.ABC):
         return items
 
     def test(self, node: ast.expr) -> Outcomes:
+        if node in self.b.tabulated:
+            return self._outcomes(self.value(node))
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return self.test(node.operand)[::-1]
         if isinstance(node, ast.BoolOp):
@@ -122,13 +143,27 @@ class Expressions(abc.ABC):
         return containers.made(self.b, self.values(node.elts), node)
 
     def on_Dict(self, node: ast.Dict) -> Any:
-        pairs = [
-            (k and self.value(k), self.value(v))
-            for k, v in zip(node.keys, node.values, strict=True)
-        ]
-        if None in node.keys or not all(containers.is_plain(key) for key, _ in pairs):
-            raise Unfit("a dict has keys that change")
-        return containers.made(self.b, dict(pairs), node)
+        entries = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key is None:
+                entries.update(containers.as_builtin(self.value(value)))
+            else:
+                known = containers.key(self.b, self.value(key))
+                entries[known] = self.value(value)
+        return containers.made(self.b, entries, node)
+
+    def on_Set(self, node: ast.Set) -> Any:
+        return containers.made(
+            self.b, {containers.key(self.b, x) for x in self.values(node.elts)}, node
+        )
+
+    def on_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return operators.on_data(self.b, lambda *parts: "".join(parts), *self.values(node.values))
+
+    def on_FormattedValue(self, node: ast.FormattedValue) -> Any:
+        field = "{%s:{}}" % ("" if node.conversion < 0 else f"!{chr(node.conversion)}")
+        spec = "" if node.format_spec is None else self.value(node.format_spec)
+        return operators.on_data(self.b, field.format, self.value(node.value), spec)
 
     def on_Slice(self, node: ast.Slice) -> Any:
         return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
@@ -141,11 +176,16 @@ class Expressions(abc.ABC):
     def item(self, x: Any, index: Any) -> Any:
         if isinstance(x, Traced):
             return indexing.get(self.b, tensors.definite(self.b, x), index)
-        x = tuple(x) if type(x) in series.LAYER_LISTS and type(index) is not slice else x
+        if (method := objects.special_method(x, "__getitem__")) is not None:
+            return self.call(method, x, index)
         return tensors.lift(self.b, containers.item(self.b, x, index))
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
         sides = self.value(node.left), self.value(node.right)
+        name = OPERATORS[type(node.op)].__name__.strip("_")
+        for prefix, pair in ("", sides), ("r", sides[::-1]):
+            if (method := objects.special_method(pair[0], f"__{prefix}{name}__")) is not None:
+                return self.call(method, *pair)
         return containers.made(
             self.b, operators.apply(self.b, OPERATORS[type(node.op)], *sides), node
         )
@@ -190,5 +230,7 @@ class Expressions(abc.ABC):
 
     def on_Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Any:
         if any(node.args.kw_defaults) or getattr(node, "decorator_list", None):
-            raise Unfit("an inner function has a decorator, or defaults for keywords")
+            raise Unfit(
+                "an inner function has a decorator, or defaults for keywords", "Define it outside."
+            )
         return Closure(node, self.frame, tuple(self.values(node.args.defaults)))

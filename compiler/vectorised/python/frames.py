@@ -29,6 +29,7 @@ class Frame:
     names: frozenset[str]  # that are local to it
     variables: Variables
     outer: "Frame | None" = None  # of a lambda, an inner function or a comprehension
+    shared: frozenset[str] = frozenset()  # that it declares `global` or `nonlocal`
     exits: list[Path] = field(default_factory=list)
 
 
@@ -57,7 +58,21 @@ def assigned_in(node: ast.AST) -> frozenset[str]:
             names.add(part.id)
         elif isinstance(part, ast.FunctionDef):
             names.add(part.name)
+        elif isinstance(part, ast.alias):
+            names.add(part.asname or part.name.partition(".")[0])
         elif not isinstance(part, ast.Lambda | ast.comprehension):
+            parts += ast.iter_child_nodes(part)
+    return frozenset(names)
+
+
+@functools.lru_cache(1024)
+def shared_in(node: ast.AST) -> frozenset[str]:
+    """The variables that a function's own body declares `global` or `nonlocal`."""
+    names, parts = set[str](), [*ast.iter_child_nodes(node)]
+    for part in parts:
+        if isinstance(part, ast.Global | ast.Nonlocal):
+            names.update(part.names)
+        elif not isinstance(part, ast.FunctionDef):
             parts += ast.iter_child_nodes(part)
     return frozenset(names)
 
@@ -71,8 +86,14 @@ def site_at(code: CodeType, line: int) -> Site:
     return next((site for site in inner if site.line == line), Site(code, 0))
 
 
+class Unset(Unfit):
+    """A variable is read that may have no value."""
+
+
 def _not_always_set() -> Any:
-    raise Unfit("a variable is not always set")
+    raise Unset(
+        "it reads a variable that is not always set", "Give it a first value before the loop."
+    )
 
 
 UNSET = merging.Unknown(_not_always_set)

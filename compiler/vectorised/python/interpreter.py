@@ -1,44 +1,58 @@
 """Run a function's statements."""
 
 import ast
+import contextlib
 import functools
+import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import FunctionType
 from typing import Any, cast
 
 import torch
 
+from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.trees import leaves
-from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.ir.statements import Assumption, Unfit
 from loopgrad.compiler.vectorised.library import (
     containers,
     operators,
     series,
 )
-from loopgrad.compiler.vectorised.python import attributes, frames
+from loopgrad.compiler.vectorised.python import (
+    attributes,
+    contexts,
+    frames,
+    objects,
+    syntax,
+    tabulation,
+)
 from loopgrad.compiler.vectorised.python.calls import RETURNED, Calls
-from loopgrad.compiler.vectorised.python.expressions import OPERATORS
+from loopgrad.compiler.vectorised.python.expressions import OPERATORS, Outcomes
 from loopgrad.compiler.vectorised.python.frames import Frame, Path
-from loopgrad.compiler.vectorised.python.loops import Loop
+from loopgrad.compiler.vectorised.python.loops import LoopReader
 from loopgrad.compiler.vectorised.values import arithmetic, assignments, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
-from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
+_FEWEST_COUNTED = 16  # A `while` with a counter and fewer iterations is unrolled.
 
-def interpret(b: Builder, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """What `fn(*args, **kwargs)` returns, in stand-ins."""
-    return Statements(b, Frame(cast(FunctionType, interpret), frozenset(), {})).call(
-        fn, *args, **kwargs
-    )
+
+def interpret(b: Builder, call: Invocation) -> Any:
+    """What the call returns, in stand-ins."""
+    frame = Frame(cast(FunctionType, interpret), frozenset(), {})
+    return Statements(b, frame).call(call.fn, *call.args, **call.kwargs)
 
 
 class Statements(Calls):
+    _statement_mask: Any = ()  # at the start of the latest statement
+
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
             if self.b.mask is not None:
                 self.b.site = frames.site_at(self.frame.function.__code__, statement.lineno)
+                self._statement_mask = self.b.mask
                 self.visit(statement)
 
     def on_Pass(self, node: ast.Pass) -> None:
@@ -61,16 +75,45 @@ class Statements(Calls):
         if node.value is not None:
             self.assign(node.target, self.unseen(node.value))
 
+    def on_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        if self.b.mask is not self._statement_mask:
+            raise Unfit("a `:=` stands where an `and`, an `or` or an `if` on data may skip it")
+        self.assign(node.target, x := self.value(node.value))
+        return x
+
+    def on_Global(self, node: ast.stmt) -> None:
+        """The frame knows of it."""
+
+    on_Nonlocal = on_Global
+
+    def on_Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            if isinstance(target, ast.Subscript):
+                holder, index = self.value(target.value), self.value(target.slice)
+                del containers.changing(self.b, holder)[containers.key(self.b, index)]
+            elif isinstance(target, ast.Name) and target.id not in self.frame.shared:
+                self.frame.variables[target.id] = frames.UNSET
+            else:
+                raise Unfit("it deletes an attribute or a global", "Delete it after the loop.")
+
     def assign(self, target: ast.expr, x: Any) -> None:
-        if isinstance(target, ast.Name):
+        b = self.b
+        if isinstance(target, ast.Name) and target.id in self.frame.shared:
+            objects.set_shared(b, self.frame, target.id, x)
+        elif isinstance(target, ast.Name):
             self.frame.variables[target.id] = x
         elif isinstance(target, ast.Subscript):
-            containers.set_item(self.b, self.value(target.value), self.value(target.slice), x)
+            containers.set_item(b, self.value(target.value), self.value(target.slice), x)
+        elif isinstance(target, ast.Attribute):
+            objects.set_attribute(b, self.value(target.value), target.attr, x, self.call)
         elif isinstance(target, ast.Tuple | ast.List):
-            for part, item in zip(target.elts, series.items_of(self.b, x), strict=True):
+            parts, items = [*target.elts], series.items_of(b, x)
+            for i, part in enumerate(target.elts):
+                if isinstance(part, ast.Starred) and len(items) >= len(parts) - 1:
+                    rest = slice(i, len(items) - (len(parts) - 1 - i))
+                    parts[i], items[rest] = part.value, [containers.made(b, items[rest], part)]
+            for part, item in zip(parts, items, strict=True):
                 self.assign(part, item)
-        else:
-            raise Unfit("it sets an attribute, or a starred name")
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         b, fn, target = self.b, OPERATORS[type(node.op)], node.target
@@ -79,10 +122,20 @@ class Statements(Calls):
             if isinstance(old, Traced) and old.storage.may_be_number:
                 held = leaves([x.variables for x in self._stack], Traced)
                 if sum(x.storage is old.storage for x in held) > 1:  # A number would not change.
-                    raise Unfit(tensors.SHARED)
+                    raise Unfit(*tensors.SHARED)
             return self.assign(target, operators.update(b, fn, old, self.value(node.value)))
-        if not isinstance(target, ast.Subscript):
-            raise Unfit("it sets an attribute")
+        if isinstance(target, ast.Attribute):
+            owner = self.value(target.value)
+            old = containers.used(
+                b, tensors.lift(b, attributes.attribute(b, owner, target.attr, self.call))
+            )
+            new = operators.update(b, fn, old, self.value(node.value))
+            is_kept = (
+                new is old
+                and isinstance(old, Traced | list)
+                and type(inspect.getattr_static(type(owner), target.attr, None)) is not property
+            )
+            return None if is_kept else objects.set_attribute(b, owner, target.attr, new, self.call)
         holder, index = self.value(target.value), self.value(target.slice)
         if fn in (operator.add, operator.sub) and assignments.is_scattered(holder, index):
             return self._add_at(holder, index, fn, node.value)
@@ -102,15 +155,36 @@ class Statements(Calls):
         assignments.put(self.b, x, index, y, functools.partial(operators.update, self.b, fn))
 
     def on_If(self, node: ast.If) -> None:
-        b, frame, outcomes = self.b, self.frame, self.test(node.test)
+        self._branch(node, self.test(node.test), node.body, node.orelse)
+
+    def _branch(self, node: ast.stmt, outcomes: Outcomes, *sides: Sequence[ast.stmt]) -> None:
+        """Run each side under its conditions, and merge the variables."""
+        b, frame = self.b, self.frame
         entry, since, before, site, paths = b.mask, len(frame.exits), frame.variables, b.site, []
-        for conditions, side in zip(outcomes, (node.body, node.orelse), strict=True):
+        for i, (conditions, side) in enumerate(zip(outcomes, sides, strict=True)):
             b.mask, frame.variables = entry, {**before}
             if frames.narrow(b, conditions):
-                self.block(side)
+                is_sure = all(map(s.is_static, b.mask[len(entry) :])) or b.state.is_for_a_graph
+                self.block(side) if is_sure else self._perhaps((node, i), side)
                 paths += frames.current(b, frame)
         b.site = site
         frames.join(b, frame, entry, paths, since)
+
+    def _perhaps(self, key: Hashable, side: Sequence[ast.stmt]) -> None:
+        """A side that data may never reach. If it cannot be read, each call checks that it has not."""
+        b = self.b
+        if key in b.hints.unreached:
+            s.require(b, False, assumption=b.hints.unreached[key])
+            b.mask = None
+            return
+        try:
+            self.block(side)
+        except Exception as error:
+            if isinstance(error, frames.Unset) or b.may_read_otherwise:
+                raise
+            unfit = error if isinstance(error, Unfit) else Unfit(f"it raises {error!r}")
+            b.hints.unreached[key] = Assumption(unfit.cause, unfit.cure, unfit.site or b.site)
+            raise Restart from None
 
     def on_Break(self, node: ast.stmt) -> None:
         self.frame.exits.append(Path(self.b.mask, self.frame.variables, type(node)))
@@ -123,9 +197,9 @@ class Statements(Calls):
         self.on_Break(node)
 
     def on_Raise(self, node: ast.stmt) -> None:
-        """A call that gets here is left to the tracer, which raises what Python does."""
+        """A call that gets here runs plain, and so raises as Python does."""
         if not self.b.mask:
-            raise Unfit("it raises")
+            raise Unfit("it always reaches a `raise`", "Mend what leads there.")
         s.require(self.b, False)
         self.b.mask = None
 
@@ -134,28 +208,75 @@ class Statements(Calls):
             s.require(self.b, arithmetic.all_of(self.b, self.test(node.test)[0]))
 
     def on_With(self, node: ast.With) -> None:
-        for item in node.items:
-            head = item.context_expr
-            if not isinstance(head, ast.Call) or head.args or item.optional_vars:
-                raise Unfit("it has a `with`")
-            if self.value(head.func) is not torch.no_grad:
-                raise Unfit("it has a `with`")
-        had_gradients, self.b.has_gradients = self.b.has_gradients, False
-        self.block(node.body)
-        self.b.has_gradients = had_gradients
+        with contextlib.ExitStack() as stack:
+            for item in node.items:
+                head = item.context_expr
+                if not isinstance(head, ast.Call) or item.optional_vars:
+                    raise Unfit("it has a `with`", "Put the whole loop inside that `with`.")
+                fn, args = self.value(head.func), self.values(head.args)
+                kwargs: Any = {x.arg: self.value(x.value) for x in head.keywords}
+                stack.enter_context(contexts.context_for(self.b, fn, args, kwargs))
+            self.block(node.body)
+
+    def on_Try(self, node: ast.Try) -> None:
+        """No handler is read. What would raise in the body is a check, which fails for such data."""
+        b, since = self.b, len(self.frame.exits)
+        was_in_try, b.is_in_try = b.is_in_try, b.is_in_try or bool(node.handlers)
+        try:
+            self.block(node.body)
+        except Exception as error:
+            if isinstance(error, Unfit) or not node.handlers:
+                raise
+            raise Unfit(f"it catches {error!r}", "Test for that case with an `if`.") from None
+        b.is_in_try = was_in_try
+        self.block(node.orelse)
+        if node.finalbody and len(self.frame.exits) > since:
+            raise Unfit("a `break`, a `continue` or a `return` passes through a `finally`")
+        self.block(node.finalbody)
 
     def on_For(self, node: ast.For) -> None:
         def body(item: Any) -> None:
             self.assign(node.target, item)
             self.block(node.body)
 
-        if node.orelse:
-            raise Unfit("a loop has an `else`")
-        Loop(self.b, self.frame, node, body).run(series.series_of(self.b, self.value(node.iter)))
+        b = self.b
+        if b.hints.tabulated.get(node) and node not in b.hints.untabulated:
+            tabulation.tabulate(b, node, functools.partial(attributes.variable, self.frame))
+        going = LoopReader(b, self.frame, node, body).run(
+            series.series_of(b, self.value(node.iter))
+        )
+        if node.orelse and b.mask is not None:
+            self._branch(node, ([going], [arithmetic.negated(b, going)]), node.orelse, [])
 
     def on_While(self, node: ast.While) -> None:
         if node.orelse:
-            raise Unfit("a loop has an `else`")
-        leave = ast.copy_location(ast.Break(), node)
-        step = ast.copy_location(ast.If(node.test, node.body, [leave]), node)
-        Loop(self.b, self.frame, node, lambda _: self.block([step])).run_while()
+            raise Unfit("a `while` has an `else`", "Set a flag at its `break`, and test that.")
+        if (count := self._trip_count(node)) > _FEWEST_COUNTED:
+            reader = LoopReader(self.b, self.frame, node, lambda _: self.block(node.body))
+            reader.run(series.series_of(self.b, range(count)))
+            return
+        step = syntax.as_step(node)
+        LoopReader(self.b, self.frame, node, lambda _: self.block([step])).run_while()
+
+    def _trip_count(self, node: ast.While) -> int:
+        """Of a `while` that counts from one known integer to another, and otherwise 0."""
+        if (found := syntax.counter_of(node)) is None:
+            return 0
+        counter, bound, step = found
+        for name in (
+            x for part in (bound, step.value) for x in ast.walk(part) if isinstance(x, ast.Name)
+        ):
+            x = self.unseen(name)  # Nothing that the body could change may have a say.
+            if not (
+                type(x) in (int, tuple, torch.Size)
+                or x is len
+                or getattr(x, "kind", list) is not list
+            ):
+                return 0
+        start, stop, by = self.values([counter, bound, step.value])
+        if not all(type(n) is int for n in (start, stop, by)) or not by:
+            return 0
+        by, test = by if isinstance(step.op, ast.Add) else -by, cast(ast.Compare, node.test).ops[0]
+        if (by > 0) != isinstance(test, ast.Lt | ast.LtE):
+            return 0
+        return len(range(start, stop + isinstance(test, ast.LtE) - isinstance(test, ast.GtE), by))

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
-from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.library.series import Series
 from loopgrad.compiler.vectorised.python import carries, frames
 from loopgrad.compiler.vectorised.python.frames import UNSET, Frame
@@ -25,35 +24,47 @@ _MOST_TRIES, _FEWEST_WHILES = 6, 16
 
 
 @dataclass
-class Loop:
+class LoopReader:
     b: Builder
     frame: Frame
     node: ast.For | ast.While
     body: Callable[[Any], None]  # takes an item
 
     def __post_init__(self) -> None:
-        self._room = self.b.path, self.node
+        self._capacity = self.b.path, self.node
+        self._is_in_order = False  # whether a position is the number of its iteration
 
-    def run(self, series: Series, is_open_ended: bool = False) -> None:
-        """An open-ended loop has to meet its `break`."""
-        b, length, (size, series, is_real) = self.b, series.length, self._laid_out(series)
-        is_axis = size > 1 and (self.node not in b.lessons.unrolled or size > MOST_UNROLLED)
-        b.loop_sites[self.node] = b.site, size, is_axis
-        going = (
-            self._as_axis(size, series, is_real, length)
-            if is_axis
-            else self._unrolled(size, series, is_real)
+    def run(self, series: Series, is_open_ended: bool = False) -> Any:
+        """Read the loop, and say where it has not met a `break`. An open-ended one has to meet it."""
+        b, length, (size, laid_out, is_real) = self.b, series.length, self._laid_out(series)
+        self._is_in_order, series = laid_out is series, laid_out
+        is_axis = size > 1 and (self.node not in b.hints.unrolled or size > MOST_UNROLLED)
+        b.loop_notes[self.node] = (
+            b.site,
+            f"{size:,} iterations, {'vectorised' if is_axis else 'unrolled'}",
         )
+        if not is_axis:
+            going = self._unrolled(size, series, is_real)
+        elif self.node not in b.hints.peeled:
+            going = self._as_axis(size, series, is_real, length)
+        elif size > 2:
+            going = self._unrolled(
+                1, series, is_real, lambda: self._as_axis(size, series, is_real, length, 1)
+            )
+        else:
+            going = self._unrolled(size, series, is_real)
         if is_open_ended and b.mask is not None:
             more = s.value_of(b, 4 * size)
-            s.require(b, arithmetic.negated(b, going), more, room=self._room)
+            s.require(b, arithmetic.negated(b, going), more, capacity=self._capacity)
+        return going
 
     def run_while(self) -> None:
         """The body breaks where the test fails. It is unrolled while Python can decide that."""
         b, frame, steps = self.b, self.frame, Series(MOST_UNROLLED, lambda i: i)
-        if self.node in b.lessons.open_ended:
-            steps.length = arithmetic.guessed_room(b, self._room, least=_FEWEST_WHILES)
-            return self.run(steps, is_open_ended=True)
+        if self.node in b.hints.open_ended:
+            steps.length = arithmetic.guessed_capacity(b, self._capacity, least=_FEWEST_WHILES)
+            self.run(steps, is_open_ended=True)
+            return None
         entry, since = b.mask, len(frame.exits)
         for position in range(steps.length):
             self._iteration(steps, position, [])
@@ -62,9 +73,9 @@ class Loop:
                     b, frame, entry, frames.take_exits(frame, since, ast.Break), since
                 )
             if len(b.mask) > len(entry):
-                b.lessons.open_ended.add(self.node)
+                b.hints.open_ended.add(self.node)
                 raise Restart
-        raise Unfit("a `while` loop is too long")
+        raise b.too_long()
 
     def _laid_out(self, series: Series) -> tuple[int, Series, Callable[[Any], list[Any]]]:
         """How many positions it needs, their items, and the conditions for one to be real."""
@@ -76,9 +87,9 @@ class Loop:
             length = arithmetic.extreme(b, max, compute(b, op.sub, stop, least), 0)
             series = Series(length, lambda i: compute(b, op.add, i, least))
             ends = (op.ge, start), (op.lt, stop)
-            size = arithmetic.room_for(b, length, self._room)
+            size = arithmetic.capacity_for(b, length, self._capacity)
             return size, series, lambda i: [compute(b, fn, series.at(i), end) for fn, end in ends]
-        size = arithmetic.room_for(b, length, self._room, series.bound)
+        size = arithmetic.capacity_for(b, length, self._capacity, series.bound)
         return size, series, lambda i: [compute(b, op.lt, i, length)]
 
     def _iteration(self, series: Series, position: Any, conditions: list[Any]) -> None:
@@ -87,6 +98,8 @@ class Loop:
         entry, since, before, site = b.mask, len(frame.exits), frame.variables, b.site
         if frames.narrow(b, conditions):
             is_skipped, frame.variables = len(b.mask) > len(entry), {**before}
+            if self._is_in_order:
+                b.positions[self.node] = position
             self.body(series.at(position))
             b.site = site
             paths = [*frames.take_exits(frame, since, ast.Continue), *frames.current(b, frame)]
@@ -99,7 +112,14 @@ class Loop:
         else:
             b.mask = entry
 
-    def _unrolled(self, size: int, series: Series, is_real: Callable[[Any], list[Any]]) -> Any:
+    def _unrolled(
+        self,
+        size: int,
+        series: Series,
+        is_real: Callable[[Any], list[Any]],
+        rest: Callable[[], Any] = lambda: True,
+    ) -> Any:
+        """Read this many iterations one by one, and then the `rest`."""
         b, frame = self.b, self.frame
         entry, since, copies, start = b.mask, len(frame.exits), b.copies, len(b.statements)
         b.copies *= max(1, size)
@@ -108,10 +128,10 @@ class Loop:
                 break
             if position == 4 and not any(isinstance(x, ast.Break) for x in ast.walk(self.node)):
                 b.check_size(start + (len(b.statements) - start) * size // 8)
-            b.path = *self._room[0], position
+            b.path = *self._capacity[0], position
             self._iteration(series, position, is_real(position))
-        b.path = self._room[0]
-        going = b.mask is not None and arithmetic.all_of(b, b.mask[len(entry) :])
+        b.path = self._capacity[0]
+        going = b.mask is not None and arithmetic.all_of(b, [*b.mask[len(entry) :], rest()])
         b.copies, paths = (
             copies,
             [*frames.take_exits(frame, since, ast.Break), *frames.current(b, frame)],
@@ -120,14 +140,20 @@ class Loop:
         return going
 
     def _as_axis(
-        self, size: int, series: Series, is_real: Callable[[Any], list[Any]], length: Any
+        self,
+        size: int,
+        series: Series,
+        is_real: Callable[[Any], list[Any]],
+        length: Any,
+        start: int = 0,
     ) -> Any:
-        b, frame, axis = self.b, self.frame, Axis(size, self.node)
-        b.room_of[axis] = self._room
+        """Read all iterations from `start` on at once."""
+        b, frame, axis = self.b, self.frame, Axis(size - start, self.node)
+        b.capacity_of[axis] = self._capacity
         outside, assigned = frame.variables, frames.assigned_in(self.node)
         # A variable counts as carried only once its old value has been asked for.
         lapsed = {name: merging.Unknown(functools.partial(self._carry, name)) for name in assigned}
-        firsts = {name: outside.get(name, UNSET) for name in sorted(b.lessons.carried[self.node])}
+        firsts = {name: outside.get(name, UNSET) for name in sorted(b.hints.carried[self.node])}
         for x in firsts.values() if isinstance(length, s.Symbol) else ():
             merging.known(x)  # The loop may not run at all.
         carried: dict[str, carries.Carry] = {
@@ -139,8 +165,12 @@ class Loop:
             with b.inside(axis) as take_back:
                 starts = {name: carry.start(b, axis) for name, carry in carried.items()}
                 frame.variables = {**outside, **lapsed, **starts}
-                ends, running = self._once(axis, series, is_real)
-                revised = carries.revised(b, axis, carried, starts, ends, running)
+                try:
+                    ends, running = self._once(axis, start, series, is_real)
+                    revised = carries.revised(b, axis, carried, starts, ends, running)
+                except frames.Unset:
+                    b.prefer_peeled(axis)
+                    raise
                 if revised is None:
                     carries.finish(b, axis, carried, starts, ends, running)
                     break
@@ -156,16 +186,16 @@ class Loop:
                 and last.is_loose
                 and not getattr(ends[name], "is_loose", True)
             ):
-                has_run = compute(b, op.gt, length, 0)
+                has_run = compute(b, op.gt, length, start)
                 lasts[name] = last.but(is_loose=has_run is not True, is_tensor_if=has_run)
         frame.variables = {**outside, **lapsed, **lasts}
         return going
 
     def _once(
-        self, axis: Axis, series: Series, is_real: Callable[[Any], list[Any]]
+        self, axis: Axis, start: int, series: Series, is_real: Callable[[Any], list[Any]]
     ) -> tuple[frames.Variables, tuple[Any, ...]]:
         """The variables after the body, and the conditions under which it has run."""
-        b, frame, position = self.b, self.frame, s.Symbol(int, Formula.of(axis))
+        b, frame, position = self.b, self.frame, s.Symbol(int, Formula.of(axis) + start)
         outer, since = b.mask, len(frame.exits)
         if not frames.narrow(b, [*is_real(position), frame.variables[_GOING]]):
             b.needs_unrolled([axis], "a loop never runs")
@@ -179,7 +209,7 @@ class Loop:
         return frame.variables, entry[len(outer) :]
 
     def _carry(self, name: str) -> NoReturn:
-        self.b.lessons.carried[self.node].add(name)
+        self.b.hints.carried[self.node].add(name)
         raise Restart
 
 

@@ -9,9 +9,58 @@ from typing import Any
 # No program can name these.
 RESULT, SOURCE = "the comprehension's result", "the comprehension's source"
 
+Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp
+
 
 @functools.lru_cache(512)
-def as_loop(node: ast.ListComp | ast.GeneratorExp, is_sum: bool) -> ast.stmt:
+def as_pairs(node: ast.DictComp) -> ast.ListComp:
+    pair = ast.Tuple([node.key, node.value], ast.Load())
+    return ast.copy_location(ast.ListComp(pair, node.generators), node)
+
+
+@functools.lru_cache(512)
+def as_step(node: ast.While) -> ast.If:
+    """One iteration of a `while`, which breaks where the test fails."""
+    leave = ast.copy_location(ast.Break(), node)
+    return ast.copy_location(ast.If(node.test, node.body, [leave]), node)
+
+
+@functools.lru_cache(512)
+def counter_of(node: ast.While) -> tuple[ast.Name, ast.expr, ast.AugAssign] | None:
+    """For `while i < n: ...; i += k`: its counter, its bound and its step.
+
+    No other statement may set a variable of these, or skip the step.
+    """
+    match node.test:
+        case ast.Compare(
+            ast.Name() as counter, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [bound]
+        ):
+            steps = [
+                x
+                for x in node.body
+                if isinstance(x, ast.AugAssign)
+                and ast.dump(x.target) == ast.dump(ast.Name(counter.id, ast.Store()))
+            ]
+        case _:
+            return None
+    if len(steps) != 1 or not isinstance(steps[0].op, ast.Add | ast.Sub):
+        return None
+    parts = [y for x in node.body if x is not steps[0] for y in ast.walk(x)]
+    stored = {x.id for x in parts if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
+    fixed = {
+        x.id for part in (bound, steps[0].value) for x in ast.walk(part) if isinstance(x, ast.Name)
+    }
+    if (
+        stored & {counter.id, *fixed}
+        or counter.id in fixed
+        or any(isinstance(x, ast.Continue) for x in parts)
+    ):
+        return None
+    return counter, bound, steps[0]
+
+
+@functools.lru_cache(512)
+def as_loop(node: Comprehension, is_sum: bool) -> ast.stmt:
     """A loop over `SOURCE` that appends to `RESULT`, or adds to it."""
     result = ast.Name(RESULT, ast.Load())
     statement: ast.stmt

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.vectorised.ir.formulas import Table
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.values import symbols as s
@@ -36,8 +36,10 @@ _TESTS = frozenset((*COMPARISONS.values(), "isnan", "isinf", "logical_not"))
 _ROUNDINGS = frozenset(("floor", "ceil", "trunc", "round"))
 _DIVISIONS = frozenset(("div", "floor_divide", "remainder"))
 _CANNOT_RAISE = frozenset(("add", "sub", "mul", "neg", "abs", *_DIVISIONS))
-_MOST_ROOM = 1 << 20
-_SLACK = 1.2  # A room is this much longer than what was seen, so that new data seldom outgrows it.
+_MOST_CAPACITY = 1 << 20
+_SLACK = (
+    1.2  # A capacity is this much longer than what was seen, so that new data seldom outgrows it.
+)
 _SMALL_BOUND = 8  # It costs less to run this many than to find out how many are needed.
 
 
@@ -112,7 +114,7 @@ def bare(x: Any) -> Any:
 
 
 def note_span(b: Builder, name: str, args: Sequence[Any], out: Value) -> None:
-    """Keep what an op shows of the range of an integer. It only sizes a room, which is checked."""
+    """Keep what an op shows of the range of an integer. It only sizes a capacity, which is checked."""
     if out.meta.dtype.is_floating_point or not all(
         x is None or isinstance(x, (Value, *s.NUMBERS)) for x in args
     ):
@@ -212,26 +214,28 @@ def factors_of(b: Builder, condition: Any) -> list[Symbol] | None:
     return parts if is_product else [condition]
 
 
-def room_for(b: Builder, length: Any, key: Hashable, bound: float = math.inf) -> int:
+def capacity_for(b: Builder, length: Any, key: Hashable, bound: float = math.inf) -> int:
     """How many positions to give something whose length changes."""
     if s.is_static(length):
         table = s.table_of(length)
         return int(table.values.max(initial=0, where=s.may_be_running(b, table.axes)))
     bound = min(bound, s.span_of(b, length)[1])
-    room = guessed_room(b, key, bound)
-    s.require(b, compute(b, op.le, length, room), s.value_of(b, length, torch.int64), room=key)
-    return room
+    capacity = guessed_capacity(b, key, bound)
+    s.require(
+        b, compute(b, op.le, length, capacity), s.value_of(b, length, torch.int64), capacity=key
+    )
+    return capacity
 
 
-def guessed_room(b: Builder, key: Hashable, bound: float = math.inf, least: int = 4) -> int:
-    if (seen := b.lessons.rooms.get(key, 0)) > _MOST_ROOM and bound > _MOST_ROOM:
+def guessed_capacity(b: Builder, key: Hashable, bound: float = math.inf, least: int = 4) -> int:
+    if (seen := b.hints.capacities.get(key, 0)) > _MOST_CAPACITY and bound > _MOST_CAPACITY:
         raise Unfit("a length that comes from data is too great")
     if bound < math.inf:
-        b.lessons.bounds.setdefault(key, int(bound))
-    if seen <= b.lessons.bounds.get(key, -1):
-        bound = min(bound, b.lessons.bounds[key])
+        b.hints.bounds.setdefault(key, int(bound))
+    if seen <= b.hints.bounds.get(key, -1):
+        bound = min(bound, b.hints.bounds[key])
     if bound > max(_SMALL_BOUND, 1.5 * seen):
         b.guessed.add(key)
         bound = max(math.ceil(_SLACK * seen), least)
-    b.rooms.add(key)
+    b.capacities.add(key)
     return max(2, int(bound))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
-from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.ir.statements import NO_REPEATS, Unfit
 from loopgrad.compiler.vectorised.values import dispatch, indexing, selections, tensors, views
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import compute, factors_of
@@ -27,7 +27,7 @@ def is_scattered(x: Any, index: Any) -> bool:
 
 
 def put(b: Builder, x: Traced, index: Any, new: Any, update: Update | None = None) -> None:
-    view, rest = indexing.viewed(b, x, index)
+    view, rest = indexing.viewed(b, x, index, lists_as_tensors=True)
     if not rest:
         return dispatch.assign(b, view, new)
     indexing.check_advanced(view, rest, index)
@@ -79,7 +79,8 @@ def _require_distinct(b: Builder, x: Traced, indices: dict[int, Traced]) -> None
 
     parts = [part.but(kind=Tensor) for part in indices.values()]
     cells = tensors.padded(b, dispatch.run(b, numbered, parts, {}, x.device), -1)
-    s.require(b, tensors.number(b, dispatch.run(b, are_distinct, [cells], {}, x.device)))
+    is_so = tensors.number(b, dispatch.run(b, are_distinct, [cells], {}, x.device))
+    s.require(b, is_so, assumption=NO_REPEATS)
 
 
 def put_each(b: Builder, x: Traced, indices: dict[int, Traced], new: Any, update: Update) -> None:
@@ -90,6 +91,8 @@ def put_each(b: Builder, x: Traced, indices: dict[int, Traced], new: Any, update
     axes = [*others[:start], *own, *others[start:]]
     indices = {dim: _spread(b, index, own) for dim, index in indices.items()}
     if isinstance(new, Traced):
+        if x.kind is np.ndarray:
+            new = tensors.new(b, b.cast(tensors.read(b, new), x.dtype), new.place.axes)
         if new.dtype != x.dtype or new.is_loose:
             raise Unfit("a tensor of indices is given values of another dtype")
         new = _spread(b, new, axes)
@@ -108,6 +111,7 @@ def _spread(b: Builder, x: Traced, axes: Sequence[Axis]) -> Traced:
     """A copy, so that no write reaches it, broadcast to these axes and without their lengths."""
     if len(x.shape) > len(axes):
         raise Unfit("the two sides of an assignment differ in shape")
+    tensors.check_unaligned((*x.place.axes, *axes))
     shape = [*sizes(axes)]
     for dim, (size, length) in enumerate(zip(x.shape, x.lengths, strict=True), -len(x.shape)):
         if size > 1:

@@ -4,7 +4,7 @@ import contextlib
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -12,65 +12,106 @@ import torch
 
 from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import Site
-from loopgrad.compiler.guards.state import State
-from loopgrad.compiler.recorded.ir import Call, Value, operands, spelled
+from loopgrad.compiler.guards.reach import Reach
+from loopgrad.compiler.guards.state import Probes
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.ir.graphs import Call, Value, operands, spelled
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
 from loopgrad.compiler.vectorised.ir.statements import Name, Statement, Unfit
+from loopgrad.compiler.watching.sandbox import Sandbox
 
 MOST_STATEMENTS, MOST_UNROLLED = 4000, 4096
 
 
 class Restart(BaseException):
-    """A lesson has been learnt, so the function is read again."""
+    """There is a new hint, or more for the guards to walk, so the function is read again."""
 
 
 @dataclass
-class Lessons:
-    """What earlier attempts have found, each for a place in the source."""
+class Hints:
+    """What earlier attempts at reading have found, each for a place in the source."""
 
     unrolled: set[Hashable] = field(default_factory=set)
+    why_unrolled: Unfit | None = None  # the latest loop that had to be
+    peeled: set[Hashable] = field(default_factory=set)  # loops whose first iteration differs
     open_ended: set[Hashable] = field(default_factory=set)  # `while` loops whose test varies
-    tabled: set[Hashable] = field(default_factory=set)  # lists of numbers that loops write to
-    packed: set[Hashable] = field(default_factory=set)  # lists that a branch appends to
-    clips: bool = False  # A slice of fixed size may be cut short by the border.
-    has_window: bool = False  # Some loop runs over the taps of one that slides.
-    written: set[int] = field(default_factory=set)  # positions among the call's arrays
     carried: dict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
+    tabled: set[Hashable] = field(default_factory=set)  # lists and arrays that loops write to
+    packed: set[Hashable] = field(default_factory=set)  # lists that a branch appends to
+    # By loop, the containers whose changes Python works out ahead of it.
+    tabulated: dict[Hashable, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
+    untabulated: set[Hashable] = field(default_factory=set)  # the loops for which that has failed
+    recorded: dict[Hashable, Unfit] = field(default_factory=dict)  # calls that cannot be read
+    unreached: dict[Hashable, ir.Assumption] = field(default_factory=dict)  # branches, likewise
+    copied: set[Site] = field(default_factory=set)  # each `detach` whose result is written to
+    written: set[str] = field(default_factory=set)  # the paths of arrays of the caller's
+    clips: bool = False  # A slice of fixed size may be cut short by the border.
+    aligns: bool = True  # A long slice whose ends change may be read as a mask on its whole axis.
     # For a length that comes from data: the longest that could be valid, and the longest so far.
     bounds: dict[Hashable, int] = field(default_factory=dict)
-    rooms: dict[Hashable, int] = field(default_factory=dict)
+    capacities: dict[Hashable, int] = field(default_factory=dict)
+
+
+class Task(NamedTuple):
+    """What is to be read, and on which terms."""
+
+    call: Invocation
+    reach: Reach
+    hints: Hints
+    budget: Budget
+    through_numpy: bool = False
+    has_caller: bool = False  # Plain Python goes on with its results.
+
+
+class Tabulated(NamedTuple):
+    """An expression's value at each position of some loops."""
+
+    loops: tuple[Hashable, ...]
+    values: dict[tuple[int, ...], Any]
 
 
 class Builder:
-    def __init__(self, state: State, lessons: Lessons, through_numpy: bool, budget: Budget) -> None:
-        self.state, self.lessons, self.through_numpy = state, lessons, through_numpy
-        self.budget = budget
+    def __init__(self, task: Task, sandbox: Sandbox) -> None:
+        self.task, self.sandbox, self.state = task, sandbox, sandbox.state
+        self.hints, self.budget, self.through_numpy = task.hints, task.budget, task.through_numpy
         self.prologue: list[Statement] = []  # They need nothing, and no retry removes them.
         self.statements: list[Statement] = []
         self.checks: list[ir.Check] = []
+        self.probes: Probes = {}
+        # Where the reading is:
         self.loops: tuple[Axis, ...] = ()
         self.mask: Any = ()  # conditions that all hold, or None where no iteration gets
         self.site: Site | None = None
+        self.path: tuple[Hashable, ...] = ()  # the calls and unrolled iterations that are open
+        self.positions: dict[Hashable, Any] = {}  # in each open loop, unless its items are shifted
         self.copies = 1  # of the running statement, that unrolled loops make
-        self.has_widened = False  # whether an int has become a float, to stand beside one
         self.has_gradients = True  # False under `no_grad`
-        self.loop_sites: dict[Hashable, tuple[Site | None, int, bool]] = {}  # and is it an axis?
+        self.is_in_try = False
+        # What it has met:
+        self.has_widened = False  # whether an int has become a float, to stand beside one
+        self.has_aligned = False  # as `Hints.aligns` allows
+        self.has_changed_objects = False  # of the caller's
+        self.calls_jax = False
+        self.loop_notes: dict[Hashable, tuple[Site | None, str]] = {}
         self.inputs: dict[int, Any] = {}  # by position
-        self.owned: dict[int, Any] = {}  # the lists and dicts that the function has made, by id
+        self.owned: dict[int, Any] = {}  # the containers and objects that may change, by id
+        self.tabulated: dict[Hashable, Tabulated | None] = {}  # None for a statement that has run
         self.formulas: dict[Value, Formula] = {}
         self.spans: dict[Value, tuple[float, float]] = {}
-        self.path: tuple[Hashable, ...] = ()  # the calls and unrolled iterations that are open
-        self.rooms: set[Hashable] = set()  # the lengths that come from data, by path and place
-        self.room_of: dict[Axis, Hashable] = {}
-        self.guessed: set[Hashable] = set()  # the rooms that the data has to confirm
+        self.capacities: set[Hashable] = set()  # the lengths that come from data, by path and place
+        self.capacity_of: dict[Axis, Hashable] = {}
+        self.guessed: set[Hashable] = set()  # the capacities that the data has to confirm
         self.undos: list[Callable[[], Any]] = []  # for the loops' changes to lists
         self.reads: list[tuple[Value, Value | None]] = []  # of floats, with a mask from data
         self.by_data: set[Any] = set()  # the storages whose `.data` was taken
+        self.detached_from: dict[Any, Value] = {}  # by storage, for a `detach` that is a copy
+        self.unset: list[ir.Buffer] = []  # The plain function would not clear these.
         self.left: dict[Any, Site | None] = {}  # the storages that NumPy sees
-        self.gradientless: list[Name] = []  # The reading holds only if these have no gradient.
+        # These must have no gradient. Each comes with its line, and with a `detach` that led to it.
+        self.gradientless: list[tuple[Name, Site | None, Site | None]] = []
         self.cuts: dict[Value, tuple[Site | None, Value]] = {}  # from what NumPy or Python got
-        is_wide = not state.has_jax_arrays or jax.enable_x64.value
+        is_wide = not self.state.has_jax_arrays or jax.enable_x64.value
         self.largest = 2.0 ** (62 if is_wide else 30)  # of the integers that stand for Python's
         self._memo: ChainMap[Hashable, Any] = ChainMap()
 
@@ -81,8 +122,26 @@ class Builder:
 
     def check_size(self, statements: int) -> None:
         if statements > MOST_STATEMENTS:
-            raise Unfit("a loop has to be unrolled, and is too long for that")
+            raise self.too_long()
         self.budget.check()
+
+    @property
+    def may_read_otherwise(self) -> bool:
+        """Whether a failure may be due to an aligned slice, which is then read by position."""
+        return self.has_aligned and self.hints.aligns
+
+    def too_long(self) -> Unfit:
+        """The error for too many statements, which names what has had a loop unrolled."""
+        why = self.hints.why_unrolled or Unfit("its body is long, or a `while` has no counter")
+        return Unfit(
+            f"it is too long to be unrolled, as it has to be since {why.cause}", why.cure, why.site
+        )
+
+    @contextlib.contextmanager
+    def grad_mode(self, is_on: bool) -> Iterator[None]:
+        before, self.has_gradients = self.has_gradients, is_on
+        yield
+        self.has_gradients = before
 
     def once(self, key: Hashable, make: Callable[[], Any], is_local: bool = False) -> Any:
         """What was made for this key in the open loops or, if it `is_local`, in the innermost."""
@@ -145,10 +204,17 @@ class Builder:
     def prefer_unrolled(self, axes: Iterable[Axis], most: int = MOST_UNROLLED) -> None:
         """Start again with the shortest of these loops unrolled, if it is short enough."""
         axis = min((a for a in axes if a.loop is not None), key=lambda a: a.size, default=None)
-        if axis is not None and axis.size <= most and axis.loop not in self.lessons.unrolled:
-            self.lessons.unrolled.add(axis.loop)
+        if axis is not None and axis.size <= most and axis.loop not in self.hints.unrolled:
+            self.hints.unrolled.add(axis.loop)
             raise Restart
 
-    def needs_unrolled(self, axes: Iterable[Axis], cause: str) -> NoReturn:
+    def prefer_peeled(self, axis: Axis) -> None:
+        """Start again with a loop's first iteration read on its own, unless it is already."""
+        if axis.loop not in self.hints.peeled:
+            self.hints.peeled.add(axis.loop)
+            raise Restart
+
+    def needs_unrolled(self, axes: Iterable[Axis], cause: str, cure: str = ir.SIMPLIFY) -> NoReturn:
+        self.hints.why_unrolled = Unfit(cause, cure, self.site)
         self.prefer_unrolled(axes)
-        raise Unfit(cause)
+        raise Unfit(cause, cure)

@@ -3,20 +3,23 @@
 So torch itself decides shapes, dtypes and what is a view, and the recorder's rules lower the calls.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.recorded import primitives as p
-from loopgrad.compiler.recorded.aten import Aten, aten, flat_results, written
-from loopgrad.compiler.recorded.ir import Call, Value, operands
-from loopgrad.compiler.recorded.lower.calls import is_pointwise, rule_for
-from loopgrad.compiler.recorded.pure.views import views_of
-from loopgrad.compiler.recorded.record.modes import DispatchMode
+from loopgrad.compiler.errors import OUTSIDE
+from loopgrad.compiler.ir import primitives as p
+from loopgrad.compiler.ir.aten import Aten, aten, flat_results, written
+from loopgrad.compiler.ir.graphs import Call, Value, operands
+from loopgrad.compiler.ir.kernels import JaxCall, intercepting_jax
+from loopgrad.compiler.ir.views import views_of
+from loopgrad.compiler.lowering.calls import is_pointwise, rule_for
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
@@ -25,6 +28,9 @@ from loopgrad.compiler.vectorised.values import arithmetic, ragged, tensors, vie
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
+from loopgrad.compiler.watching import tensor_uses
+from loopgrad.compiler.watching.modes import DispatchMode, FunctionMode
+from loopgrad.interop import torch_internals as internals
 
 UNIFORM = frozenset((
     *(form.format(fill) for fill in ("zeros", "ones", "empty", "full")
@@ -33,6 +39,11 @@ UNIFORM = frozenset((
 ))  # fmt: skip
 _DIVISIONS = frozenset(("div", "floor_divide", "remainder", "fmod"))
 _MOST_CONSTANTS = 1 << 22
+_PLAIN = bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device, np.generic
+AUTOCAST = (
+    "autocast is on for a GPU",
+    "Put `with torch.autocast('cuda', enabled=False):` around the loop.",
+)
 
 
 def run(
@@ -43,16 +54,93 @@ def run(
     args, kwargs = replace((args, kwargs), session.stand_in)
     with torch.inference_mode(False), torch.no_grad(), DispatchMode(session.handle):
         result = fn(*args, **kwargs)
-    if isinstance(result, tuple | list):
-        return type(result)([*map(session.traced, result)])
-    return session.traced(result)
+    return session.traced_tree(result)
+
+
+def run_users(
+    b: Builder, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device
+) -> Any:
+    """As `run`, for any Python. It may reach tensors of its own, switch the grad mode, or call JAX."""
+    session = _Session(b, device, leaves((args, kwargs), Traced))
+    args, kwargs = replace((args, kwargs), session.stand_in)
+    is_on, failures = torch.is_grad_enabled() and b.has_gradients, list[Unfit]()
+
+    def kept(handle: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with b.grad_mode(b.has_gradients and torch.is_grad_enabled() >= is_on):
+                return handle(*args)
+        except Unfit as unfit:  # The user's code might catch it.
+            failures.append(unfit)
+            raise
+
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(is_on),
+        intercepting_jax(functools.partial(kept, session.handle_jax)),
+        FunctionMode(functools.partial(kept, session.handle_function)),
+        DispatchMode(functools.partial(kept, session.handle)),
+    ):
+        result = fn(*args, **kwargs)
+    if failures:
+        raise failures[0]
+    return session.traced_tree(result)
+
+
+def check_function(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse a torch function that does more with these tensors than its ATen calls show."""
+    if cause := tensor_uses.objection(name, args, kwargs, is_callers=True):
+        raise Unfit(cause, OUTSIDE)
+    if name == "requires_grad" or tensor_uses.read_unseen(name, args, kwargs):
+        raise Unfit(f"`{name}` hands Python what it finds in a tensor", ir.LISTED)
 
 
 class _Session:
     def __init__(self, b: Builder, device: torch.device, given: list[Traced]) -> None:
         self._b, self._device, self._given = b, device, given
         self._known: dict[int, tuple[Tensor, Any]] = {}
+        self._stand_ins: dict[Traced, Tensor] = {}
+        self._open: set[Aten] = set()  # the ops that are being decomposed
         self._constants: set[tensors.Storage] = set()
+
+    def handle_function(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = tensor_uses.name_of(fn)
+        with internals.outside_transforms():
+            args, kwargs = replace((args, kwargs), self._swapped)
+        check_function(name, args, kwargs)
+        if self._device.type != "cpu" and torch.is_autocast_enabled(self._device.type):
+            raise Unfit(*AUTOCAST)
+        return (tensor_uses.one_hot if name == "one_hot" else fn)(*args, **kwargs)
+
+    def _swapped(self, x: Any) -> Any:
+        """The stand-in for a tensor of the caller's."""
+        if not isinstance(x, Tensor) or id(x) in self._known:
+            return x
+        lifted = tensors.lift(self._b, x)
+        self._device = self._device if lifted.device.type == "cpu" else lifted.device
+        self._given.append(lifted)
+        return self.stand_in(lifted)
+
+    def handle_jax(self, op: JaxCall, given: Sequence[Tensor]) -> list[Tensor]:
+        b, specs = self._b, op.kernel.outputs
+        values = tuple(tensors.read(b, self.traced(self._swapped(x))) for x in given)
+        call = Call(op, values, tuple(ir.value(x.dtype, x.shape) for x in specs))
+        b.calls_jax = True
+        return [
+            self.stand_in(tensors.new(b, y, device=self._device)) for y in b.apply(call).call.outs
+        ]
+
+    def traced_tree(self, result: Any) -> Any:
+        """A function's result, in terms of the reading."""
+        if isinstance(result, Tensor):
+            return self.traced(self._swapped(result))
+        if isinstance(result, tuple | list) and not isinstance(result, torch.Size):
+            items = [*map(self.traced_tree, result)]
+            return result._make(items) if hasattr(result, "_make") else type(result)(items)
+        if type(result) is dict:
+            return {key: self.traced_tree(x) for key, x in result.items()}
+        if not isinstance(result, _PLAIN) and id(result) not in self._b.state.seen:
+            raise Unfit(f"a call that cannot be read gives a {type(result).__name__}")
+        return result
 
     def stand_in(self, x: Any) -> Any:
         if isinstance(x, s.Symbol):
@@ -62,13 +150,13 @@ class _Session:
             if dtype != like.dtype:
                 s.require_own_kind(self._b)
             return self._note(tensors.stand_in((), (), dtype), x)
-        if isinstance(x, Traced):
-            return self._note(tensors.stand_in(x.shape, x.strides, x.dtype), x)
-        return x
+        if isinstance(x, Traced) and x not in self._stand_ins:
+            self._stand_ins[x] = self._note(tensors.stand_in(x.shape, x.strides, x.dtype), x)
+        return self._stand_ins[x] if isinstance(x, Traced) else x
 
     def traced(self, x: Any) -> Any:
         if id(x) not in self._known:
-            raise Unfit("a torch function gives or uses what the vectoriser has not seen")
+            raise Unfit("a tensor is made or reached where its origin cannot be followed")
         return self._known[id(x)][1]
 
     def _note(self, tensor: Tensor, x: Any) -> Tensor:
@@ -77,9 +165,23 @@ class _Session:
 
     def handle(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op, given = aten(overload, len(args), tuple(kwargs)), (*args, *kwargs.values())
-        if op.is_random or (op.has_dynamic_shape and op.name != "index"):
-            raise Unfit(f"it calls `{op.name}`")
-        if op.name in UNIFORM or op.name == "lift_fresh" or not leaves(given, Tensor):
+        if op.is_random:
+            raise Unfit(
+                f"it draws random numbers, with `{op.name}`", "Draw them all before the loop."
+            )
+        if op.name == "_local_scalar_dense":
+            raise Unfit("a function that cannot be read needs a tensor's value", ir.LISTED)
+        if op.name == "_linalg_check_errors":  # Zeros would fail it.
+            is_fine = run(
+                self._b, lambda info: (info == 0).all(), [self.traced(args[0])], {}, self._device
+            )
+            return s.require(self._b, tensors.number(self._b, is_fine))
+        is_constant = op.name in UNIFORM or op.name == "lift_fresh" or not leaves(given, Tensor)
+        if not (is_constant or op.is_view or op.writes or rule_for(op)):
+            return self._decomposed(op, args, kwargs)
+        if op.has_dynamic_shape and op.name != "index":
+            raise _no_rule(op)
+        if is_constant:
             result = op.run(*given)
             return self._note(result, self._constant(op, result))
         traced = tuple(map(self._operand, given))
@@ -92,6 +194,22 @@ class _Session:
         for tensor, x in zip(flat_results(result), made, strict=True):
             self._note(tensor, x)
         return result
+
+    def _decomposed(self, op: Aten, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An op with no rule, in terms of the simpler ones that torch defines it by."""
+        simpler = internals.decomposition_of(op.overload)
+        if (
+            simpler is not None
+            and op not in self._open
+            and not any(x.is_ragged for x in self._given)
+        ):
+            self._open.add(op)
+            with DispatchMode(self.handle):
+                result = simpler(*args, **kwargs)
+            self._open.remove(op)
+            if result is not NotImplemented:
+                return result
+        raise _no_rule(op)
 
     def _operand(self, x: Any) -> Any:
         if isinstance(x, list | tuple):
@@ -111,7 +229,7 @@ class _Session:
         else:
             source = result
         values = source.double() if source.is_floating_point() else source
-        x = b.cast(b.known(values.numpy(), result.dtype), result.dtype, shape)
+        x = b.cast(b.known(values.cpu().numpy(), result.dtype), result.dtype, shape)
         is_like = op.name.endswith("_like") and self._given[0].is_ragged
         axes = tensors.common_axes(b, shape, self._given[:1]) if is_like else None
         made = tensors.new(b, x, axes, strides=result.stride(), device=self._device)
@@ -123,7 +241,7 @@ class _Session:
         # A function may reshape its own result in place, as `matmul` does.
         is_users = op.writes and any(x is y for y in self._given)
         if is_users or leaves(args[1:], Traced) or any(y.dtype != x.dtype for y in results):
-            raise Unfit(f"it calls `{op.name}`")
+            raise _no_rule(op)
         if not all(y.numel() for y in results) or (x.is_ragged and op.name.startswith("squeeze")):
             raise Unfit("a view is empty, or may be")
         outs = tuple(ir.value(y.dtype, y.shape) for y in results)
@@ -156,7 +274,7 @@ class _Session:
         if place is not None:
             return x.but(place=place)
         if x.is_ragged or op is p.STRIDED or rule_for(op) is None:
-            raise Unfit(f"it calls `{op.name}`")
+            raise _no_rule(op)
         call = Call(op, (tensors.contents(self._b, x), *args), (out,))
         copy = tensors.new(self._b, self._b.apply(call).call.outs[0], device=x.device)
         copy.storage.copy_of([x.storage])
@@ -165,12 +283,12 @@ class _Session:
     def _compute(self, op: Aten, args: tuple[Any, ...], results: list[Tensor]) -> list[Any]:
         b, targets = self._b, written(op, args)
         if targets not in ((), (0,)) or not all(isinstance(y, Tensor) for y in results):
-            raise Unfit(f"it calls `{op.name}`")
+            raise _no_rule(op)
         if targets and op.name in ("copy", "fill", "zero"):
             assign(b, args[0], args[1] if len(args) > 1 else 0)
             return [args[0]]
         if (rule := rule_for(op)) is None:
-            raise Unfit(f"it calls `{op.name}`")
+            raise _no_rule(op)
         parts, axes = leaves(args, Traced), cast(list[Axis] | None, None)
         outs = tuple(ir.value(y.dtype, y.shape) if y.numel() else None for y in results)
         if not is_pointwise(op) and any(x.is_ragged for x in parts):
@@ -180,11 +298,13 @@ class _Session:
             if op.name in _DIVISIONS and all(x.storage.may_be_number for x in parts):
                 _require_divisor(b, args[1])
             is_exact = op.name in _DIVISIONS and results[0].is_floating_point()
-            # A graph cannot leave a tie to torch, which promises no order anyway.
-            is_open = op.name in ("sort", "topk") and b.state.is_for_a_graph
+            # A graph or a detour cannot leave a tie to torch, which promises no order anyway.
+            may_tie = op.name in ("sort", "topk")
+            is_open = may_tie and (b.state.is_for_a_graph or b.through_numpy)
             statement = b.apply(call, "checks" in rule.extras and not (is_exact or is_open))
             if statement.fault is not None:
-                s.require(b, s.Symbol(bool, b.op("logical_not", statement.fault)))
+                is_fine = s.Symbol(bool, b.op("logical_not", statement.fault))
+                s.require(b, is_fine, assumption=None if may_tie else ir.AS_READ)
             values = statement.call.outs
             axes = tensors.common_axes(b, results[0].shape, parts) if is_pointwise(op) else None
             _note_integer(b, op, statement.call)
@@ -211,6 +331,10 @@ class _Session:
         if number in self._b.formulas:
             self._b.formulas[out] = self._b.formulas[number]
         return out
+
+
+def _no_rule(op: Aten) -> Unfit:
+    return Unfit(f"loopgrad has no rule for this use of `{op.name}`", ir.LISTED)
 
 
 def assign(b: Builder, target: Traced, x: Any) -> None:

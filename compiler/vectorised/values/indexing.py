@@ -10,15 +10,15 @@ from torch import Tensor
 
 from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count
-from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.vectorised.ir.statements import WHOLE_SLICE, Unfit
 from loopgrad.compiler.vectorised.values import dispatch, tensors, views
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import (
     all_of,
+    capacity_for,
     choose,
     compute,
     extreme,
-    room_for,
 )
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.selections import as_indices, is_mask
@@ -36,11 +36,14 @@ def integer(b: Builder, x: Any) -> Any:
     return s.whole(s.formula_of(x)) if s.is_integer(x) else None
 
 
-def viewed(b: Builder, x: Traced, index: Any) -> tuple[Traced, tuple[Any, ...]]:
+def viewed(
+    b: Builder, x: Traced, index: Any, lists_as_tensors: bool = False
+) -> tuple[Traced, tuple[Any, ...]]:
     """The view that the numbers and slices in an index give, and an index for the rest of it."""
     if x.is_loose:
         raise Unfit("what is a number in some iterations is indexed")
     items = [*index] if type(index) is tuple else [index]
+    items = [_as_tensor(b, item, x.device, lists_as_tensors) for item in items]
     if x.kind is list and (len(items) > 1 or leaves(index, type(None))):
         raise Unfit("a list is indexed as an array")
     used = sum(_dims_taken(item) for item in items)
@@ -57,18 +60,37 @@ def viewed(b: Builder, x: Traced, index: Any) -> tuple[Traced, tuple[Any, ...]]:
         elif isinstance(item, slice):
             x = _sliced(b, x, dim, item, (b.path, b.site, original, x.shape[dim]))
         elif (position := integer(b, item)) is not None:
-            place = views.select(x.place, dim, _within(b, position, x.lengths[dim], original))
+            tensors.check_unaligned(x.place.axes[dim : dim + 1])
+            place = views.select(x.place, dim, within(b, position, x.lengths[dim], original))
             x = x.but(place=place, strides=x.strides[:dim] + x.strides[dim + 1 :])
             original += 1
             continue
         elif item is not ... and (leaves(item, s.Symbol) or not _dims_taken(item)):
-            b.needs_unrolled(s.axes_of(leaves(item, s.Symbol)), "an index is of an unknown kind")
+            b.needs_unrolled(
+                s.axes_of(leaves(item, s.Symbol)),
+                "an index is a bool, or a nested list that changes",
+            )
         passed = len(x.shape) - dim - _dims_after(items, item) if item is ... else _dims_taken(item)
         is_basic = item is None or item is ... or isinstance(item, slice)
         rest += [slice(None)] * (passed + (item is None)) if is_basic else [item]
         dim, original = dim + passed + (item is None), original + passed
     is_view = all(isinstance(item, slice) for item in rest)
     return x.but(is_cut=x.is_cut or not b.has_gradients), () if is_view else tuple(rest)
+
+
+def _as_tensor(b: Builder, item: Any, device: torch.device, is_wanted: bool) -> Any:
+    """One part of an index. A list or an array of indices becomes a tensor, if it changes or is wanted."""
+    if isinstance(item, np.ndarray) and item.ndim and item.dtype.kind in "biu":
+        whole = item if item.dtype == bool else item.astype(np.int64)
+        return tensors.constant(b, whole, Tensor).but(device=device)
+    if isinstance(item, Traced) and item.kind is list:
+        return item.but(kind=Tensor)
+    if type(item) not in (list, range) or not (is_wanted or leaves([*item], (Traced, s.Symbol))):
+        return item
+    numbers = [integer(b, part) for part in item]
+    if not numbers or any(n is None for n in numbers):
+        return item
+    return tensors.of_numbers(b, numbers, torch.int64).but(device=device)
 
 
 def _dims_taken(item: Any) -> int:
@@ -106,7 +128,9 @@ def _rows_at(b: Builder, x: Traced, rest: tuple[Any, ...]) -> Traced:
     dims = [dim for dim, part in enumerate(rest) if not isinstance(part, slice)]
     indices = [rest[dim] for dim in dims]
     if not all(map(is_index, indices)) or dims[-1] - dims[0] >= len(dims):
-        raise Unfit("an index is of an unknown kind")
+        raise Unfit(
+            "a slice stands between two indices whose length changes", "Index in two steps."
+        )
     own = tensors.common_axes(b, np.broadcast_shapes(*(y.shape for y in indices)), indices)
     index = *rest[: dims[0]], *(tensors.padded(b, y, 0) for y in indices)
     rows = dispatch.run(b, op.getitem, (tensors.padded(b, x, 0), index), {}, x.device)
@@ -124,8 +148,21 @@ def check_advanced(view: Traced, rest: tuple[Any, ...], index: Any) -> None:
     lists = [part for part in rest if isinstance(part, list | tuple)]
     # Only a mask is sure to stay within a length that changes.
     is_unsure = view.is_ragged and not all(type(y) is slice or is_mask(y) for y in rest)
-    if is_unsure or view.kind is list or is_mixed or leaves(lists, Traced):
-        raise Unfit("an index is of an unknown kind")
+    if is_mixed and not _are_adjacent(index):
+        raise Unfit(
+            "a NumPy index has a slice between a number and an array", "Index in two steps."
+        )
+    if is_unsure or view.kind is list or leaves(lists, Traced):
+        raise Unfit("a list, or a slice whose length changes, is indexed by a tensor")
+
+
+def _are_adjacent(index: tuple[Any, ...]) -> bool:
+    dims = [
+        i
+        for i, part in enumerate(index)
+        if not (part is None or part is ... or type(part) is slice)
+    ]
+    return dims[-1] - dims[0] < len(dims)
 
 
 def _holds(b: Builder, fn: Any, x: Any, bound: int) -> bool:
@@ -140,20 +177,25 @@ def _holds(b: Builder, fn: Any, x: Any, bound: int) -> bool:
     return bool((fn(table.values, bound) | ~s.may_be_running(b, table.axes)).all())
 
 
-def _within(b: Builder, index: Any, size: Any, dim: int) -> Formula:
-    """The index from zero."""
+def within(b: Builder, index: Any, size: Any, dim: int | None) -> Formula:
+    """The index from zero, with a check. `dim` is None for a list."""
     if isinstance(size, s.Symbol):
         wrapped = choose(b, compute(b, op.lt, index, 0), compute(b, op.add, index, size), index)
         s.require(b, all_of(b, [compute(b, op.ge, wrapped, 0), compute(b, op.lt, wrapped, size)]))
         return s.formula_of(wrapped)
     for axis, stride in s.formula_of(index).strides.items():
-        if isinstance(axis, Axis) and (key := b.room_of.get(axis)) in b.rooms:
+        if isinstance(axis, Axis) and (key := b.capacity_of.get(axis)) in b.capacities:
             bound = -(-size // abs(stride))  # Beyond this, the loop would raise.
-            b.lessons.bounds[key] = min(bound, b.lessons.bounds.get(key, bound))
+            b.hints.bounds[key] = min(bound, b.hints.bounds.get(key, bound))
     is_positive = _holds(b, op.ge, index, 0)
     if not (_holds(b, op.lt, index, size) and (is_positive or _holds(b, op.ge, index, -size))):
         fits = all_of(b, [compute(b, op.ge, index, -size), compute(b, op.lt, index, size)])
-        s.require(b, fits, s.value_of(b, index), dimension=(dim, size))
+        s.require(
+            b,
+            fits,
+            s.value_of(b, index),
+            dimension=None if b.is_in_try or dim is None else (dim, size),
+        )
     if not is_positive:
         index = choose(b, compute(b, op.lt, index, 0), compute(b, op.add, index, size), index)
     return s.formula_of(index)
@@ -162,27 +204,41 @@ def _within(b: Builder, index: Any, size: Any, dim: int) -> Formula:
 def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Traced:
     if item.start is item.stop is item.step is None:
         return x
+    if x.kind is not Tensor and type(item.step) is int and item.step < 0:
+        return _reversed(x, dim, item)
     size, defaults = x.shape[dim], (0, x.shape[dim], 1)
     given = zip((item.start, item.stop, item.step), defaults, strict=True)
     start, stop, step = parts = [d if part is None else integer(b, part) for part, d in given]
     if any(part is None for part in parts) or isinstance(step, s.Symbol) or step < 1:
-        b.needs_unrolled(s.axes_of([step]), "a slice is of an unknown kind")
+        b.needs_unrolled(
+            s.axes_of([step]), "the step of a slice changes or is negative, or an end is no integer"
+        )
     length = compute(b, op.sub, stop, start)
     is_fixed = not s.is_static(start) and type(length) is int and length > 0
     longest = length if is_fixed and length < size else size
-    if is_fixed and not b.lessons.clips:
-        # Where the border cuts it short, the call is left to the tracer.
+    if is_fixed and not b.hints.clips:
+        # Where the border cuts it short, the loop is read again with `Hints.clips`.
         start = choose(b, compute(b, op.lt, stop, 0), compute(b, op.add, start, size), start)
         ends = compute(b, op.ge, start, 0), compute(b, op.le, start, size - length)
-        s.require(b, all_of(b, ends))
+        s.require(b, all_of(b, ends), assumption=WHOLE_SLICE)
     else:
         start, stop = _clipped(b, start, size), _clipped(b, stop, size)
         length = extreme(b, max, compute(b, op.sub, stop, start), 0)
     if step > 1:
         length = compute(b, op.floordiv, compute(b, op.add, length, step - 1), step)
-    axis = _axis_for(b, length, key, -(-longest // step))
+    if step == 1 and (axis := _aligned(b, start, length, size)) is not None:
+        start = compute(b, op.sub, start, axis.lead)
+    else:
+        axis = _axis_for(b, length, key, -(-longest // step))
     strides = *x.strides[:dim], x.strides[dim] * step, *x.strides[dim + 1 :]
     return x.but(place=views.narrow(x.place, dim, s.formula_of(start), axis, step), strides=strides)
+
+
+def _reversed(x: Traced, dim: int, item: slice) -> Traced:
+    """NumPy and lists take a negative step, which torch does not."""
+    if leaves(item, (Traced, s.Symbol)) or not (span := range(x.shape[dim])[item]):
+        raise Unfit("a slice with a negative step is empty, or its ends change")
+    return x.but(place=views.narrow(x.place, dim, Formula(span.start), Axis(len(span)), span.step))
 
 
 def _clipped(b: Builder, end: Any, size: int) -> Any:
@@ -193,12 +249,29 @@ def _clipped(b: Builder, end: Any, size: int) -> Any:
     return end if _holds(b, op.lt, end, size + 1) else extreme(b, min, end, size)
 
 
+def _aligned(b: Builder, start: Any, length: Any, size: int) -> Axis | None:
+    """For `x[max(0, -d) : min(n, n - d)]`: the whole axis, of which each iteration takes a part.
+
+    A slice of the same length gets the same lead, so that the two differ by a stride at most.
+    """
+    is_static = isinstance(length, s.Symbol) and s.fits_table([start, length])
+    if not (b.hints.aligns and is_static) or size < _LONG // 2:
+        return None
+    if 3 * capacity_for(b, length, None) < 2 * size:
+        return None
+    lead = b.once((_aligned, size, length.form.key()), lambda: start)
+    if not isinstance(lead, s.Symbol) or s.formula_of(compute(b, op.sub, start, lead)).tables:
+        return None
+    b.has_aligned = True
+    return Axis(size, length=length, lead=lead)
+
+
 def _axis_for(b: Builder, length: Any, key: Hashable, bound: int) -> Axis:
-    room = room_for(b, length, key, bound)
-    if room == 0 or room > max(2, bound):
+    capacity = capacity_for(b, length, key, bound)
+    if capacity == 0 or capacity > max(2, bound):
         raise Unfit("a slice is empty, or too long")
-    if _holds(b, op.ge, length, room):
-        return Axis(room)
-    if s.is_static(length) and room > _LONG and count(s.axes_of([length])) <= _MOST_SLICES:
+    if _holds(b, op.ge, length, capacity):
+        return Axis(capacity)
+    if s.is_static(length) and capacity > _LONG and count(s.axes_of([length])) <= _MOST_SLICES:
         b.prefer_unrolled(s.axes_of([length]))
-    return Axis(max(2, room), length=length)  # An axis of one would broadcast.
+    return Axis(max(2, capacity), length=length)  # An axis of one would broadcast.

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
+from loopgrad.compiler.trees import leaves
+from loopgrad.compiler.vectorised.values import rows, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
-from loopgrad.compiler.vectorised.values import tensors
 from loopgrad.compiler.vectorised.values.arithmetic import choose, converted, negated
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
@@ -23,7 +24,7 @@ class Unknown:
 
 
 @dataclass(frozen=True)
-class Outline:
+class ValueType:
     """What two values must share for one to stand for both."""
 
     kind: type  # of the number, or of the array
@@ -32,22 +33,30 @@ class Outline:
     device: Any = None
     is_loose: bool = False
     may_be_number: bool = False
+    items: "ValueType | None" = None  # of a list or a tuple, whose length is its shape
 
 
-def outline_of(x: Any) -> Outline | None:
+def type_of(x: Any) -> ValueType | None:
     if isinstance(x, Traced):
         is_fit = not x.is_ragged and x.kind is not list
         doubts = x.is_loose, x.is_loose or x.storage.may_be_number
-        return Outline(x.kind, x.shape, x.dtype, x.device, *doubts) if is_fit else None
-    return Outline(s.kind_of(x)) if s.is_number(x) else None
+        return ValueType(x.kind, x.shape, x.dtype, x.device, *doubts) if is_fit else None
+    if type(x) in (list, tuple) and x and all(isinstance(item, Traced) for item in x):
+        first, *others = {*map(type_of, x)}
+        is_fit = not others and first is not None and first.kind is Tensor and not first.is_loose
+        return ValueType(type(x), (len(x),), items=first) if is_fit else None
+    return ValueType(s.kind_of(x)) if s.is_number(x) else None
 
 
-def joined(a: Outline | None, b: Outline | None) -> Outline | None:
+def joined(a: ValueType | None, b: ValueType | None) -> ValueType | None:
     """A number beside a tensor becomes a tensor."""
     if a is None or b is None or a == b:
         return a and b
+    if a.items or b.items:
+        items = joined(a.items, b.items) if (a.kind, a.shape) == (b.kind, b.shape) else None
+        return items and ValueType(a.kind, a.shape, items=items)
     if a.shape is None and b.shape is None:
-        return Outline(type(a.kind(1) + b.kind(1)))
+        return ValueType(type(a.kind(1) + b.kind(1)))
     a, b = (b, a) if a.shape is None else (a, b)
     if b.shape is not None:
         is_alike = (a.kind, a.shape, a.dtype, a.device) == (b.kind, b.shape, b.dtype, b.device)
@@ -57,25 +66,37 @@ def joined(a: Outline | None, b: Outline | None) -> Outline | None:
         return None
     is_kept = torch.result_type(beside, b.kind(1)) == a.dtype and a.dtype.itemsize > 1
     is_kept |= a.dtype is torch.bool and b.kind is bool
-    return Outline(a.kind, a.shape, a.dtype, a.device, bool(a.shape), True) if is_kept else None
+    return ValueType(a.kind, a.shape, a.dtype, a.device, bool(a.shape), True) if is_kept else None
 
 
-def value_as(b: Builder, x: Any, outline: Outline) -> Value:
+def value_as(b: Builder, x: Any, value_type: ValueType) -> Value:
     if isinstance(x, Traced):
         return tensors.held(b, x)
-    b.has_widened |= outline.shape is None and s.kind_of(x) is not outline.kind
-    dtype = outline.dtype or s.dtype_of(outline.kind)
-    return b.cast(s.value_of(b, x, dtype), dtype, outline.shape or ())
+    if value_type.items is not None and type(x) in (list, tuple):
+        return tensors.held(b, rows.stacked(b, x))
+    if value_type.items is not None:
+        items = value_type.items
+        return b.cast(
+            b.known(0, items.dtype), items.dtype, (*(value_type.shape or ()), *(items.shape or ()))
+        )
+    b.has_widened |= value_type.shape is None and s.kind_of(x) is not value_type.kind
+    dtype = value_type.dtype or s.dtype_of(value_type.kind)
+    return b.cast(s.value_of(b, x, dtype), dtype, value_type.shape or ())
 
 
-def standing_for(b: Builder, values: Value, outline: Outline, *sources: Any) -> Any:
+def standing_for(b: Builder, values: Value, value_type: ValueType, *sources: Any) -> Any:
     """A number, or a tensor that is a copy of one of the sources."""
-    if outline.shape is None:
-        return s.from_value(b, values, outline.kind)
-    about = {"kind": outline.kind, "device": outline.device, "is_loose": outline.is_loose}
+    if value_type.shape is None:
+        return s.from_value(b, values, value_type.kind)
+    if value_type.items is not None:
+        stack = tensors.new(b, values, device=value_type.items.device)
+        stack.storage.buffer.is_pythons = True
+        stack.storage.copy_of({x.storage for x in leaves(sources, Traced)})
+        return value_type.kind(rows.rows_of(stack))
+    about = {"kind": value_type.kind, "device": value_type.device, "is_loose": value_type.is_loose}
     copy = tensors.new(b, values, **about)
     copy.storage.copy_of(x.storage for x in sources if isinstance(x, Traced))
-    copy.storage.may_be_number = outline.may_be_number
+    copy.storage.may_be_number = value_type.may_be_number
     return copy
 
 
@@ -92,17 +113,21 @@ def merged(b: Builder, condition: Any, x: Any, y: Any) -> Any:
     if type(x) is type(y) is tuple and len(x) == len(y):
         parts = [merged(b, condition, *pair) for pair in zip(x, y, strict=True)]
         return next((part for part in parts if isinstance(part, Unknown)), tuple(parts))
-    outline = joined(outline_of(x), outline_of(y))
-    if outline is None or any(isinstance(v, Traced) and v.storage.is_stale for v in (x, y)):
+    value_type = joined(type_of(x), type_of(y))
+    if (
+        value_type is None
+        or value_type.items
+        or any(isinstance(v, Traced) and v.storage.is_stale for v in (x, y))
+    ):
         cause = "a branch gives a variable values of different kinds"
         return Unknown(lambda: b.needs_unrolled(s.axes_of([condition]), cause))
-    if outline.shape is None:
+    if value_type.shape is None:
         return choose(b, condition, x, y)
     sides = []
     for side, holds in (x, condition), (y, negated(b, condition)):
         with b.under(holds):
-            sides.append(value_as(b, side, outline))
-    return standing_for(b, b.op("where", s.value_of(b, condition), *sides), outline, x, y)
+            sides.append(value_as(b, side, value_type))
+    return standing_for(b, b.op("where", s.value_of(b, condition), *sides), value_type, x, y)
 
 
 def known(x: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler.recorded.aten import Aten, of
-from loopgrad.compiler.recorded.ir import Call, Value
+from loopgrad.compiler.ir.aten import Aten, of
+from loopgrad.compiler.ir.graphs import Call, Value
 from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir.formulas import Axis, sizes
 from loopgrad.compiler.vectorised.values import symbols as s
@@ -25,7 +25,7 @@ PADDINGS = {
 
 
 def matched(b: Builder, parts: Sequence[Traced]) -> list[Traced]:
-    """Views that broadcast. Lengths that meet must be equal, so the least room holds them all."""
+    """Views that broadcast. Lengths that meet must be equal, so the least capacity holds them all."""
     parts = [*parts]
     for dim in range(-max(len(x.shape) for x in parts), 0):
         having = [i for i, x in enumerate(parts) if len(x.shape) >= -dim and x.shape[dim] > 1]
@@ -33,6 +33,7 @@ def matched(b: Builder, parts: Sequence[Traced]) -> list[Traced]:
         length = next((axis.length for axis in axes if axis.length is not None), None)
         if length is None or len({*sizes(axes)}) == 1:
             continue
+        tensors.check_unaligned(axes)
         for i in having:
             s.require(b, compute(b, operator.eq, length, parts[i].lengths[dim]))
             axis = Axis(min(sizes(axes)), length=length)
@@ -61,6 +62,8 @@ def reduce(
     if not has_padding or is_flat_index:
         lengths = [n for part in leaves(args, Traced) for n in part.lengths]
         b.needs_unrolled(s.axes_of(lengths), f"`{op.name}` gets a slice whose length changes")
+    if op.name in ("argmax", "argmin") or len(outs) > 1:
+        tensors.check_unaligned(x.place.axes)
     dims = [d % len(x.shape) for d in ([dim] if type(dim) is int else dim or range(len(x.shape)))]
     values, lengths = tensors.read(b, x), [x.lengths[d] for d in dims]
     if (real := tensors.real_positions(b, x.place.axes, dims)) is not None:

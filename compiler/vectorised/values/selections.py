@@ -11,7 +11,7 @@ from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.values import dispatch, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
-from loopgrad.compiler.vectorised.values.arithmetic import compute, room_for
+from loopgrad.compiler.vectorised.values.arithmetic import capacity_for, compute
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
@@ -34,15 +34,15 @@ def positions(b: Builder, mask: Traced) -> Traced:
         whole = tensors.padded(b, mask, False)
         ranks = _run(b, lambda x: x.flatten().cumsum(0, dtype=torch.int32), whole)
         length = tensors.number(b, _run(b, lambda x: x[-1].long(), ranks))
-        room = room_for(b, length, (b.path, b.site, mask.shape), values.size)
+        capacity = capacity_for(b, length, (b.path, b.site, mask.shape), values.size)
 
         def search(x: Tensor) -> Tensor:
-            wanted = torch.arange(1, room + 1, dtype=x.dtype, device=x.device)
+            wanted = torch.arange(1, capacity + 1, dtype=x.dtype, device=x.device)
             return torch.searchsorted(x, wanted).clamp(max=len(x) - 1)
 
-        return tensors.with_lengths(b, _run(b, search, ranks), [Axis(room, length=length)])
+        return tensors.with_lengths(b, _run(b, search, ranks), [Axis(capacity, length=length)])
 
-    # One mask gives one room, so that what it selects on two lines has the same shape.
+    # One mask gives one capacity, so that what it selects on two lines has the same shape.
     found = b.once((positions, values, *map(id, b.mask)), lambda: (packed(), b.mask))[0]
     return tensors.with_lengths(b, found, found.place.axes)
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import (
     Axis,
@@ -29,7 +29,9 @@ from loopgrad.interop.specs import TORCH_DTYPES
 NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 MOST_TABLED = 1 << 18  # A number with more cases than this is computed by the program.
 MOST_LOOKED_UP = 1 << 22
-_OBJECTS = frozenset((list, tuple, dict, range, str, type(None), np.ndarray, np.matrix))
+_OBJECTS = frozenset(
+    (list, tuple, dict, set, frozenset, range, str, type(None), np.ndarray, np.matrix)
+)
 _SAFE_STRIDE = 1 << 10
 
 
@@ -205,7 +207,7 @@ def on_host(b: Builder, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
         results = np.frompyfunc(lambda *xs: _tried(fn, xs), len(args), 1)(*columns)
     is_fine = results.astype(bool)
     if not is_fine.any():
-        raise Unfit("this line raises")
+        fn(*(column.flat[0] for column in columns))  # It raises.
     require(b, from_table(Table(axes, is_fine), bool))
     is_wanted = is_fine & may_be_running(b, axes)
     stand_in = results[is_wanted if is_wanted.any() else is_fine][0]

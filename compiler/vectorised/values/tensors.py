@@ -15,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.recorded.ir import Value
+from loopgrad.compiler.errors import Site
+from loopgrad.compiler.ir.aten import of
+from loopgrad.compiler.ir.graphs import Call, Value
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
 from loopgrad.compiler.vectorised.ir.statements import CPU, Buffer, Place, Unfit
@@ -25,7 +27,10 @@ from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.interop.specs import JAX_DTYPES, dense_strides
 from loopgrad.interop.torch_internals import is_fake
 
-SHARED = "a tensor that may have two names is changed in place"
+SHARED = (
+    "it changes a tensor in place that a branch, a list or an earlier iteration may hold too",
+    "Assign a new tensor, as in `x = x + y`, or hand on a clone.",
+)
 _WIDEST_WINDOW, _MOST_TAPS = 7, 81
 
 
@@ -64,6 +69,7 @@ class Traced:
     device: torch.device = CPU
     kind: type = Tensor
     is_cut: bool = False  # It is a detached view.
+    detached_at: Site | None = None
     is_loose: bool = False  # In some iterations it is a number, which would broadcast to this.
     overlaps: bool = False
     is_tensor_if: Any = None  # A loose one is a tensor where this condition holds.
@@ -113,6 +119,15 @@ def constant(b: Builder, values: np.ndarray, kind: type) -> Traced:
     return x
 
 
+def of_numbers(b: Builder, numbers: Sequence[Any], dtype: torch.dtype) -> Traced:
+    """A vector of numbers that may change."""
+    if not any(isinstance(x, s.Symbol) for x in numbers):
+        return new(b, b.known(numbers, dtype))
+    parts = tuple(s.value_of(b, x, dtype) for x in numbers)
+    call = Call(of(torch.ops.aten.stack.default, 1), (parts,), (ir.value(dtype, [len(parts)]),))
+    return new(b, b.apply(call).call.outs[0])
+
+
 def lift(b: Builder, x: Any) -> Any:
     """The stand-in for one of the caller's arrays. Anything else is itself."""
     position = b.state.positions.get(id(x))
@@ -128,7 +143,7 @@ def lift(b: Builder, x: Any) -> Any:
         given, buffer = ir.value(about.dtype, about.shape), Buffer(about.shape, about.dtype, ())
         b.prologue += ir.Given(given, position), ir.Make(buffer, given)
         strides = about.strides or dense_strides(about.shape)
-        storage = Storage(buffer, given, position not in b.lessons.written, position)
+        storage = Storage(buffer, given, b.state.paths[position] not in b.hints.written, position)
         b.inputs[position] = Traced(storage, Place.whole(buffer), strides, about.device)
     return b.inputs[position]
 
@@ -145,7 +160,7 @@ def contents(b: Builder, x: Traced) -> Value:
 def _contents(b: Builder, x: Traced) -> Value:
     storage, place = x.storage, x.place
     if storage.is_stale:
-        raise Unfit(SHARED)
+        raise Unfit(*SHARED)
     storage.read_in.update(b.loops)
     # In an inner loop, a write that is yet to be read may come first.
     is_settled = storage.is_input or (storage.buffer.loops == b.loops and not storage.version)
@@ -172,11 +187,9 @@ def held(b: Builder, x: Traced) -> Value:
     values = contents(b, x)
     if not (x.dtype.is_floating_point and x.is_cut):
         return values
-    if b.through_numpy:  # It would have to know whether this leads to NumPy.
-        b.gradientless.append(values)
     cut = b.op("detach", values)
     if x.kind is np.ndarray and x.storage in b.left:
-        b.cuts[cut] = b.left[x.storage], values
+        b.cuts[cut] = b.left[x.storage], b.detached_from.get(x.storage, values)
     return cut
 
 
@@ -187,7 +200,7 @@ def write(b: Builder, x: Traced, values: Value) -> None:
         raise Unfit("an expanded view is written to")
     note_write(b, storage)
     if x.is_cut or not b.has_gradients:
-        b.gradientless += storage.buffer, values
+        b.gradientless += [(name, b.site, x.detached_at) for name in (storage.buffer, values)]
     if (real := real_positions(b, x.place.axes)) is not None:
         mask = real if mask is None else b.op("logical_and", mask, real)
     _unroll_taps(b, x.place)
@@ -198,18 +211,21 @@ def write(b: Builder, x: Traced, values: Value) -> None:
 def note_write(b: Builder, storage: Storage) -> None:
     if storage.is_input and storage.position is not None:
         about = b.state.described[storage.position]
-        if not (about.is_jax or about.is_leaf or about.overlaps):
-            b.lessons.written.add(storage.position)
+        if not (about.is_leaf or about.overlaps):
+            b.hints.written.add(b.state.paths[storage.position])
             raise Restart
     if any(member.is_input for member in storage.family):
-        raise Unfit("it writes to a leaf, to a NumPy array or a JAX array, or through a branch")
+        raise Unfit(
+            "it writes to a leaf or a NumPy array of the caller's, or to a tensor that a branch or `detach` has made of an argument",
+            "Write to a clone.",
+        )
     if storage.is_stale:
-        raise Unfit(SHARED)
+        raise Unfit(*SHARED)
     storage.written_in.update(b.loops)
     for other in {x for member in storage.family for x in (member, *member.copies)} - {storage}:
         other.is_stale = True
         if not other.read_in.isdisjoint({*b.loops} - {*other.buffer.loops}):
-            raise Unfit(SHARED)  # The next iteration reads it again.
+            raise Unfit(*SHARED)  # The next iteration reads it again.
 
 
 def real_positions(b: Builder, axes: Sequence[Axis], dims: Any = None) -> Value | None:
@@ -218,10 +234,35 @@ def real_positions(b: Builder, axes: Sequence[Axis], dims: Any = None) -> Value 
     for dim, axis in enumerate(axes):
         if axis.length is not None and (dims is None or dim in dims):
             steps = np.arange(axis.size).reshape(-1, *[1] * (len(axes) - dim - 1))
-            length = s.value_of(b, axis.length, torch.int64)
-            real = b.op("lt", b.known(steps, torch.int64), length, dtype=torch.bool)
+            real = _is_real(b, b.known(steps, torch.int64), axis)
             total = real if total is None else b.op("logical_and", total, real)
     return total
+
+
+def _is_real(b: Builder, steps: Value, axis: Axis) -> Value:
+    end = axis.length if axis.lead is None else compute(b, operator.add, axis.lead, axis.length)
+    real = b.op("lt", steps, s.value_of(b, end, torch.int64), dtype=torch.bool)
+    if axis.lead is None:
+        return real
+    has_begun = b.op("ge", steps, s.value_of(b, axis.lead, torch.int64), dtype=torch.bool)
+    return b.op("logical_and", real, has_begun)
+
+
+def check_unaligned(axes: Iterable[Axis]) -> None:
+    """For a use that counts positions. The function is then read again without `Hints.aligns`."""
+    if any(axis.lead is not None for axis in axes):
+        raise Unfit("a slice whose ends change is used by position")
+
+
+def detached(b: Builder, x: Traced) -> Traced:
+    """A view with no gradient. One that is written to is a copy, so that it can get its own."""
+    if b.site not in b.hints.copied:
+        return x.but(is_cut=True, detached_at=b.site)
+    copy = new(b, held(b, x.but(is_cut=True)), x.place.axes, device=x.device, strides=x.strides)
+    copy.storage.copy_of([x.storage])
+    if x.dtype.is_floating_point:
+        b.detached_from[copy.storage] = contents(b, x)
+    return copy
 
 
 def definite(b: Builder, x: Any) -> Any:
@@ -242,12 +283,13 @@ def is_same(x: Any, y: Any) -> bool:
 
 def padded(b: Builder, x: Traced, fill: float, dims: Any = None) -> Traced:
     """A copy of a fixed shape, with `fill` beyond the lengths of `dims`, or else of all."""
+    check_unaligned(x.place.axes)
     values, real = read(b, x), real_positions(b, x.place.axes, dims)
     return new(b, values if real is None else b.op("where", real, values, fill), device=x.device)
 
 
 def with_lengths(b: Builder, x: Traced, like: Sequence[Axis]) -> Traced:
-    axes = [Axis(axis.size, length=axis.length) for axis in like]
+    axes = [Axis(axis.size, length=axis.length, lead=axis.lead) for axis in like]
     return new(b, read(b, x), axes, device=x.device, kind=x.kind)
 
 
@@ -255,11 +297,15 @@ def common_axes(b: Builder, shape: Sequence[int], parts: Sequence[Traced]) -> li
     """The axes of a pointwise result. Lengths that meet must be equal."""
     axes = []
     for dim in range(-len(shape), 0):
-        having = (x for x in parts if len(x.shape) >= -dim and x.shape[dim] > 1)
+        having = [x for x in parts if len(x.shape) >= -dim and x.shape[dim] > 1]
+        lead, *leads = [x.place.axes[dim].lead for x in having] or [None]
+        if any(other is not lead for other in leads):
+            check_unaligned(x.place.axes[dim] for x in having)
         first, *others = [x.lengths[dim] for x in having] or [shape[dim]]
         for other in others:
             s.require(b, other is first or compute(b, operator.eq, first, other))
-        axes.append(Axis(shape[dim], length=first if isinstance(first, s.Symbol) else None))
+        length = first if isinstance(first, s.Symbol) else None
+        axes.append(Axis(shape[dim], length=length, lead=lead))
     return axes
 
 
@@ -276,9 +322,15 @@ def number(b: Builder, x: Traced, kind: type | None = None) -> Any:
     return s.from_value(b, leave(b, x) if x.kind is Tensor else read(b, x), kind)
 
 
+def check_restorable(b: Builder, x: Traced) -> Traced:
+    if b.through_numpy and x.storage in b.detached_from:
+        raise Unfit("a detached tensor is written to, and then goes to NumPy", "Write to a clone.")
+    return x
+
+
 def leave(b: Builder, x: Traced) -> Value:
     """Its values as NumPy or Python gets them."""
-    values = contents(b, x)
+    values = contents(b, check_restorable(b, x))
     if not x.dtype.is_floating_point or (b.through_numpy and b.has_gradients):
         return values
     b.cuts[cut := b.op("detach", values)] = b.site, values
@@ -292,5 +344,4 @@ def _unroll_taps(b: Builder, place: Place) -> None:
         for axis, stride in loops.items() if not formula.values else ():
             others = (n for other, n in loops.items() if other.size > axis.size)
             if any(stride <= n < stride * axis.size for n in others):
-                b.lessons.has_window = True
                 b.prefer_unrolled([axis], min(_WIDEST_WINDOW, _MOST_TAPS // b.copies))

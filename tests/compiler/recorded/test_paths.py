@@ -150,7 +150,7 @@ def test_arguments_that_share_written_memory_are_refused(replays):
 
 
 def test_a_wrong_rule_is_caught(replays, monkeypatch):
-    from loopgrad.compiler.recorded.lower.rules import RULES
+    from loopgrad.compiler.lowering.rules import RULES
 
     monkeypatch.setitem(RULES, "tanh", RULES["sin"])
     with pytest.raises(lg.CompileError, match="disagree"):

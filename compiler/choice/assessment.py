@@ -1,0 +1,116 @@
+"""Check a plan against the plain loop, time both, and set its variant's status by what is found."""
+
+import time
+from typing import Any
+
+import torch
+
+from loopgrad.compiler.choice import forecast
+from loopgrad.compiler.choice.terms import Subject, Terms
+from loopgrad.compiler.choice.trial import Trial
+from loopgrad.compiler.choice.trial_runs import can_try
+from loopgrad.compiler.choice.variants import LOCK, FrontEnd, Status, Variant, Variants
+from loopgrad.compiler.errors import CompileError, Missed
+from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.runtime.plan import Plan
+from loopgrad.compiler.runtime.surprises import surprise
+from loopgrad.interop.bridge.op import is_transformed, is_untraced
+from loopgrad.interop.runtime.progress import working_on
+
+_WORTH = 0.9  # A plan must be this much quicker, or the gain is within the noise.
+_WORTH_IF_COARSE = 0.5  # A plain step of large tensors is often twice as quick once it is warm.
+_PRICE = 10  # times the length of a doubtful compile
+
+
+def assess(
+    call: Invocation, subject: Subject, state: State, variants: Variants, variant: Variant,
+    plan: Plan, terms: Terms,
+) -> None:  # fmt: skip
+    """It raises `CompileError` for a wrong plan, and `Missed` if this call's data shows nothing."""
+    is_timed = terms.for_speed and variant.status is Status.NEW
+    if not can_try(state):
+        variant.checked.add(plan)
+        variant.status = Status.COMPILED if is_timed else variant.status
+        return
+    with LOCK, working_on("running the plain loop to compare"):
+        trial = Trial(call, state, plan, subject.through_numpy)
+        if trial.plain_backward_raises:
+            variant.status, is_timed = Status.PINNED, False
+        if is_timed and _is_slower_unseen(trial, state, variant, plan, terms):
+            return
+    with LOCK, working_on("checking its program"):
+        trial.check()
+        if not (is_transformed() or keeps_buffer(plan, state)):
+            trial.check_feeding()
+        variant.checked.add(plan)
+        if is_timed and torch.are_deterministic_algorithms_enabled():
+            variant.status = Status.COMPILED
+        elif is_timed:
+            start = time.perf_counter()
+            variants.look_up(call)
+            _time(trial, variant, walk_seconds=time.perf_counter() - start)
+
+
+def _is_slower_unseen(
+    trial: Trial, state: State, variant: Variant, plan: Plan, terms: Terms
+) -> bool:
+    """Find against a plan before XLA compiles it, where that needs no clock or cannot go wrong."""
+    why: str | None = None
+    if terms.is_final and plan.path:
+        why = "it branches on data, and a checkpoint must take one way each time"
+    elif torch.are_deterministic_algorithms_enabled():
+        why = forecast.slower_by_rule(plan.size)
+    elif trial.is_plain_whole and (plain := trial.plain_seconds()) < forecast.BRIDGE_SECONDS:
+        why, variant.front_ends[1:] = f"a plain step takes only {_shown(plain)}", []
+    elif trial.is_plain_whole and not variant.price and all(x.is_cpu for x in state.arrays):
+        seconds = forecast.compile_seconds(plan.size)
+        if forecast.is_doubtful(plan.size, trial.plain_seconds()):
+            why = f"XLA would take about {_shown(seconds)}, for a small gain if any"
+            variant.price = _PRICE * seconds
+    if why is not None:
+        variant.status, variant.why_slower = Status.SLOWER, why
+    return why is not None
+
+
+def _time(trial: Trial, variant: Variant, walk_seconds: float) -> None:
+    ours = trial.compiled_seconds() + walk_seconds
+    plain, variant.price = trial.plain_seconds(at_least=1.5 * ours), 0
+    if trial.plain_backward_raises:
+        variant.status = Status.PINNED
+    elif (
+        trial.is_plain_whole
+        and ours
+        > (_WORTH_IF_COARSE if variant.front_ends[:1] == [FrontEnd.VECTORISER] else _WORTH) * plain
+    ):
+        variant.status = Status.SLOWER
+        variant.why_slower = f"a step takes {_shown(ours)} compiled, and {_shown(plain)} plain"
+    else:
+        variant.status = Status.COMPILED
+
+
+def are_trusted(call: Invocation, state: State, plan: Plan, outputs: list[Any]) -> bool:
+    """Whether a call may use its outputs. Each new kind of NaN or infinity is checked once."""
+    if state.has_jax_arrays or not all(map(is_untraced, outputs)):
+        return True
+    found = surprise(outputs, (state.arrays[position] for position in plan.touched))
+    if found is None or keeps_buffer(plan, state) or not can_try(state):
+        return True
+    with LOCK:
+        if found not in plan.is_right_with:
+            trial = Trial(call, state, plan, through_numpy=False)
+            try:
+                plan.is_right_with[found] = trial.plain_backward_raises or trial.agrees_exactly()
+            except (CompileError, Missed):
+                plan.is_right_with[found] = False
+    return plan.is_right_with[found]
+
+
+def keeps_buffer(plan: Plan, state: State) -> bool:
+    """Whether it gives a history to a tensor of the caller's, which a later call may have to drop."""
+    targets = (state.arrays[write.position] for write in plan.writes if write.has_gradient)
+    return not all(x.requires_grad for x in targets) or bool(plan.stale(state))
+
+
+def _shown(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms" if seconds < 1 else f"{seconds:.1f} s"

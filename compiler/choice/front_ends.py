@@ -1,0 +1,126 @@
+"""Ask the front ends for a plan, each in its turn."""
+
+import copy
+
+from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.choice.terms import Subject
+from loopgrad.compiler.choice.trial_runs import can_try
+from loopgrad.compiler.choice.variants import LOCK, FrontEnd, Variant
+from loopgrad.compiler.errors import (
+    CompileError,
+    Raises,
+    Suspect,
+    Unfolded,
+    fault,
+    start_of,
+)
+from loopgrad.compiler.guards.reach import Reach
+from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.guards.walk import capture
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.recorded.plan import plan_by_recording
+from loopgrad.compiler.runtime.plan import Plan
+from loopgrad.compiler.vectorised.plan import plan_of_reading
+from loopgrad.compiler.vectorised.reading import Reading, read
+from loopgrad.compiler.vectorised.values.builder import Task
+from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.interop.runtime.progress import working_on
+
+# A recording costs time for each step of the plain loop, and a reading does not.
+MOST_RECORDED_STEPS = 100_000
+# The recorder is better at steps of this many values: side by side, and one after another.
+_COARSE, _COARSE_IN_TURN = 1024, 128
+_MANY = 256  # steps, which may be of any size if none waits for another
+_WIDE = 64  # A scan that has this many reads and writes in each step holds loops of its own.
+_LONG = 100  # statements, which the recorder might fold if they come from an unrolled loop
+
+
+def make_plan(
+    call: Invocation, subject: Subject, reach: Reach, variant: Variant, budget: Budget,
+    for_speed: bool,
+) -> tuple[Plan, State]:  # fmt: skip
+    """A new plan, which the variant keeps, and the state that it is for.
+
+    It raises `CompileError` once every front end has refused, and `Raises` if the plain loop does.
+    """
+    with LOCK:
+        while variant.front_ends:
+            try:
+                found = _ask(call, subject, reach, variant, budget, for_speed)
+            except Raises:
+                raise
+            except CompileError as error:
+                variant.give_up_front_end(error)
+            except Exception as error:
+                variant.give_up_front_end(fault(error, start_of(call.fn)))
+            else:
+                if found is not None:
+                    variant.keep(found[0])
+                    return found
+                variant.front_ends.pop(0)
+    raise refusal_of(variant)
+
+
+def _ask(
+    call: Invocation, subject: Subject, reach: Reach, variant: Variant, budget: Budget,
+    for_speed: bool,
+) -> tuple[Plan, State] | None:  # fmt: skip
+    """The answer of the first front end that is left. None if it leaves the loop to the next."""
+    if variant.front_ends[0] is FrontEnd.RECORDER:
+        if not _is_recordable(call, subject, reach):
+            return None
+        with working_on("recording its calls"):
+            plan, state = plan_by_recording(call, reach, budget, for_speed)
+        report_suspects(variant)
+        if plan.reads_numbers and subject.through_numpy:
+            return None
+        is_worse = plan.reads_numbers and FrontEnd.VECTORISER in variant.front_ends
+        return None if is_worse else (plan, state)
+    task = Task(call, reach, variant.hints, budget, subject.through_numpy, subject.has_caller)
+    with working_on("reading its source"):
+        reading = read(task)
+        if variant.front_ends[0] is FrontEnd.VECTORISER_IF_SUITED:
+            has_loop = bool(reading.builder.loop_notes)
+            if (not has_loop or _suits_recorder(reading)) and _is_recordable(call, subject, reach):
+                variant.front_ends[2:] = [FrontEnd.VECTORISER] * has_loop
+                return None
+            variant.front_ends[1:] = [FrontEnd.RECORDER] * (reading.steps <= MOST_RECORDED_STEPS)
+        return plan_of_reading(reading, task)
+
+
+def _is_recordable(call: Invocation, subject: Subject, reach: Reach) -> bool:
+    if subject.holds_detour or is_transformed() or internals.dispatch_modes():
+        return False
+    return can_try(capture(call.fn, call.named, reach))
+
+
+def _suits_recorder(reading: Reading) -> bool:
+    """Whether the loop steps through whole tensors, which the recorder leaves as torch lays them."""
+    steps, in_turn = max(1, reading.steps), reading.steps_in_turn
+    grain, statements = reading.values / steps, len(reading.program.statements)
+    if steps > MOST_RECORDED_STEPS or reading.is_indexed_by_data:
+        return False
+    if in_turn:
+        return steps < _WIDE * in_turn and grain >= _COARSE_IN_TURN
+    return statements > max(_LONG, steps) or (grain >= _COARSE and steps < _MANY)
+
+
+def refusal_of(variant: Variant) -> CompileError:
+    """One error for all that the front ends have said. The recorder has seen the real cause."""
+    recorded = variant.refusals.get(FrontEnd.RECORDER)
+    others = (error for by, error in variant.refusals.items() if by is not FrontEnd.RECORDER)
+    if (unread := next(others, None)) is None or recorded is None:
+        return copy.copy(unread or variant.refusals[FrontEnd.RECORDER])
+    if str(unread).splitlines()[1:2] == str(recorded).splitlines()[1:2]:
+        return copy.copy(recorded)
+    kind = Unfolded if isinstance(recorded, Unfolded) else CompileError
+    return kind(f"{recorded}\nNor can it be vectorised, because {unread}")
+
+
+def report_suspects(variant: Variant) -> None:
+    """The plain loop has run to its end, so an error that its reading has raised was our fault."""
+    for error in variant.refusals.values():
+        if isinstance(error, Suspect) and error.raised is not None:
+            fault(error.raised, None)
+            error.raised = None

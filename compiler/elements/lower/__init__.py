@@ -1,1 +1,0 @@
-"""A `Program` comes in, and a JAX function goes out, with the cheapest read for each table."""

@@ -1,0 +1,41 @@
+"""What a compiled function keeps from call to call: a judge for each of its loops."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from loopgrad.compiler.choice.judge import Judge
+from loopgrad.compiler.choice.terms import Subject
+from loopgrad.compiler.errors import CompileError, CompileWarning, start_of, warn
+from loopgrad.interop.naming import name_of
+
+
+class Loops:
+    def __init__(self, fn: Callable[..., Any], strict: bool, through_numpy: bool) -> None:
+        name = getattr(fn, "__qualname__", None) or name_of(fn)
+        self.subject = Subject(name, strict, through_numpy, holds_detour=through_numpy)
+        self.start = start_of(fn)
+        self.judges: dict[Hashable, Judge] = {}
+        self.weighed: set[Hashable] = set()  # the refusals that have been reported, or passed over
+        self._warned: set[str] = set()
+
+    def judge(self, key: Hashable, **about: Any) -> Judge:
+        """`about` says how its subject differs from the whole function."""
+        if key not in self.judges:
+            self.judges[key] = Judge(self.subject._replace(**about))
+        return self.judges[key]
+
+    def whole(self) -> Judge:
+        """The one for calls in which the function is compiled as a whole."""
+        return self.judge(None)
+
+    def report(self, name: str, refusal: CompileError) -> None:
+        """Raise it under `strict`. Otherwise warn, once for each line, since a cause may hold sizes."""
+        if self.subject.strict:
+            raise CompileError(f"a loop in `{name}` cannot be compiled, because {refusal}")
+        self.warn(f"a loop in `{name}` runs as plain Python, because {refusal}")
+
+    def warn(self, text: str) -> None:
+        line = next((x for x in text.splitlines() if x.startswith('  File "')), text)
+        if line not in self._warned:
+            self._warned.add(line)
+            warn(text, CompileWarning)

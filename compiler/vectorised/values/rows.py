@@ -1,0 +1,44 @@
+"""Lists of tensors that are rows of one buffer, which can be indexed and stacked without a copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
+from loopgrad.compiler.vectorised.ir.statements import Place
+from loopgrad.compiler.vectorised.values import dispatch, tensors, views
+from loopgrad.compiler.vectorised.values.builder import Builder
+from loopgrad.compiler.vectorised.values.tensors import Traced
+
+
+def rows_of(x: Traced) -> list[Traced]:
+    """A view for each position along the first dimension."""
+    places = (views.select(x.place, 0, Formula(i)) for i in range(x.shape[0]))
+    return [x.but(place=place, strides=x.strides[1:]) for place in places]
+
+
+def row_at(items: Sequence[Any], position: Formula) -> Traced | None:
+    """The item at a position that is in range, if the items are evenly spaced views of one buffer."""
+    first = items[0]
+    if not all(isinstance(x, Traced) and x.storage is first.storage for x in items):
+        return None
+    if len({(x.place.from_corner().key, x.kind, x.is_cut, x.is_loose) for x in items}) > 1:
+        return None
+    corners = np.array([[index.constant for index in x.place.index] for x in items], np.int64)
+    steps = corners[min(1, len(items) - 1)] - corners[0]
+    if first.is_ragged or (corners != corners[0] + np.outer(range(len(items)), steps)).any():
+        return None
+    index = tuple(x + position * int(n) for x, n in zip(first.place.index, steps, strict=True))
+    return first.but(place=Place(first.place.buffer, first.place.shape, index, first.place.axes))
+
+
+def stacked(b: Builder, items: Sequence[Traced]) -> Traced:
+    """`torch.stack(items)`, with the gradients that the items have even under `no_grad`."""
+    axis = Axis(len(items))
+    if (row := row_at(items, Formula.of(axis))) is not None:
+        place = Place(row.place.buffer, row.place.shape, row.place.index, (axis, *row.place.axes))
+        return tensors.new(b, tensors.held(b, row.but(place=place)), device=row.device)
+    with b.grad_mode(True):
+        return dispatch.run(b, torch.stack, [[*items]], {}, items[0].device)
