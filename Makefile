@@ -48,15 +48,11 @@ card:
 bench: $(READY)
 	$(BIN)/loopgrad bench $(ARGS)
 
-# mypy and import-linter cannot follow pyproject.toml's package-dir, so they read a copy that is
-# laid out as the installed package is.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/lint && mkdir -p build/lint
-	cp -R loopgrad examples gpu build/lint && cp -R ops interop compiler build/lint/loopgrad
-	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache loopgrad examples gpu
-	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

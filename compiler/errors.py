@@ -121,3 +121,11 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("loopgrad.", "torch.")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def warn_of_cuts(sites: list[Site]) -> None:
+    where = "\n".join(map(str, sites))
+    warn(
+        f"The gradient is cut where a tensor goes to NumPy or Python:\n{where}\n"
+        "To keep it, use loopgrad.compile(through_numpy=True)."
+    )

@@ -84,7 +84,7 @@ def _prepare() -> None:
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)  # It finds no driver.
     warnings.simplefilter("ignore")
     # The benchmark compares results, and here the plain loops would take most of the time.
-    mock.patch("loopgrad.compiler.choice.judge.can_rehearse", return_value=False).start()
+    mock.patch("loopgrad.compiler.choice.assessment.can_try", return_value=False).start()
     blocks.GROUPS["cpu"] = blocks.GROUPS["cuda"]
     residuals.LARGE_STACK_BYTES = sys.maxsize  # Only a CPU takes its steps again.
     torch.set_num_threads(1)

@@ -4,8 +4,8 @@ import os
 import platform
 from importlib import metadata
 
-import cpuinfo
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 
 def versions() -> dict[str, str]:
@@ -16,13 +16,12 @@ def versions() -> dict[str, str]:
 
 def devices() -> list[torch.device]:
     """The devices that torch can use and loopgrad supports."""
-    cards = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    return [torch.device("cpu"), *cards]
+    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    return [torch.device("cpu"), *gpus]
 
 
 def describe(device: torch.device) -> str:
-    """The name of the processor or the card."""
+    """The name of the processor or the GPU."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
-    return f"{name}, {os.cpu_count()} cores"
+    return f"{platform.machine()} {get_host_cpu_name()}, {os.cpu_count()} cores"

@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -8,8 +9,9 @@ from hypothesis import settings
 
 import card_forms
 import checks
-from loopgrad.compiler.choice.ways import Way, Ways
-from loopgrad.compiler.vectorised.ir.statements import Unfit
+from loopgrad.compiler.choice import front_ends
+from loopgrad.compiler.choice.variants import FrontEnd
+from loopgrad.compiler.errors import FAULTS, CompileError
 
 NEEDS_TENSORFLOW = "test_tape.py"
 
@@ -55,6 +57,19 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def faults():
+    """A user gets a fallback for an exception of the compiler's own, but a test fails on it."""
+    seen, handler = [], logging.Handler()
+    handler.emit = lambda record: seen.append(record.exc_info[1])
+    FAULTS.addHandler(handler)
+    FAULTS.setLevel(logging.DEBUG)
+    yield seen
+    FAULTS.removeHandler(handler)
+    if seen:
+        raise seen[0]
+
+
 @pytest.fixture(scope="module")
 def as_on_a_card(request):
     """The CPU runs the forms that a GPU would."""
@@ -72,29 +87,37 @@ def cpu_forms(pytestconfig):
 @pytest.fixture
 def unchecked(monkeypatch):
     """No program is compared with the plain function, as for a loop that is too long for that."""
-    monkeypatch.setattr("loopgrad.compiler.choice.judge.can_rehearse", lambda state: False)
+    monkeypatch.setattr("loopgrad.compiler.choice.assessment.can_try", lambda state: False)
 
 
 @pytest.fixture
-def traced_only(monkeypatch):
-    monkeypatch.setattr(Ways, "_is_recordable", lambda self: False)
-
-
-@pytest.fixture
-def unvectorised(monkeypatch):
-    """The element tracer gets even the loops that the vectoriser would take."""
-
-    def unfit(*_):
-        raise Unfit("the test is of the tracer")
-
-    monkeypatch.setattr("loopgrad.compiler.choice.tracers.read", unfit)
+def vectorised_only(monkeypatch):
+    monkeypatch.setattr(front_ends, "_is_recordable", lambda *_: False)
 
 
 @pytest.fixture
 def recorded_first(monkeypatch):
     """The recorder is asked first, even for loops over single elements."""
-    decide = Ways.decide
-    monkeypatch.setattr(Ways, "decide", lambda *args: decide(*args[:-1], Way.RECORDED))
+    monkeypatch.setattr(front_ends, "_suits_recorder", lambda _: True)
+
+
+@pytest.fixture
+def recorded_only(monkeypatch):
+    ask = front_ends._ask
+
+    def only_the_recorder(call, subject, reach, variant, *more):
+        variant.front_ends = [FrontEnd.RECORDER]
+        if not front_ends._is_recordable(call, subject, reach):
+            raise CompileError("the vectoriser is off")
+        return ask(call, subject, reach, variant, *more)
+
+    monkeypatch.setattr(front_ends, "_ask", only_the_recorder)
+
+
+@pytest.fixture
+def unlifted(monkeypatch):
+    """A function is compiled as one unit, loop or no loop, as it is for JAX arrays and graphs."""
+    monkeypatch.setattr("loopgrad.compiler.lifting.following.is_transformed", lambda: True)
 
 
 @pytest.fixture

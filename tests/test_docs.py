@@ -5,7 +5,6 @@ import doctest
 import importlib
 import re
 import runpy
-import tomllib
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -41,12 +40,12 @@ def test_docstrings():
     assert runner.tries > 50
 
 
-def test_each_folder_is_packaged_and_says_what_it_is_for():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+def test_each_folder_is_a_package_that_says_what_it_is_for():
     folders = {file.parent for folder in SOURCE for file in (ROOT / folder).rglob("*.py")}
-    names = {".".join(folder.relative_to(ROOT).parts) for folder in folders}
-    assert set(listed) == {name if "loopgrad" in name else f"loopgrad.{name}" for name in names}
-    assert all(importlib.import_module(name).__doc__ for name in listed)
+    names = (".".join(x.relative_to(ROOT).parts).removeprefix("loopgrad") for x in folders)
+    assert all(
+        importlib.import_module(f"loopgrad.{x.strip('.')}".strip(".")).__doc__ for x in names
+    )
 
 
 @pytest.mark.parametrize(

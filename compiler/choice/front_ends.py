@@ -70,8 +70,9 @@ def _ask(
     if variant.front_ends[0] is FrontEnd.RECORDER:
         if not _is_recordable(call, subject, reach):
             return None
+        may_unroll = subject.strict and len(variant.front_ends) == 1  # as the last resort
         with working_on("recording its calls"):
-            plan, state = plan_by_recording(call, reach, budget, for_speed)
+            plan, state = plan_by_recording(call, reach, budget, for_speed, may_unroll)
         report_suspects(variant)
         if plan.reads_numbers and subject.through_numpy:
             return None
@@ -111,7 +112,7 @@ def refusal_of(variant: Variant) -> CompileError:
     recorded = variant.refusals.get(FrontEnd.RECORDER)
     others = (error for by, error in variant.refusals.items() if by is not FrontEnd.RECORDER)
     if (unread := next(others, None)) is None or recorded is None:
-        return copy.copy(unread or variant.refusals[FrontEnd.RECORDER])
+        return copy.copy(unread or recorded or Unfolded("no front end takes it"))
     if str(unread).splitlines()[1:2] == str(recorded).splitlines()[1:2]:
         return copy.copy(recorded)
     kind = Unfolded if isinstance(recorded, Unfolded) else CompileError

@@ -27,9 +27,10 @@ from loopgrad.compiler.errors import (
     fault,
     refusal,
     start_of,
-    warn,
+    warn_of_cuts,
 )
 from loopgrad.compiler.guards.state import State
+from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.modes import Mode, current_mode
 from loopgrad.compiler.runtime.plan import Plan
@@ -85,7 +86,7 @@ class Judge:
         owing = self._unseen if stats.mode is None and mode == "auto" else owing
         must_look = is_final or self._must_look or self._has_pinned
         if owing is not None and owing.owed > 0 and not must_look:
-            return PlainRun(stats.refusal, (stats, self._unseen), self._turns)
+            return PlainRun(stats.refusal, charged=(stats, self._unseen), turns=self._turns)
 
         start = time.perf_counter()
         with self._turns.taken() as is_free:
@@ -119,7 +120,7 @@ class Judge:
 
     def _choose(self, call: Invocation, terms: Terms, stats: CallStats) -> Done | PlainRun:
         """Serve the call, and make a plain run of whatever stands in the way."""
-        start, state, variant = time.perf_counter(), None, None
+        start, state, variant, known = time.perf_counter(), None, None, self.variants.reach.size
         try:
             state, variant = self.variants.look_up(call)
             is_kept = self._must_look and any(map(has_our_history, state.arrays))
@@ -134,6 +135,8 @@ class Judge:
         except CompileError as error:
             run = self._refused(error, state, variant)
         if isinstance(run, PlainRun) and state is not None and variant is not None:
+            if self.variants.reach.size != known:  # A front end has found more tensors.
+                state = capture(call.fn, call.named, self.variants.reach)
             buffers = KeptBuffers(state, next(iter(variant.plans), None))
             run.afterwards.append(lambda _: self._note_buffers(buffers))
         return run
@@ -169,6 +172,7 @@ class Judge:
             except Outgrown:
                 plan, variant.plans = None, []
             except Missed as miss:
+                assert plan is not None
                 if miss.outcome is not None and not is_new:
                     missed.append(plan)
                     plan = variant.plan_after(plan, miss.outcome)
@@ -236,8 +240,8 @@ class Judge:
         except Missed:
             raise
         except Exception as error:
-            is_ours = isinstance(error, CompileError)
-            variant.give_up_front_end(error if is_ours else fault(error, start_of(call.fn)))
+            cause = error if isinstance(error, CompileError) else fault(error, start_of(call.fn))
+            variant.give_up_front_end(cause)
             return False
         finally:
             self._compile_seconds += time.perf_counter() - start
@@ -328,11 +332,7 @@ class Judge:
     def _report_cuts(self, plan: Plan) -> None:
         if new := [site for site in plan.cuts if site not in self._cuts]:
             self._cuts.update(new)
-            where = "\n".join(map(str, new))
-            warn(
-                f"The gradient is cut where a tensor goes to NumPy or Python:\n{where}\n"
-                "To keep it, use loopgrad.compile(through_numpy=True)."
-            )
+            warn_of_cuts(new)
 
 
 def _check_runtime(state: State) -> None:

@@ -34,9 +34,12 @@ def intercepting_jax(handle: Handler) -> Iterator[None]:
     """Send each call over the bridge on this thread to `handle`. No mode sees what it does."""
 
     def intercept(call: Callable[..., Any]) -> Any:
-        with _intercepted_by(None), internals.outside_transforms():
-            with internals.without_torch_function():
-                return call(lambda kernel, tensors: handle(_op_of(kernel), tensors))
+        with (
+            _intercepted_by(None),
+            internals.outside_transforms(),
+            internals.without_torch_function(),
+        ):
+            return call(lambda kernel, tensors: handle(_op_of(kernel), tensors))
 
     with _intercepted_by(intercept):
         yield

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from loopgrad.compiler.choice.judge import Done, Judge
 from loopgrad.compiler.choice.plain_runs import PlainRun
-from loopgrad.compiler.errors import CompileError, Unfolded
+from loopgrad.compiler.errors import CompileError, Unfolded, warn_of_cuts
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.guards.walk import has_hooks
 from loopgrad.compiler.invocation import Invocation
@@ -51,7 +51,7 @@ def run_lifted(loops: Loops, call: Invocation) -> Any:
     # Under a transform and on JAX arrays, the code around the loops has to be compiled too.
     if is_transformed() or call.has_jax_arrays:
         return run.whole(loops.whole(), call)
-    with detours.Observer(run.check_stays) if subject.through_numpy else contextlib.nullcontext():
+    with run.observing(detours.check_stays) if subject.through_numpy else contextlib.nullcontext():
         result = run.callee(call.fn)(*call.args, **call.kwargs)
     if run.unfolded and not run.served:
         loops.report(*run.unfolded[0])
@@ -107,11 +107,15 @@ class Run:
             is_loop = code is self.loops.start.code or has_loop(code)
             is_recorded = is_users and is_loop and not inspect.isgeneratorfunction(fn)
             return self._as_whole(fn) if is_recorded else fn
-        if RUN not in found.code.co_freevars:
-            return fn
-        cells = {RUN: CellType(self), HOME: CellType((fn, found.regions))}
-        copy = with_code(fn, found.code, cells)
-        copy.__defaults__, copy.__kwdefaults__ = fn.__defaults__, fn.__kwdefaults__
+        copy = fn
+        if RUN in found.code.co_freevars:
+            cells = {RUN: CellType(self), HOME: CellType((fn, found.regions))}
+            copy = with_code(fn, found.code, cells)
+            copy.__defaults__, copy.__kwdefaults__ = fn.__defaults__, fn.__kwdefaults__
+        is_new = is_users and torch.is_grad_enabled() and code not in self.loops.weighed
+        if is_new and detours.goes_through_numpy(code):
+            self.loops.weighed.add(code)
+            return functools.partial(self._reporting_cuts, copy)
         return copy
 
     def _checkpoint(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +143,7 @@ class Run:
     ) -> "Entry":
         """At the start of a region, which is run at once if it is compiled."""
         fn, region = home[0], home[1][number]
-        is_python = region in self.open or region.loops_over_layers(fn, variables)
+        is_python = region in self.open or region.stays_python(fn, variables)
         call = None if is_python else region.invocation(fn, variables)
         variables.clear()  # Before Python 3.13, the frame would keep its tensors alive.
         if call is None:
@@ -168,11 +172,20 @@ class Run:
             and (is_whole or not isinstance(answer.refusal, Unfolded))
         ):
             self.loops.report(judge.subject.name, answer.refusal)
-        return RefusedEntry(self, answer, key, judge.subject.name, is_own)
+        least = 1 if is_own or judge.subject.strict else FEWEST_CALLS
+        least = 0 if is_whole and call.has_jax_arrays else least
+        return RefusedEntry(self, answer, key, judge.subject.name, least)
 
-    def check_stays(self, name: str, args: Any) -> None:
-        if not self._is_judging:
-            detours.check_stays(name, args)
+    def observing(self, notice: Callable[[str, Any], None]) -> detours.Observer:
+        """The mode that shows `notice` each torch call of the plain Python."""
+        return detours.Observer(lambda *call: None if self._is_judging else notice(*call))
+
+    def _reporting_cuts(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.observing((cuts := detours.Cuts()).notice):
+            result = fn(*args, **kwargs)
+        if sites := cuts.that_reach(result):
+            warn_of_cuts(sites)
+        return result
 
 
 def _is_leaf_layer(x: Any) -> bool:
@@ -208,13 +221,13 @@ class Entry:
 
 
 class RefusedEntry(Entry):
-    """Libraries are full of loops over settings, so a refusal is reported only if torch is used."""
+    """Libraries are full of loops over settings, so a refusal is reported only after `least` torch calls."""
 
-    def __init__(self, run: Run, answer: PlainRun, key: Hashable, name: str, is_own: bool) -> None:
+    def __init__(self, run: Run, answer: PlainRun, key: Hashable, name: str, least: int) -> None:
         super().__init__(run, answer, descends=True)
         assert answer.refusal is not None
         self._key, self._name, self._refusal = key, name, answer.refusal
-        self._calls, self._least = 0, 1 if is_own or run.loops.subject.strict else FEWEST_CALLS
+        self._calls, self._least = 0, least
         self._verdict = key, str(self._refusal)
         self._observer = (
             None if self._verdict in run.loops.weighed else detours.Observer(self._count)

@@ -5,8 +5,9 @@ A guess decides only how much is compiled with a loop, and never what the code m
 
 import ast
 import builtins
+from collections.abc import Iterator, Sequence
 
-from loopgrad.compiler.lifting.variables import COMPREHENSIONS, own_nodes, root_of
+from loopgrad.compiler.lifting.variables import COMPREHENSIONS, changed, own_nodes, root_of, writes
 from loopgrad.compiler.lowering.rules import RULES
 
 JOINS = frozenset(("stack", "cat", "concat", "concatenate", "hstack", "vstack", "tensor", "sum"))
@@ -116,6 +117,32 @@ def _loops(node: ast.AST) -> bool:
         is_own = isinstance(source, ast.Attribute) and getattr(source.value, "id", "") == "self"
         return is_own or (isinstance(source, ast.Name) and not hasattr(builtins, source.id))
     return called(node) in _LOOPING
+
+
+def joined_call(x: ast.stmt, later: Sequence[ast.stmt]) -> ast.Call | None:
+    """The `f(...)` of `torch.stack(f(...))`, or of `ys = f(...)` before a `torch.stack(ys)`."""
+    if not isinstance(x, ast.Assign | ast.Return):
+        return None
+    found = [*_joined(x)]
+    names = {y.id for y in _joined(*later) if isinstance(y, ast.Name)}
+    found += [x.value] if isinstance(x, ast.Assign) and names & writes(x) else []
+    calls = (y for y in found if isinstance(y, ast.Call))
+    return next((y for y in calls if may_lead_to_loop(y) and not is_light_call(y)), None)
+
+
+def _joined(*block: ast.stmt) -> Iterator[ast.expr]:
+    calls = (x for x in own_nodes(*block) if isinstance(x, ast.Call) and x.args)
+    return (x.args[0] for x in calls if called(x) in ("stack", "cat"))
+
+
+def returns_filled_list(body: Sequence[ast.stmt]) -> bool:
+    """Whether a function gives back a list that its loop appends to."""
+    nodes = [*own_nodes(*body)]
+    made = writes(*(x for x in nodes if isinstance(x, ast.stmt) and makes_container(x)))
+    filled = made & changed(*(x for x in nodes if isinstance(x, ast.For | ast.While)))
+    results = (x.value for x in nodes if isinstance(x, ast.Return))
+    parts = (y for x in results for y in getattr(x, "elts", [x]))
+    return any(isinstance(x, ast.Name) and x.id in filled for x in parts)
 
 
 def holds_loop(x: ast.stmt) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import enum
 import functools
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
@@ -10,11 +11,14 @@ from typing import Any
 
 import torch
 
+from loopgrad.compiler.guards.state import cell_value
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.lifting import kinds
 from loopgrad.compiler.lifting import variables as v
-from loopgrad.compiler.source import Definition, recompiled, with_code
+from loopgrad.compiler.source import Definition, definition_of, recompiled, with_code
 from loopgrad.interop.torch_internals import sublayers_of
+
+Path = tuple[str, ...]  # a variable, and attributes of it
 
 _LAYER_LISTS = torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict
 _LISTINGS = "children", "named_children", "modules", "named_modules"
@@ -39,10 +43,16 @@ class Region:
     like: CodeType  # of the function
     is_in_try: bool
     is_whole: bool  # Nothing else in its function could be compiled.
+    is_entangled: bool  # It is a whole body that could not be divided, with or without a loop.
 
     def __post_init__(self) -> None:
         self._codes: dict[tuple[str, ...], CodeType] = {}
-        self._layer_paths = [*_paths_to_layers(self.statements)]
+        block = self.statements
+        self._layer_paths = [*_paths_to_layers(block)]
+        calls = filter(None, (kinds.joined_call(x, block[i + 1 :]) for i, x in enumerate(block)))
+        paths = [*filter(None, (_path(call.func) for call in calls))]
+        is_for_helper = not self.is_entangled and not any(map(kinds.holds_loop, block))
+        self._helper_paths = paths if is_for_helper else None
 
     @functools.cached_property
     def doubtful(self) -> list[str]:
@@ -82,26 +92,47 @@ class Region:
             ast.copy_location(part, loop)
         return recompiled(Definition(function, self.home.owner), self.like, [UNBOUND])
 
-    def loops_over_layers(self, fn: FunctionType, variables: Mapping[str, Any]) -> bool:
-        """Whether it takes one layer after another. Then the loops to compile are inside those."""
-        for root, *attributes in self._layer_paths:
-            x = variables.get(root, fn.__globals__.get(root))
-            for name in attributes:
-                if isinstance(x, torch.nn.Module) and name in _LISTINGS:
-                    return True
-                layers = sublayers_of(x) if isinstance(x, torch.nn.Module) else {}
-                x = layers.get(name) or getattr(x, "__dict__", {}).get(name)
-            first = next(iter(x), None) if type(x) in (list, tuple) else None
-            if isinstance(x, _LAYER_LISTS) or isinstance(first, torch.nn.Module):
-                return True
-        return False
+    def stays_python(self, fn: FunctionType, variables: Mapping[str, Any]) -> bool:
+        """Whether the loops to compile lie in what it calls, as when it takes layer after layer."""
+        if any(_is_layers(_look_up(path, fn, variables)) for path in self._layer_paths):
+            return True
+        if self._helper_paths is None:
+            return False
+        return not any(_fills_list(_look_up(x, fn, variables)) for x in self._helper_paths)
+
+
+def _look_up(path: Path, fn: FunctionType, variables: Mapping[str, Any]) -> Any:
+    """What `a.b.c` names, as far as that shows without running any code."""
+    cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+    x = cell_value(cells[path[0]]) if path[0] in cells else fn.__globals__.get(path[0])
+    x = variables.get(path[0], x)
+    for name in path[1:]:
+        layer = sublayers_of(x).get(name) if isinstance(x, torch.nn.Module) else None
+        x = inspect.getattr_static(x, name, None) if layer is None else layer
+    return x
+
+
+def _is_layers(x: Any) -> bool:
+    first = next(iter(x), None) if type(x) in (list, tuple) else None
+    is_listing = any(x is getattr(torch.nn.Module, name) for name in _LISTINGS)
+    return is_listing or isinstance(x, _LAYER_LISTS) or isinstance(first, torch.nn.Module)
+
+
+def _fills_list(x: Any) -> bool:
+    x = inspect.getattr_static(x, "forward", None) if isinstance(x, torch.nn.Module) else x
+    return isinstance(x, FunctionType) and _code_fills_list(definition_of(x))
+
+
+@functools.lru_cache(1024)
+def _code_fills_list(definition: Definition | None) -> bool:
+    return definition is not None and kinds.returns_filled_list(definition.body)
 
 
 def _store(name: str) -> ast.Name:
     return ast.Name(name, ast.Store())
 
 
-def _paths_to_layers(statements: Sequence[ast.stmt]) -> Iterator[tuple[str, ...]]:
+def _paths_to_layers(statements: Sequence[ast.stmt]) -> Iterator[Path]:
     """What its outermost loops run over, or index by their variables, as in `self.blocks[i]`."""
     pending: list[ast.AST] = [*statements]
     for node in pending:
@@ -120,7 +151,7 @@ def _paths_to_layers(statements: Sequence[ast.stmt]) -> Iterator[tuple[str, ...]
             pending += ast.iter_child_nodes(node)
 
 
-def _prefixes(node: ast.expr) -> set[tuple[str, ...] | None]:
+def _prefixes(node: ast.expr) -> set[Path | None]:
     """The `self` of `self.steps`, which is not itself run over. That of `self.values()` is."""
     methods = {x.func for x in ast.walk(node) if isinstance(x, ast.Call)}
     return {
@@ -128,7 +159,7 @@ def _prefixes(node: ast.expr) -> set[tuple[str, ...] | None]:
     }
 
 
-def _path(node: ast.AST) -> tuple[str, ...] | None:
+def _path(node: ast.AST) -> Path | None:
     if isinstance(node, ast.Attribute):
         return (owner := _path(node.value)) and (*owner, node.attr)
     return (node.id,) if isinstance(node, ast.Name) else None

@@ -44,12 +44,16 @@ def spans(block: Block, live: Live, is_body: bool, is_narrow: bool) -> Iterator[
 
 
 def _is_seed(block: Block, floor: int, i: int, is_narrow: bool) -> bool:
-    """A loop is one. So is an `if` or a `with` around one that returns, or that fills an outer list."""
+    """Whether a region starts from this statement.
+
+    One does from a loop, from an `if` or a `with` around one that returns or fills an outer list,
+    and from a call whose result is stacked, since a helper's loop may have filled that list.
+    """
     x = block[i]
     if kinds.is_loop(x):
         return True
     if is_narrow or not isinstance(x, ast.If | ast.With):
-        return False
+        return not is_narrow and kinds.joined_call(x, block[i + 1 :]) is not None
     loops = [y for y in v.own_nodes(x) if isinstance(y, ast.For | ast.While)]
     passes_list = _lists_of([x]) & v.changed(*loops) & v.reads(*block[i + 1 :])
     return bool(passes_list) or _returns(loops) or _first_needed(block, floor, i, loops) < i
@@ -88,6 +92,7 @@ def _stop(block: Block, start: int, seed: int, is_narrow: bool) -> int:
     while stop < len(block) and not isinstance(block[stop - 1], ast.Return):
         region, x = block[start:stop], block[stop]
         lists = v.NOTHING if is_narrow else _lists_of(region)
+        lists |= v.NOTHING if kinds.holds_loop(block[seed]) else v.writes(block[seed])
         last = _last_use(block, stop, lists, v.changed(*region))
         if last is not None:
             stop = last + 1

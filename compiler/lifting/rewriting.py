@@ -109,7 +109,7 @@ class _Rewriter:
             body = self._block(self._body, where) if lifts else followed
         except _Entangled:
             self.regions.clear()
-            body = [self._site(self._body, where, followed, is_whole=True)]
+            body = [self._site(self._body, where, followed, True, is_entangled=True)]
         node: Any = ast.parse(f"def {getattr(old, 'name', '_')}(): pass").body[0]
         node.args, node.body = old.args, [*v.declarations(*self._home.body), *body]
         ast.copy_location(node, old).lineno = self._code.co_firstlineno
@@ -154,26 +154,19 @@ class _Rewriter:
 
     def _statement(self, x: ast.stmt, where: _Where) -> ast.stmt:
         """With its calls followed, and the regions in its blocks lifted."""
-        if not kinds.holds_loop(x) or isinstance(x, v.SCOPES):
+        if isinstance(x, v.SCOPES):
             return _followed(x)
         inside = where.inside(x)
 
         def rewrite(node: Any) -> Any:
+            if isinstance(node, list):
+                is_block = bool(node) and isinstance(node[0], ast.stmt)
+                return self._block(node, inside) if is_block else [*map(rewrite, node)]
             if not isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case):
                 return _followed(node) if isinstance(node, ast.AST) else node
             node = copy.copy(node)
             for name, part in ast.iter_fields(node):
-                is_block = isinstance(part, list) and part and isinstance(part[0], ast.stmt)
-                parts = [*map(rewrite, part)] if isinstance(part, list) and not is_block else None
-                setattr(
-                    node,
-                    name,
-                    self._block(part, inside)
-                    if is_block
-                    else rewrite(part)
-                    if parts is None
-                    else parts,
-                )
+                setattr(node, name, rewrite(part))
             return node
 
         return rewrite(x)
@@ -191,7 +184,14 @@ class _Rewriter:
                 if v.reads(closure) & v.writes(*part) & self._variables or sets & v.mentions(*part):
                     raise _Entangled
 
-    def _site(self, part: Block, where: _Where, descended: Block, is_whole: bool) -> ast.stmt:
+    def _site(
+        self,
+        part: Block,
+        where: _Where,
+        descended: Block,
+        is_whole: bool,
+        is_entangled: bool = False,
+    ) -> ast.stmt:
         is_tail = where.is_body or isinstance(part[-1], ast.Return)
         live = v.NOTHING if is_tail else where.live.after | where.live.always
         outputs = v.writes(*part) & self._variables & live
@@ -200,7 +200,14 @@ class _Rewriter:
             inputs = [*dict.fromkeys((*self._parameters[:1], *inputs))]
         given_back = None if is_tail else tuple(sorted(outputs))
         region = Region(
-            part, tuple(inputs), given_back, self._home, self._code, where.is_in_try, is_whole
+            part,
+            tuple(inputs),
+            given_back,
+            self._home,
+            self._code,
+            where.is_in_try,
+            is_whole,
+            is_entangled,
         )
         self.regions.append(region)
         entry = f"_loopgrad_entry{len(self.regions)}"

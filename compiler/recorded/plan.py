@@ -26,18 +26,20 @@ _TRUTHS = frozenset(("True", "False", "[True]", "[False]"))
 
 
 def plan_by_recording(
-    call: Invocation, reach: Reach, budget: Budget, for_speed: bool
+    call: Invocation, reach: Reach, budget: Budget, for_speed: bool, may_unroll: bool = False
 ) -> tuple[Plan, State]:
-    """The plan, and the state that it is for, since a run may find more for the guards to walk."""
+    """The plan, and the state that it is for, since a run may find more for the guards to walk.
+
+    If nothing repeats and it `may_unroll`, XLA gets all calls as they are.
+    """
     recording = record(call, reach, budget)
     with uncollected():
         pure = purify(recording, torch.is_grad_enabled())
         reads = (x.args[1] for x in pure.graph.calls if x.op in p.EXPECTATIONS)
         path = {outcome.number: outcome.key for outcome in reads}
-        graph, notes = folded(pure.graph, budget, FEWEST_CALLS * for_speed)
+        graph, notes = folded(pure.graph, budget, FEWEST_CALLS * for_speed, may_unroll)
     reads_numbers, log = not {*path.values()} <= _TRUTHS, recording.log
-    has_loops = any(isinstance(x.op, p.Loop) for x in graph.calls)
-    if not has_loops and not (for_speed and _gathers(graph) and not reads_numbers):
+    if not _has_loops(graph) and not (for_speed and _gathers(graph) and not reads_numbers):
         raise _why_unfolded(recording, notes)
     graph = with_copies(graph) if log.live and torch.is_grad_enabled() else graph
     plan = Plan(
@@ -59,13 +61,22 @@ def plan_by_recording(
     return plan, recording.state
 
 
-def folded(graph: Graph, budget: Budget, fewest_calls: int) -> tuple[Graph, list[Note]]:
+def folded(
+    graph: Graph, budget: Budget, fewest_calls: int, may_unroll: bool = False
+) -> tuple[Graph, list[Note]]:
     """The graph with a loop for each stretch that repeats and has at least `fewest_calls` calls.
 
     The notes are about the stretches that could not be made into loops.
     """
     folder = Folder(survey := Survey(), budget, fewest_calls)
-    return folder.shared(without_copies(sunk(folder.fold(graph), survey.is_simple))), folder.notes
+    new = without_copies(sunk(folder.fold(graph), survey.is_simple))
+    if may_unroll and new.calls and not _has_loops(new):
+        new = folder.unrolled(new)
+    return folder.shared(new), folder.notes
+
+
+def _has_loops(graph: Graph) -> bool:
+    return any(isinstance(x.op, p.Loop) for x in graph.calls)
 
 
 def _why_unfolded(recording: Recording, notes: list[Note]) -> Exception:

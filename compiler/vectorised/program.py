@@ -78,7 +78,12 @@ class VectorisedProgram:
         return [note for note in (*self.loops, *self.routine.notes) if note[0] is not None]
 
     def in_jax(self) -> InJax:
-        return InJax(self._jitted, self.names, self.specs, self.has_64_bits)
+        def results_alone(*arrays: jax.Array) -> list[jax.Array]:
+            found = self.function(*arrays)
+            outputs = found[: len(self.routine.outputs)]
+            return [spoilt(x, found[-1].any()) for x in outputs] if self.conditions else outputs
+
+        return InJax(jax.jit(results_alone), self.names, self.specs, self.has_64_bits)
 
     @functools.cached_property
     def _jitted(self) -> Callable[..., list[jax.Array]]:

@@ -117,7 +117,8 @@ def read(task: Task) -> Reading:
             raise stopped.error from None
         except Unfit as unfit:
             if b.may_read_otherwise:
-                hints.aligns = False
+                hints.aligns &= not b.has_aligned
+                hints.clips = False if b.has_clipped and not b.has_aligned else hints.clips
                 continue
             raise unfit.refusal(b.site or start) from None
         except CompileError:

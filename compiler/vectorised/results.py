@@ -82,6 +82,9 @@ def outputs_for(b: Builder, holes: Sequence[Traced | Symbol]) -> tuple[list[Valu
         if (x := tensors.definite(b, x)).is_loose:
             cause = "it hands on a variable that may be a number or a tensor, as data decides"
             raise Unfit(cause, "Start it as a tensor, as with `torch.zeros`.")
+        if not torch.is_grad_enabled() and any(_has_history(b, y) for y in x.storage.sources):
+            cause = "it picks, under `no_grad`, among tensors that keep their gradients"
+            raise Unfit(cause, "Pick an index in the loop, and take that tensor afterwards.")
         storage, found = x.storage, Result(None, kind=x.kind, device=x.device, is_cut=x.is_cut)
         is_shared = not (b.state.has_jax_arrays or storage.buffer.is_pythons or x.kind is list)
         if is_shared and storage.position is not None:
@@ -107,6 +110,10 @@ def outputs_for(b: Builder, holes: Sequence[Traced | Symbol]) -> tuple[list[Valu
             cause = f"`{b.state.paths[position]}` is written to, but a JAX array cannot change"
             raise Unfit(cause, "Return it from the function.")
     return outputs, results
+
+
+def _has_history(b: Builder, x: Storage) -> bool:
+    return x.is_picked and x.position is not None and b.state.described[x.position].requires_grad
 
 
 def _view(place: Place, strides: Sequence[int] | None, is_known: bool = True) -> View | None:

@@ -2,35 +2,27 @@ import threading
 
 import pytest
 
-import loopgrad as lg
-from loopgrad.compiler.choice.planner import Planner
-from loopgrad.compiler.choice.tracers import Attempt
-from loopgrad.compiler.recorded.plan import Plan
+from loopgrad.compiler.runtime.plan import Plan
 
 
 @pytest.fixture
-def replays(monkeypatch):
-    """The tracer is off. This grows by the plan of each call that a recorded plan has served."""
+def served(monkeypatch):
+    """It grows by the plan of each call that runs compiled."""
+    plans, finish = [], Plan.finish
+    monkeypatch.setattr(Plan, "finish", lambda *args: plans.append(args[0]) or finish(*args))
+    return plans
 
-    def refuse(*_, **__):
-        raise lg.CompileError("the tracer is off")
 
-    served, finish = [], Plan.finish
-    monkeypatch.setattr(Planner, "make", refuse)
-    monkeypatch.setattr(Plan, "finish", lambda *args: served.append(args[0]) or finish(*args))
+@pytest.fixture
+def replays(served, recorded_only, unlifted):
+    """As `served`, where the whole function goes to the recorder."""
     return served
 
 
-@pytest.fixture(params=["tracer", "vectoriser", "recorder"])
-def way(request, monkeypatch):
-    """One front end goes first, at any size. The tracers have no check to catch their faults."""
-    if request.param == "vectoriser":
-        monkeypatch.setattr(Attempt, "goes_first", True)
-    fixtures = {
-        "tracer": ["traced_only", "unchecked", "unvectorised"],
-        "vectoriser": ["traced_only", "unchecked"],
-        "recorder": ["replays"],
-    }
+@pytest.fixture(params=["vectoriser", "recorder"])
+def way(request, unlifted):
+    """One front end gets the whole function. The vectoriser has no check to catch its faults."""
+    fixtures = {"vectoriser": ["vectorised_only", "unchecked"], "recorder": ["recorded_only"]}
     for name in fixtures[request.param]:
         request.getfixturevalue(name)
     return request.param

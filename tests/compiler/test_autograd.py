@@ -109,7 +109,7 @@ def test_each_loss_has_its_own_backward(way):
     assert_same_outcome(use, losses)
 
 
-@pytest.mark.parametrize("way", ["tracer", "vectoriser"], indirect=True)
+@pytest.mark.parametrize("way", ["vectoriser"], indirect=True)
 def test_an_input_that_no_iteration_uses_gets_none(way):
     def mixture(x, gate, first, second):
         out = torch.zeros_like(gate)
@@ -131,7 +131,7 @@ def test_an_input_that_no_iteration_uses_gets_none(way):
     assert_same_outcome(use, mixture)
 
 
-@pytest.mark.parametrize("fixture", ["traced_only", "replays"])
+@pytest.mark.parametrize("fixture", ["vectorised_only", "replays"])
 def test_a_result_gets_the_gradient_of_what_is_made_from_it(fixture, request):
     def with_loss(xs, w):
         out = stacked(xs, w)

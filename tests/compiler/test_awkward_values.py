@@ -7,12 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import checks
-import loopgrad as lg
 from checks import randn, strict
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled", "ignore:Each new value")
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled")
 
-NOT_RECORDED = pytest.mark.parametrize("way", ["tracer", "vectoriser"], indirect=True)
+NOT_RECORDED = pytest.mark.parametrize("way", ["vectoriser"], indirect=True)
 
 
 def values(*shape):
@@ -104,13 +103,7 @@ def test_the_log_of_a_subnormal_constant_is_finite(way):
     assert_later_call(logs, [values(20, 4).abs()], [values(20, 4).relu()])
 
 
-@pytest.mark.usefixtures("traced_only", "unvectorised")
-def test_the_tracer_refuses_a_subnormal_constant():
-    with pytest.raises(lg.CompileError, match="would take 1e-45 for zero"):
-        strict(lambda x: torch.stack([(y + 1e-45).log() for y in x]))(values(20))
-
-
-@pytest.mark.parametrize("fixture", ["traced_only", "replays"])
+@pytest.mark.parametrize("fixture", ["vectorised_only", "replays"])
 def test_a_product_that_underflows_has_a_finite_log(fixture, request):
     def likelihood(xs):
         p, out = torch.ones_like(xs[0]), []
@@ -154,8 +147,7 @@ def test_int32_arithmetic_wraps(way):
     assert_later_call(hashed, [table, cells], [table, 977 * cells])
 
 
-@NOT_RECORDED
-def test_an_int_that_a_branch_could_make_a_float_stays_exact(way):
+def test_an_int_that_a_branch_could_make_a_float_stays_exact():
     def scaled(x, ids):
         out = torch.zeros_like(ids)
         for i in range(len(ids)):

@@ -14,7 +14,7 @@ from loopgrad.bench.loops import CASES, layers
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:the matrix subclass"),
-    pytest.mark.usefixtures("traced_only"),
+    pytest.mark.usefixtures("vectorised_only"),
 ]
 
 
@@ -31,12 +31,7 @@ def draw(name, scale=1, dtype=torch.float64):
     return [placed(x) for x in CASES[name].inputs(scale)]
 
 
-def executable(op, *args):
-    return op.plan(args, {})[0].emitted.executable
-
-
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Each new value")
 @pytest.mark.parametrize("name", CASES)
 def test_same_as_the_loop_on_first_and_on_new_data(name):
     op = strict(CASES[name].loop)
@@ -61,15 +56,19 @@ def test_large_slices_of_many_shapes(name):
         "voxel_mean",
     ],
 )
-def test_new_indices_rarely_compile_again(name):
+def test_new_indices_rarely_compile_again(name, served):
     op = strict(CASES[name].loop)
-    assert len({executable(op, *draw(name, 2)) for _ in range(6)}) <= 2
+    for _ in range(6):
+        op(*draw(name, 2))
+    assert len(served) == 6 and len({*served}) <= 2
 
 
 @pytest.mark.parametrize("name", ["hough_vote", "soft_spheres", "ray_march", "envelope"])
-def test_a_branch_on_floats_is_not_even_traced_again(name):
+def test_a_branch_on_floats_needs_no_new_plan(name, served):
     op = strict(CASES[name].loop)
-    assert op.plan(draw(name), {})[0] is op.plan(draw(name), {})[0]
+    for _ in range(2):
+        op(*draw(name))
+    assert served[0] is served[-1] and len(served) >= 2
 
 
 @pytest.mark.parametrize("name", ["reorg", "table_patches", "iir_filter", "soft_dtw", "demosaic"])

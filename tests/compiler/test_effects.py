@@ -65,7 +65,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("make", "change", "count"), CHANGES.values(), ids=CHANGES)
-@pytest.mark.parametrize("fixture", ["idle_thread", "replays"])
+@pytest.mark.parametrize("fixture", ["idle_thread", "unlifted", "replays"])
 def test_an_object_changes_once_for_each_call(make, change, count, fixture, request):
     request.getfixturevalue(fixture)
     op, holder = strict(lambda xs, holder: (change(holder), smooth(xs))[1]), make()
@@ -165,7 +165,7 @@ def test_inference_mode_is_not_taken_for_no_grad():
             assert_close(op(xs), scaled(xs))
 
 
-def test_a_hook_that_a_call_registers_is_refused_and_leaves_nothing():
+def test_a_hook_that_a_call_registers_is_refused_and_leaves_nothing(unlifted):
     def hooked(xs, layer):
         layer.register_forward_hook(lambda *_: None)
         return smooth(xs)

@@ -993,12 +993,12 @@ def ids(case):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The gradient is cut", "ignore:.*has been compiled")
 @pytest.mark.parametrize("case", COMPILES, ids=ids)
-def test_it_compiles_and_does_the_same(case, capsys, traced_only):
+def test_it_compiles_and_does_the_same(case, capsys, vectorised_only):
     assert_alike(observe(case, strict, capsys), observe(case, lambda fn: fn, capsys))
 
 
 @pytest.mark.parametrize("case", FALLS_BACK, ids=ids)
-def test_it_falls_back_and_does_the_same(case, capsys, traced_only):
+def test_it_falls_back_and_does_the_same(case, capsys, vectorised_only):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         got = observe(case, lg.compile, capsys)

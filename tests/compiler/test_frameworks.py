@@ -81,14 +81,11 @@ def test_jax_arrays_under_jit_vmap_and_grad():
     np.testing.assert_allclose(gradient(x.numpy(force=True)), want.cpu(), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.usefixtures("unvectorised")
-def test_indices_that_a_transform_hides_are_refused():
+def test_indices_that_a_transform_hides():
     x, order = jnp.arange(4.0), jnp.array([3, 1, 1])
-    assert lookup(x, order).tolist() == [3, 1, 1]
-    with pytest.raises(lg.CompileError, match="`order`"):
-        jax.jit(lookup)(x, order)
-    with pytest.raises(lg.CompileError, match="`order`"):
-        torch.vmap(lookup)(torch.ones(2, 4), torch.zeros(2, 3, dtype=torch.long))
+    assert lookup(x, order).tolist() == jax.jit(lookup)(x, order).tolist() == [3, 1, 1]
+    orders = torch.tensor([[3, 1, 1], [0, 2, 1]])
+    assert torch.vmap(lookup)(torch.arange(4).expand(2, 4), orders).equal(orders)
 
 
 def test_torch_func():
@@ -139,7 +136,7 @@ def test_explain_goes_by_line_and_gives_the_jax_function(capsys):
     explanation = lg.explain(leaky_sum, x)
     printed = capsys.readouterr().out
     assert printed.strip() == str(explanation)
-    assert "for t in range(len(x)):\n    20 iterations, traced all at once" in printed
+    assert "for t in range(len(x)):\n    20 iterations, vectorised" in printed
     assert "a scan of" in printed
     assert "stablehlo.while" in explanation.stablehlo
     assert explanation.inputs == ("x",)

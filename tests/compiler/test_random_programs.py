@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 import loopgrad as lg
 from checks import strict
 from later_calls import assert_same_step
-from loopgrad.compiler.elements.control import loops
 from programs import later_arguments, load, programs
 
 pytestmark = [
@@ -38,13 +37,11 @@ def eager_backward_raises(program, *args):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("traced_only", "unvectorised")
+@pytest.mark.usefixtures("vectorised_only")
 @settings(max_examples=4 * settings().max_examples)
-@given(programs(), st.sampled_from([2, 16]), st.integers(0, 9))
-def test_values_and_gradients_are_the_eager_loops(source, fewest_lanes, seed):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loops, "FEWEST_CARRYING", fewest_lanes)  # Short loops then take every path.
-        compare(source, strict, seed)
+@given(programs(), st.integers(0, 9))
+def test_values_and_gradients_are_the_eager_loops(source, seed):
+    compare(source, strict, seed)
 
 
 @pytest.mark.slow

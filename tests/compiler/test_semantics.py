@@ -13,8 +13,6 @@ import torch.nn.functional as F
 import checks
 from checks import assert_like_loop, assert_same, randn, strict
 
-pytestmark = pytest.mark.usefixtures("traced_only")
-
 N = 40
 LOOPS = []
 
@@ -332,12 +330,22 @@ def losses_and_labels(x):
     return total
 
 
+ONLY_RECORDED = (
+    write_through_a_chosen_view,
+    branch_chooses_a_tensor_that_is_then_written,
+    early_return,
+)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fn", LOOPS, ids=lambda fn: fn.__name__)
-def test_same_as_the_loop(fn):
+def test_same_as_the_loop(fn, served, request):
+    for name in () if fn in ONLY_RECORDED else ("vectorised_only", "unchecked"):
+        request.getfixturevalue(name)
     op = strict(fn)
     assert_like_loop(fn, data(), op=op)
     assert_like_loop(fn, data().detach().roll(1).requires_grad_(), op=op)
+    assert len(served) >= 2
 
 
 def divides_by_zero(x):
@@ -414,6 +422,7 @@ def test_trip_counts_may_outgrow_the_first_call():
         assert_like_loop(prefix_sums, data(), torch.tensor(lengths), op=op)
 
 
+@pytest.mark.usefixtures("unlifted", "vectorised_only")
 def test_the_result_may_change_its_size():
     def positives(x):
         return x[x > 0] * 2
@@ -484,6 +493,7 @@ def test_layers_inside_a_loop_get_gradients():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int32, torch.uint8])
+@pytest.mark.usefixtures("unlifted", "vectorised_only")
 def test_dtypes_promote_as_in_torch(dtype):
     def mixed(x, y):
         return [torch.stack([x[i] * 2 + y[i % 2] for i in range(N)]), x / 2, x.sum(), x[0] * y]
@@ -492,11 +502,13 @@ def test_dtypes_promote_as_in_torch(dtype):
     torch.testing.assert_close(strict(mixed)(x, y), mixed(x, y))
 
 
+@pytest.mark.usefixtures("unlifted", "vectorised_only")
 def test_lambdas_on_one_line_are_told_apart():
-    for fn in (lambda x: x - 2, lambda x: 2 - x, lambda x: x[0, 1], lambda x: x[1, 0]):
+    for fn in (lambda x: x - 2, lambda x: 2 - x, lambda x: x[0, 1] * 2, lambda x: x[1, 0] * 2):
         assert_like_loop(fn, randn(2, 2))
 
 
+@pytest.mark.usefixtures("unlifted", "vectorised_only")
 def test_postponed_annotations_on_an_inner_function(tmp_path):
     file = tmp_path / "layer.py"
     file.write_text(
@@ -509,11 +521,13 @@ def test_postponed_annotations_on_an_inner_function(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "lt"])
+@pytest.mark.usefixtures("unlifted", "vectorised_only")
 def test_a_number_to_the_left_of_an_argument(name):
     op = getattr(operator, name)
     assert_like_loop(lambda x: op(2.5, x) + (+x), randn(3))
 
 
+@pytest.mark.usefixtures("unlifted", "vectorised_only")
 def test_a_numpy_plus_copies():
     def fn(x):
         copy = +x

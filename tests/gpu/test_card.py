@@ -12,7 +12,6 @@ import torch.nn.functional as F
 import loopgrad as lg
 from checks import assert_same, run_python, strict
 from loopgrad.bench.loops import CASES, MODELS
-from loopgrad.compiler.choice.ways import Way, Ways
 from loopgrad.interop.runtime.devices import jax_device
 from loopgrad.ops.fused.scan import passes_trial
 
@@ -204,7 +203,7 @@ def on_card(case, scale=1):
     ]
 
 
-@pytest.mark.usefixtures("traced_only")
+@pytest.mark.usefixtures("vectorised_only")
 @pytest.mark.parametrize("name", ["iir_filter", "demosaic"])
 def test_a_steady_traced_loop_does_not_wait(name):
     op, args = strict(CASES[name].loop), on_card(CASES[name])
@@ -215,9 +214,7 @@ def test_a_steady_traced_loop_does_not_wait(name):
 
 
 @pytest.mark.parametrize("name", ["state_space", "crf"])
-def test_the_forward_of_a_steady_recorded_loop_does_not_wait(name, monkeypatch):
-    decide = Ways.decide
-    monkeypatch.setattr(Ways, "decide", lambda *args: decide(*args[:-1], Way.RECORDED))
+def test_the_forward_of_a_steady_recorded_loop_does_not_wait(name, recorded_first):
     op, args = strict(MODELS[name].loop), on_card(MODELS[name])
     for _ in range(3):
         step(op, *args)

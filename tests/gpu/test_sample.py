@@ -10,7 +10,6 @@ import loopgrad as lg
 import loops
 from checks import assert_like_loop, assert_same, doubles, strict
 from loopgrad.bench.loops import CASES, MODELS
-from loopgrad.compiler.choice.planner import Planner
 from op_cases import OPS
 from vectorising import assert_vectorised
 
@@ -75,7 +74,7 @@ def draw(case):
     return [x.double().requires_grad_() if f else x for x, f in zip(inputs, is_float, strict=True)]
 
 
-@pytest.mark.usefixtures("traced_only")
+@pytest.mark.usefixtures("vectorised_only", "unlifted")
 @pytest.mark.parametrize(
     "name", ["forward_splat", "zbuffer_render", "glimpses", "superpixel_mean", "ragged_rnn"]
 )
@@ -84,9 +83,9 @@ def test_a_vectorised_loop(name, like_a_card):
     assert_vectorised(CASES[name].loop, lambda: draw(CASES[name]), calls=2)
 
 
-@pytest.mark.usefixtures("traced_only", "unvectorised")
+@pytest.mark.usefixtures("vectorised_only")
 @pytest.mark.parametrize("name", ["reorg", "iir_filter", "envelope", "soft_dtw", "forward_splat"])
-def test_a_traced_loop(name, like_a_card):
+def test_a_loop_with_fixed_indices(name, like_a_card):
     like_a_card()
     op = strict(CASES[name].loop)
     for _ in range(2):
@@ -94,12 +93,8 @@ def test_a_traced_loop(name, like_a_card):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_recorded_loop(name, like_a_card, monkeypatch):
-    def refuse(*_, **__):
-        raise lg.CompileError("the tracer is off")
-
+def test_a_recorded_loop(name, like_a_card, recorded_only):
     like_a_card()
-    monkeypatch.setattr(Planner, "make", refuse)
     op = strict(MODELS[name].loop)
     for _ in range(2):
         assert_like_loop(MODELS[name].loop, *draw(MODELS[name]), op=op, tol=1e-7)

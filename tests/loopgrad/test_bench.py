@@ -11,7 +11,7 @@ import torch
 
 import checks
 from loopgrad import cli, doctor
-from loopgrad.bench import measure, memory, report
+from loopgrad.bench import command, measure, memory, report
 from loopgrad.bench.loops import CASES
 from loopgrad.bench.stepper import Stepper, draw
 from loopgrad.bench.workload import Workload, normal
@@ -85,7 +85,7 @@ def test_a_workload_that_fails_loses_no_other(monkeypatch, tmp_path, capsys):
             raise MemoryError("the card is full")
         return measure.measure(against_square(torch.square), device, 0)
 
-    monkeypatch.setattr(cli, "measure_in_new_process", measure_or_fail)
+    monkeypatch.setattr(command, "measure_in_new_process", measure_or_fail)
     assert cli.main(["bench", "tiling", "kde", "--json", str(tmp_path / "rows.json")]) == 1
     assert len(json.loads((tmp_path / "rows.json").read_text())["workloads"]) == 1
     assert "kde was not timed. MemoryError: the card is full" in capsys.readouterr().err

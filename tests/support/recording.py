@@ -1,22 +1,26 @@
 """Helpers for the tests of the recorder."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.guards.reach import Reach
-from loopgrad.compiler.recorded.plan import make_plan
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.recorded.plan import plan_by_recording
 from loopgrad.compiler.recorded.record.runs import record
 
 
 def recording_of(fn, *args):
-    return record(fn, (args, {}), {f"x{i}": x for i, x in enumerate(args)}, Reach(), Budget())
+    return record(Invocation(fn, args, {}), Reach(), Budget())
 
 
 def plan_of(fn, *args):
-    return make_plan(recording_of(fn, *args), Budget(), fewest_calls=0)
+    """Even of a function in which nothing folds."""
+    with mock.patch("loopgrad.compiler.recorded.plan._has_loops", return_value=True):
+        return plan_by_recording(Invocation(fn, args, {}), Reach(), Budget(), for_speed=False)[0]
 
 
 def names(graph):

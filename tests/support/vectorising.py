@@ -3,7 +3,7 @@
 import torch
 
 import checks
-from loopgrad.compiler.vectorised.plan import Plan
+from loopgrad.compiler.invocation import Invocation
 
 
 def integers(low, high, *shape):
@@ -14,13 +14,19 @@ def double(*shape):
     return checks.randn(*shape, dtype=torch.float64)
 
 
-def is_vectorised(op, *args):
-    """Whether this call has a vectorised plan, and no call so far has gone past it."""
-    return isinstance(op.plan(args, {})[0], Plan) and "_unvectorised" not in vars(op._chooser)
+def plan_for(op, *args):
+    """The plan that the whole function has for these arguments."""
+    return op.loops.whole().plan(Invocation(op.py_func, args, {}))[0]
+
+
+def is_compiled(op):
+    """Whether the function's latest call has been served by a plan."""
+    variant = op.loops.whole().variants.latest
+    return bool(variant.plans) and not variant.misses
 
 
 def notes(op, *args):
-    return " ".join(note for _, note in op.plan(args, {})[0].emitted.notes)
+    return " ".join(note for _, note in plan_for(op, *args).program.notes())
 
 
 def assert_vectorised(loop, draw, calls=3, **options):
@@ -29,5 +35,5 @@ def assert_vectorised(loop, draw, calls=3, **options):
     for _ in range(calls):
         args = draw()
         checks.assert_like_loop(loop, *args, op=op)
-        assert is_vectorised(op, *args), op.plan(args, {})[0].not_vectorised
+        assert is_compiled(op)
     return op

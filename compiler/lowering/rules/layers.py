@@ -202,7 +202,8 @@ def _mse(x: Array, target: Array, reduction: int) -> Array:
 @rule("huber_loss")
 def _huber(x: Array, target: Array, reduction: int, delta: float) -> Array:
     gap = exact.absolute(x - target)
-    return _reduced(jnp.where(gap < delta, gap * gap / 2, delta * (gap - delta / 2)), reduction)
+    near = jnp.where(gap < delta, gap, 0)  # An infinite square would spoil the gradient.
+    return _reduced(jnp.where(gap < delta, near * near / 2, delta * (gap - delta / 2)), reduction)
 
 
 @rule("smooth_l1_loss")

@@ -109,6 +109,8 @@ def _norm(x: Array, order: float, dims: Dims, _keeps: bool, *, out: Any) -> Arra
     x, axes = x.astype(jnp.promote_types(x.dtype, out.dtype)), _axes(x, dims)
     if order == 2:
         return exact.root_of_squares(total(x * x, axes)).reshape(out.shape)
+    if order == 0:
+        return (x != 0).sum(axes, out.dtype).reshape(out.shape)
     unless(order < 1, "an order below 1")
     if order == math.inf:
         return exact.amax(exact.absolute(x), axes).reshape(out.shape)
@@ -123,8 +125,45 @@ def _running(fn: Callable[..., Array]) -> Callable[..., Array]:
     return running
 
 
+def _running_extreme(reaches: Callable[..., Array]) -> Callable[..., Any]:
+    """The last of equal values wins, and so does NaN."""
+
+    def pick(old: tuple[Array, Array], new: tuple[Array, Array]) -> Any:
+        wins = reaches(new[0], old[0]) | (new[0] != new[0])
+        return tuple(jnp.where(wins, *pair) for pair in zip(new, old, strict=True))
+
+    def running(x: Array, dim: int) -> tuple[Array, Array]:
+        rows = jnp.atleast_1d(x)
+        steps = lax.broadcasted_iota(jnp.int32, rows.shape, dim % rows.ndim)
+        _, index = lax.associative_scan(pick, (lax.stop_gradient(rows), steps), axis=dim)
+        return jnp.take_along_axis(rows, index, dim).reshape(x.shape), index.reshape(x.shape)
+
+    return running
+
+
 rule("cumsum")(_running(jnp.cumsum))
 rule("cumprod")(_running(jnp.cumprod))
+rule("cummax")(_running_extreme(jnp.greater_equal))
+rule("cummin")(_running_extreme(jnp.less_equal))
+
+
+@rule("median.dim")
+def _median(x: Array, dim: int, _keeps: bool, *, out: Any) -> tuple[Array, Array]:
+    """The lower of the two in the middle, or else the first NaN."""
+    x = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
+    middle = jnp.argsort(lax.stop_gradient(x), stable=True)[..., (x.shape[-1] - 1) // 2]
+    index = jnp.where((x != x).any(-1), (x != x).argmax(-1), middle)
+    return jnp.take_along_axis(x, index[..., None], -1).reshape(out.shape), index.reshape(out.shape)
+
+
+@rule("median.default")
+def _median_of_all(x: Array, *, out: Any) -> Array:
+    """Equal values share the gradient."""
+    median = lax.stop_gradient(_median(x.ravel(), 0, False, out=out)[0])
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return median
+    is_chosen = (x == median) | (x != x)
+    return exact.with_slopes_of(jnp.where(is_chosen, x, 0).sum() / is_chosen.sum(), median)
 
 
 def _first_sorted(x: Array, dim: int, descending: bool, count: int, checks: list[Array]) -> Any:

@@ -101,6 +101,15 @@ class Folder:
             self.notes += [note for (a, b, _), note in failed if is_taken[a:b].mean() < 0.5]
         return tidy(self._spliced(graph, drafts))
 
+    def unrolled(self, graph: Graph) -> Graph:
+        """All calls as a loop of one iteration, or else the same graph, with a note of why."""
+        count = len(graph.calls)
+        made = draft(Stretch(0, count, count), Index(graph))
+        if note := self._objection(made, count):
+            self.notes.append(note)
+            return graph
+        return tidy(self._spliced(graph, {0: (count, made)}))
+
     def shared(self, graph: Graph) -> Graph:
         """Make the loops that later passes have changed alike one object again."""
         for call in graph.calls:
@@ -118,6 +127,9 @@ class Folder:
             return Note(made.site, "too many tensors go in and out of each iteration", calls)
         made.body = self.fold(made.body, is_body=True)
         hoist(made)
+        return self._objection(made, calls)
+
+    def _objection(self, made: Draft, calls: int) -> Note | None:
         if p.size_of(made.body) > _MOST_CALLS:
             return Note(made.site, f"its body makes more than {_MOST_CALLS:,} calls", calls)
         found = self._survey.objection(made.body)

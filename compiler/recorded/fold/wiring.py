@@ -53,7 +53,7 @@ def _source(column: tuple[Value, ...], stretch: Stretch, index: Index) -> Outsid
         return Outside(column if distinct > 1 else column[:1])
     iteration, j = divmod(last - start, period)
     lag = count - 1 - iteration
-    if lag > min(_LONGEST_LAG, count - 2):
+    if lag > min(_LONGEST_LAG, max(0, count - 2)):
         raise Irregular(iteration + 1)
     for i in reversed(range(count)):
         expected = last - (count - 1 - i) * period, k

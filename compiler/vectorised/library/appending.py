@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -88,8 +87,9 @@ def _pack(b: Builder, items: Packed, x: Traced) -> None:
     length = tensors.number(b, items.count)
     more = arithmetic.compute(b, operator.add, length, 1)
     bound = count(b.loops[len(items.loops) :])
-    key: Hashable = b.path, items.origin, bound
+    key = items.key
     if items.rows is None:
+        bound = max(bound, b.hints.capacities.get(key, 0))  # Another `append` may add to it.
         items.rows = _rows(b, x, (arithmetic.guessed_capacity(b, key, bound),), items.loops)
     if (x.shape, x.dtype) != (items.rows.shape[1:], items.rows.dtype):
         raise Unfit("a branch appends tensors of different shapes")

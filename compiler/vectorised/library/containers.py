@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count
 from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
@@ -46,6 +47,11 @@ _ATOMS = (
     torch.layout,
     torch.finfo,
     torch.iinfo,
+)
+# Python calls these by itself, so a named tuple that has one is no plain data.
+_SPECIAL = frozenset(
+    f"__{name}__"
+    for name in ("len", "bool", "iter", "contains", "eq", "lt", "hash", "str", "float")
 )
 _FEW = 4
 _SHORT = 16  # Up to this length, a loop that needs a list's own items is unrolled.
@@ -90,7 +96,7 @@ class Pile:
 class Packed:
     """In place of a list that only some iterations append to."""
 
-    origin: Hashable
+    key: Hashable  # of its capacity
     loops: tuple[Axis, ...]
     count: Traced
     rows: Traced | None = None
@@ -128,7 +134,8 @@ def is_record(x: Any) -> bool:
 
 def is_record_class(kind: type) -> bool:
     is_ours = "_make" in vars(kind) or kind.__module__.startswith("torch.return_types")
-    return kind.__bases__ == (tuple,) and (is_ours or kind is torch.Size)
+    is_plain = kind.__bases__ == (tuple,) and (is_ours or kind is torch.Size)
+    return is_plain and (is_library(kind.__module__) or _SPECIAL.isdisjoint(vars(kind)))
 
 
 def as_builtin(x: Any) -> Any:
@@ -149,7 +156,7 @@ def made(b: Builder, x: Any, origin: Hashable) -> Any:
     if type(x) is list and origin in b.hints.tabled:
         return _as_table(b, x).but(overlaps=False)
     if type(x) is list and not x and origin in b.hints.packed:
-        return Packed(origin, b.loops, tensors.new(b, b.known(0, torch.int64), kind=list))
+        return Packed((b.path, origin), b.loops, tensors.new(b, b.known(0, torch.int64), kind=list))
     return own(b, x, origin) if type(x) in (list, dict, set) or isinstance(x, Iterator) else x
 
 
@@ -292,7 +299,7 @@ def item(b: Builder, x: Any, index: Any) -> Any:
         raise Unfit("a list of different tensors is indexed by data")
     chosen = [_if_chosen(b, part, index, i, len(parts)) for i, part in enumerate(parts)]
     stacked = dispatch.run(b, torch.stack, [chosen], {}, parts[0].device)
-    stacked.storage.copy_of(part.storage for part in parts)
+    tensors.note_choice(stacked.storage, parts)
     return indexing.get(b, stacked, index)
 
 

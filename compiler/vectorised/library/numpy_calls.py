@@ -27,7 +27,12 @@ FILLS = {
 # Each of these only picks cells of its first argument, so NumPy itself can say which.
 _PICKING = np.pad, np.lib.stride_tricks.sliding_window_view
 _PICKING_MODES = "edge", "reflect", "symmetric", "wrap"
-_ON_PADDED = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
+_ON_PADDED: dict[str, Any] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 
 def _sample(x: Any) -> Any:
@@ -135,7 +140,7 @@ def _in_torch(b: Builder, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             samples = replace((args, kwargs), ones)
             expected = fn(*samples[0], **samples[1])
-        found = dispatch.run(b, twin, *given, CPU)
+        found = dispatch.run(b, twin, given[0], given[1], CPU)
     except (ArithmeticError, IndexError, NotImplementedError, TypeError, ValueError) as error:
         raise Unfit(
             f"NumPy's `{name}` raises {error!r}, when it is tried on ones", LISTED

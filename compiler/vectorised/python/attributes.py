@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.guards.libraries import PURE
+from loopgrad.compiler.guards.libraries import PURE, module_of
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.library import containers, numpy_calls, operators, torch_calls
@@ -55,8 +55,12 @@ def attribute(b: Builder, x: Any, name: str, call: Callable[..., Any]) -> Any:
                 "Read it before the loop.",
             )
         return member
-    if containers.is_record(x) and not callable(getattr(type(x), name)):
-        return getattr(x, name)
+    if containers.is_record(x):
+        member = getattr(type(x), name)
+        if type(member) is property:
+            return call(member.fget, x)
+        if not callable(member) or not is_library(module_of(member, None)):
+            return getattr(x, name)
     if isinstance(x, enum.Enum) and name in ("value", "name"):
         return getattr(x, name)
     is_data = type(x) in (list, tuple, dict, np.ndarray, np.matrix, s.Symbol, containers.Packed)

@@ -4,7 +4,7 @@ import abc
 import ast
 import functools
 import math
-from collections.abc import Iterator, MappingView, Sequence
+from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -153,8 +153,7 @@ class Calls(Expressions):
             return self._function(fn.node, fn.frame.function, fn, args, kwargs)
         if isinstance(fn, MethodType):
             if isinstance(fn.__self__, torch.nn.Module) and _lists_members(fn):
-                found = fn(*args, **kwargs)
-                return tuple(found) if isinstance(found, Iterator | MappingView) else found
+                return tuple(fn(*args, **kwargs))
             return self.call(fn.__func__, fn.__self__, *args, **kwargs)
         if type(fn) is functools.partial:
             return self.call(fn.func, *fn.args, *args, **{**fn.keywords, **kwargs})

@@ -37,7 +37,7 @@ class Same:
     def start(self, b: Builder, axis: Axis) -> Any:
         return self.first
 
-    def last(self, b: Builder, axis: Axis, end: Any) -> Any:
+    def last(self, b: Builder, axis: Axis, end: Any, has_run: bool) -> Any:
         return self.first
 
 
@@ -57,7 +57,7 @@ class Counter(Same):
     def start(self, b: Builder, axis: Axis) -> Any:
         return self._sums(b, axis, False)
 
-    def last(self, b: Builder, axis: Axis, end: Any) -> Any:
+    def last(self, b: Builder, axis: Axis, end: Any, has_run: bool) -> Any:
         return self._sums(b, axis, True)
 
 
@@ -81,8 +81,8 @@ class Cell(Same):
     def start(self, b: Builder, axis: Axis) -> Any:
         return self.first if isinstance(self.first, Unknown) else self._read(b, 0, self.first)
 
-    def last(self, b: Builder, axis: Axis, end: Any) -> Any:
-        return self._read(b, 1, self.first, end)
+    def last(self, b: Builder, axis: Axis, end: Any, has_run: bool) -> Any:
+        return self._read(b, 1, end, *[self.first] * (not has_run))
 
 
 Carry = Same
@@ -171,7 +171,9 @@ def _check_unshared(
     outer = [x for x in family if axis not in x.buffer.loops]
     if any(axis in x.written_in for x in outer):
         raise Unfit(*tensors.SHARED)
-    if isinstance(start, Traced) and any(x.version for x in (start.storage, *start.storage.copies)):
+    if isinstance(start, Traced) and any(
+        x.is_written for x in (start.storage, *start.storage.copies)
+    ):
         is_seen = any(x.is_input or axis in x.read_in for x in outer)
         if is_seen or any(x.is_listed for x in family) or any(family & other for other in others):
             raise Unfit(*tensors.SHARED)

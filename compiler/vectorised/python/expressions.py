@@ -40,6 +40,7 @@ class Expressions(abc.ABC):
     def __init__(self, b: Builder, frame: Frame) -> None:
         self.b, self.frame = b, frame
         self._steps = 0
+        self.open_choices = 0  # each `and`, `or` or `if` within the running expression
 
     @abc.abstractmethod
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -107,21 +108,24 @@ class Expressions(abc.ABC):
     def _chain(self, parts: Sequence[Callable[[], Outcomes]], is_and: bool) -> Outcomes:
         """Each part runs only for the iterations that the earlier ones have not decided."""
         b, entry, going = self.b, self.b.mask, []
+        self.open_choices += 1
         for part in parts:
             going += (more := part()[not is_and])
             if not frames.narrow(b, more):
                 going.append(False)
                 break
-        b.mask = entry
+        b.mask, self.open_choices = entry, self.open_choices - 1
         decided = [arithmetic.negated(b, arithmetic.all_of(b, going))]
         return (going, decided) if is_and else (decided, going)
 
     def _either(self, outcomes: Outcomes, *sides: Callable[[], Any]) -> Any:
         b, entry, results = self.b, self.b.mask, []
+        self.open_choices += 1
         for conditions, side in zip(outcomes, sides, strict=True):
             if frames.narrow(b, conditions):
                 results.append(side())
             b.mask = entry
+        self.open_choices -= 1
         if len(results) < 2:
             return results[0]
         return merging.known(merging.merged(b, arithmetic.all_of(b, outcomes[0]), *results))
@@ -193,7 +197,8 @@ class Expressions(abc.ABC):
     def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return arithmetic.all_of(self.b, self.test(node)[0])
-        return operators.apply(self.b, OPERATORS[type(node.op)], self.value(node.operand))
+        found = operators.apply(self.b, OPERATORS[type(node.op)], self.value(node.operand))
+        return containers.made(self.b, found, node)
 
     def on_Compare(self, node: ast.Compare) -> Any:
         if len(node.ops) > 1:

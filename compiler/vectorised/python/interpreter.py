@@ -45,6 +45,10 @@ def interpret(b: Builder, call: Invocation) -> Any:
     return Statements(b, frame).call(call.fn, *call.args, **call.kwargs)
 
 
+class _Caught(BaseException):
+    """Every iteration has left the running statement, for an `except`."""
+
+
 class Statements(Calls):
     _statement_mask: Any = ()  # at the start of the latest statement
 
@@ -53,7 +57,9 @@ class Statements(Calls):
             if self.b.mask is not None:
                 self.b.site = frames.site_at(self.frame.function.__code__, statement.lineno)
                 self._statement_mask = self.b.mask
-                self.visit(statement)
+                self.b.dropped |= {self.b.site} if syntax.drops_detached(statement) else set()
+                with contextlib.suppress(_Caught):
+                    self.visit(statement)
 
     def on_Pass(self, node: ast.Pass) -> None:
         pass
@@ -219,20 +225,48 @@ class Statements(Calls):
             self.block(node.body)
 
     def on_Try(self, node: ast.Try) -> None:
-        """No handler is read. What would raise in the body is a check, which fails for such data."""
-        b, since = self.b, len(self.frame.exits)
-        was_in_try, b.is_in_try = b.is_in_try, b.is_in_try or bool(node.handlers)
+        """An index out of range leads to its handler. Any other error is a check, which fails."""
+        b, frame = self.b, self.frame
+        entry, since, outer = b.mask, len(frame.exits), b.catch
+        handler = next(filter(self._takes_index_errors, node.handlers), None)
+        if node.handlers:
+            b.catch = functools.partial(self._catch, handler and (frame, b.loops))
         try:
             self.block(node.body)
         except Exception as error:
             if isinstance(error, Unfit) or not node.handlers:
                 raise
             raise Unfit(f"it catches {error!r}", "Test for that case with an `if`.") from None
-        b.is_in_try = was_in_try
+        b.catch, caught = outer, frames.take_exits(frame, since, ast.Try) if handler else []
         self.block(node.orelse)
-        if node.finalbody and len(self.frame.exits) > since:
+        if handler and caught:
+            if handler.name:
+                raise Unfit("it names an `IndexError` that it catches", "Leave out the `as`.")
+            frame.exits += [path._replace(exit=ast.Pass) for path in frames.current(b, frame)]
+            frames.join(b, frame, entry, caught, since)
+            self.block(handler.body)
+            paths = [*frames.take_exits(frame, since, ast.Pass), *frames.current(b, frame)]
+            frames.join(b, frame, entry, paths, since)
+        if node.finalbody and len(frame.exits) > since:
             raise Unfit("a `break`, a `continue` or a `return` passes through a `finally`")
         self.block(node.finalbody)
+
+    def _takes_index_errors(self, handler: ast.ExceptHandler) -> bool:
+        return handler.type is None or issubclass(IndexError, self.value(handler.type))
+
+    def _catch(self, home: tuple[Frame, Any] | None, fits: Any) -> bool:
+        """Send the iterations whose index does not fit to the handler, if that is in this scope."""
+        b, frame = self.b, self.frame
+        if home != (frame, b.loops) or self.open_choices:
+            return False
+        entry = b.mask
+        if frames.narrow(b, [arithmetic.negated(b, fits)]):
+            frame.exits.append(Path(b.mask, {**frame.variables}, ast.Try))
+        b.mask = entry
+        if not frames.narrow(b, [fits]):
+            raise _Caught
+        self._statement_mask = b.mask
+        return True
 
     def on_For(self, node: ast.For) -> None:
         def body(item: Any) -> None:

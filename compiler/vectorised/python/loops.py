@@ -178,7 +178,9 @@ class LoopReader:
             carried = revised
         else:
             b.needs_unrolled([axis], "a variable keeps changing its kind")
-        lasts = {name: carry.last(b, axis, ends[name]) for name, carry in carried.items()}
+        lasts = {
+            name: carry.last(b, axis, ends[name], not running) for name, carry in carried.items()
+        }
         going = lasts.pop(_GOING)
         for name, last in lasts.items():  # as after `total = 0`, and any iteration that adds to it
             if (

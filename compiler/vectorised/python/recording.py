@@ -80,10 +80,12 @@ def _check_argument(b: Builder, name: str, x: Any) -> None:
     if isinstance(x, Traced):
         if x.kind is not Tensor or x.is_ragged or x.is_loose:
             raise Unfit(f"`{name}` gets a NumPy array, or a tensor whose shape depends on data")
-    elif (id(x) not in b.state.seen and not containers.is_plain(x) and not callable(x)) or (
-        id(x) not in b.state.seen and id(x) in b.owned
-    ):
+    elif id(x) not in b.state.seen and (id(x) in b.owned or not _is_inert(x)):
         raise Unfit(f"`{name}` gets a {type(x).__name__} that the loop has made")
+
+
+def _is_inert(x: Any) -> bool:
+    return containers.is_plain(x) or callable(x)
 
 
 def _refuse_function(kind: type, *_: Any) -> NoReturn:

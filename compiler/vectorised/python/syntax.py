@@ -95,3 +95,14 @@ def signature(
         kinds(x.arg, kind, default=given.get(x.arg, kinds.empty))
         for kind, group in groups for x in group if x is not None
     ])  # fmt: skip
+
+
+def drops_detached(statement: ast.stmt) -> bool:
+    """Whether it writes through a `.data` or a `.detach()` that it keeps no name for."""
+    match statement:
+        case ast.Assign([target]) | ast.AugAssign(target) | ast.Expr(target):
+            while isinstance(target, ast.Subscript | ast.Attribute | ast.Call):
+                if isinstance(target, ast.Attribute) and target.attr in ("data", "detach"):
+                    return True
+                target = target.func if isinstance(target, ast.Call) else target.value
+    return False

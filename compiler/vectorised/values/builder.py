@@ -46,7 +46,9 @@ class Hints:
     unreached: dict[Hashable, ir.Assumption] = field(default_factory=dict)  # branches, likewise
     copied: set[Site] = field(default_factory=set)  # each `detach` whose result is written to
     written: set[str] = field(default_factory=set)  # the paths of arrays of the caller's
-    clips: bool = False  # A slice of fixed size may be cut short by the border.
+    # A slice of fixed size may be cut short by the border. By default that holds in a graph, which
+    # could not plan again.
+    clips: bool | None = None
     aligns: bool = True  # A long slice whose ends change may be read as a mask on its whole axis.
     # For a length that comes from data: the longest that could be valid, and the longest so far.
     bounds: dict[Hashable, int] = field(default_factory=dict)
@@ -87,10 +89,12 @@ class Builder:
         self.positions: dict[Hashable, Any] = {}  # in each open loop, unless its items are shifted
         self.copies = 1  # of the running statement, that unrolled loops make
         self.has_gradients = True  # False under `no_grad`
-        self.is_in_try = False
+        # In a `try`: it gets the condition for an index to be in range, and says if that is dealt with.
+        self.catch: Callable[[Any], bool] | None = None
         # What it has met:
         self.has_widened = False  # whether an int has become a float, to stand beside one
         self.has_aligned = False  # as `Hints.aligns` allows
+        self.has_clipped = False  # by the default of `Hints.clips`
         self.has_changed_objects = False  # of the caller's
         self.calls_jax = False
         self.loop_notes: dict[Hashable, tuple[Site | None, str]] = {}
@@ -106,6 +110,7 @@ class Builder:
         self.reads: list[tuple[Value, Value | None]] = []  # of floats, with a mask from data
         self.by_data: set[Any] = set()  # the storages whose `.data` was taken
         self.detached_from: dict[Any, Value] = {}  # by storage, for a `detach` that is a copy
+        self.dropped: set[Site] = set()  # the lines that detach a tensor just to write to it
         self.unset: list[ir.Buffer] = []  # The plain function would not clear these.
         self.left: dict[Any, Site | None] = {}  # the storages that NumPy sees
         # These must have no gradient. Each comes with its line, and with a `detach` that led to it.
@@ -127,8 +132,8 @@ class Builder:
 
     @property
     def may_read_otherwise(self) -> bool:
-        """Whether a failure may be due to an aligned slice, which is then read by position."""
-        return self.has_aligned and self.hints.aligns
+        """Whether a failure may be due to how a slice was read, and there is a plainer way."""
+        return self.has_aligned or self.has_clipped
 
     def too_long(self) -> Unfit:
         """The error for too many statements, which names what has had a loop unrolled."""

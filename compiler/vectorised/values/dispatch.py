@@ -38,6 +38,7 @@ UNIFORM = frozenset((
     "scalar_tensor",
 ))  # fmt: skip
 _DIVISIONS = frozenset(("div", "floor_divide", "remainder", "fmod"))
+_NARROW = torch.uint8, torch.int8, torch.int16, torch.int32
 _MOST_CONSTANTS = 1 << 22
 _PLAIN = bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device, np.generic
 AUTOCAST = (
@@ -169,6 +170,11 @@ class _Session:
             raise Unfit(
                 f"it draws random numbers, with `{op.name}`", "Draw them all before the loop."
             )
+        if (
+            self._open
+            and (result := self._spelled_out(overload, args, kwargs)) is not NotImplemented
+        ):
+            return result
         if op.name == "_local_scalar_dense":
             raise Unfit("a function that cannot be read needs a tensor's value", ir.LISTED)
         if op.name == "_linalg_check_errors":  # Zeros would fail it.
@@ -194,6 +200,11 @@ class _Session:
         for tensor, x in zip(flat_results(result), made, strict=True):
             self._note(tensor, x)
         return result
+
+    def _spelled_out(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Inside a handler, torch no longer breaks up an op such as `to` by itself."""
+        with DispatchMode(self.handle):
+            return overload.decompose(*args, **kwargs)
 
     def _decomposed(self, op: Aten, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An op with no rule, in terms of the simpler ones that torch defines it by."""
@@ -340,6 +351,10 @@ def _no_rule(op: Aten) -> Unfit:
 def assign(b: Builder, target: Traced, x: Any) -> None:
     """`target[...] = x`, for a tensor or a number."""
     if not isinstance(x, Traced):
+        if target.dtype in _NARROW and s.is_number(x):  # Torch raises where it would overflow.
+            limits = torch.iinfo(target.dtype)
+            for pair in (limits.min or -limits.max, x), (x, limits.max):
+                s.require(b, arithmetic.compute(b, operator.le, *pair))
         return tensors.write(b, target, s.value_of(b, x, target.dtype))
     extra = max(0, len(x.shape) - len(target.shape))
     if extra and math.prod(x.shape[:extra]) == 1:

@@ -190,12 +190,10 @@ def within(b: Builder, index: Any, size: Any, dim: int | None) -> Formula:
     is_positive = _holds(b, op.ge, index, 0)
     if not (_holds(b, op.lt, index, size) and (is_positive or _holds(b, op.ge, index, -size))):
         fits = all_of(b, [compute(b, op.ge, index, -size), compute(b, op.lt, index, size)])
-        s.require(
-            b,
-            fits,
-            s.value_of(b, index),
-            dimension=None if b.is_in_try or dim is None else (dim, size),
-        )
+        if b.catch is None:
+            s.require(b, fits, s.value_of(b, index), dimension=None if dim is None else (dim, size))
+        elif not b.catch(fits):
+            s.require(b, fits)
     if not is_positive:
         index = choose(b, compute(b, op.lt, index, 0), compute(b, op.add, index, size), index)
     return s.formula_of(index)
@@ -216,7 +214,10 @@ def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Trac
     length = compute(b, op.sub, stop, start)
     is_fixed = not s.is_static(start) and type(length) is int and length > 0
     longest = length if is_fixed and length < size else size
-    if is_fixed and not b.hints.clips:
+    b.has_clipped |= (
+        is_for_a_graph := is_fixed and b.hints.clips is None and b.state.is_for_a_graph
+    )
+    if is_fixed and not (b.hints.clips or is_for_a_graph):
         # Where the border cuts it short, the loop is read again with `Hints.clips`.
         start = choose(b, compute(b, op.lt, stop, 0), compute(b, op.add, start, size), start)
         ends = compute(b, op.ge, start, 0), compute(b, op.le, start, size - length)

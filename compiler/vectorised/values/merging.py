@@ -91,11 +91,11 @@ def standing_for(b: Builder, values: Value, value_type: ValueType, *sources: Any
     if value_type.items is not None:
         stack = tensors.new(b, values, device=value_type.items.device)
         stack.storage.buffer.is_pythons = True
-        stack.storage.copy_of({x.storage for x in leaves(sources, Traced)})
+        tensors.note_choice(stack.storage, leaves(sources, Traced))
         return value_type.kind(rows.rows_of(stack))
     about = {"kind": value_type.kind, "device": value_type.device, "is_loose": value_type.is_loose}
     copy = tensors.new(b, values, **about)
-    copy.storage.copy_of(x.storage for x in sources if isinstance(x, Traced))
+    tensors.note_choice(copy.storage, leaves(sources, Traced))
     copy.storage.may_be_number = value_type.may_be_number
     return copy
 

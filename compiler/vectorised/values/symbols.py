@@ -243,12 +243,13 @@ def _gathered(b: Builder, axes: tuple[Axis, ...], cases: list[Any]) -> Any:
         return first
     if kinds == {int, float}:  # as `max(0, x)` gives
         kinds, b.has_widened = {float}, True
-    if len(kinds) == 1 and is_number(first):
+    is_huge = kinds == {int} and max(map(abs, cases)) >= 1 << 63  # It stays Python's object.
+    if len(kinds) == 1 and is_number(first) and not (is_huge or kinds == {Symbol}):
         (kind,) = kinds
         return from_table(Table(axes, np.array(cases, kind).reshape(shape)), kind)
     if kinds == {tuple} and len({*map(len, cases)}) == 1:
         parts = ([*map(operator.itemgetter(i), cases)] for i in range(len(first)))
         return tuple(_gathered(b, axes, part) for part in parts)
-    if not kinds <= _OBJECTS:
+    if not (kinds <= _OBJECTS or is_huge):
         b.needs_unrolled(axes, "its iterations hold different kinds of object")
     return Symbol(object, Table(axes, _objects(cases).reshape(shape)))

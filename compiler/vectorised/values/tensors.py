@@ -45,6 +45,8 @@ class Storage:
     copies: list["Storage"] = field(default_factory=list)
     is_stale: bool = False
     may_be_number: bool = False  # It stands for a number in some iterations.
+    is_written: bool = False
+    is_picked: bool = False  # A branch or a loop may hand on a copy in place of the whole tensor.
     is_listed: bool = False  # A loop has appended it to a list.
     read_in: set[Axis] = field(default_factory=set)
     written_in: set[Axis] = field(default_factory=set)
@@ -95,6 +97,13 @@ class Traced:
 
     def __bool__(self) -> bool:
         raise Unfit("Python needs the value of a tensor")
+
+
+def note_choice(copy: Storage, options: Sequence[Traced]) -> None:
+    """Python would hold one of the options itself."""
+    copy.copy_of(x.storage for x in options)
+    for x in options:
+        x.storage.is_picked |= x.place.is_whole and not x.is_cut
 
 
 def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -199,6 +208,8 @@ def write(b: Builder, x: Traced, values: Value) -> None:
     if x.overlaps or (x.is_loose and not x.place.is_whole):
         raise Unfit("an expanded view is written to")
     note_write(b, storage)
+    if x.detached_at in b.dropped and x.dtype.is_floating_point and not b.through_numpy:
+        values = b.op("detach", values)
     if x.is_cut or not b.has_gradients:
         b.gradientless += [(name, b.site, x.detached_at) for name in (storage.buffer, values)]
     if (real := real_positions(b, x.place.axes)) is not None:
@@ -216,11 +227,14 @@ def note_write(b: Builder, storage: Storage) -> None:
             raise Restart
     if any(member.is_input for member in storage.family):
         raise Unfit(
-            "it writes to a leaf or a NumPy array of the caller's, or to a tensor that a branch or `detach` has made of an argument",
+            "it writes to a leaf or a NumPy array of the caller's, or to a tensor that a branch or "
+            "`detach` has made of an argument",
             "Write to a clone.",
         )
-    if storage.is_stale:
+    may_repeat = any(x.is_listed and x.sources for x in storage.sources)  # in a list
+    if storage.is_stale or may_repeat:
         raise Unfit(*SHARED)
+    storage.is_written = True
     storage.written_in.update(b.loops)
     for other in {x for member in storage.family for x in (member, *member.copies)} - {storage}:
         other.is_stale = True

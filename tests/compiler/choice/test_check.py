@@ -13,9 +13,14 @@ import checks
 import loopgrad as lg
 from checks import assert_like_loop, randn, strict
 from loopgrad.compiler.choice import trial
-from loopgrad.compiler.elements.ir import rules
+from loopgrad.compiler.lowering.rules import RULES
 
-pytestmark = pytest.mark.usefixtures("traced_only")
+pytestmark = pytest.mark.usefixtures("vectorised_only", "unlifted")
+
+
+@pytest.fixture
+def break_rule(monkeypatch):
+    return lambda name, fn: monkeypatch.setitem(RULES, name, RULES[name]._replace(fn=fn))
 
 
 def wave(x):
@@ -43,8 +48,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("part", FAULTS)
-def test_a_wrong_program_is_dropped(part, monkeypatch):
-    monkeypatch.setitem(rules.IN_JAX, "sin", FAULTS[part])
+def test_a_wrong_program_is_dropped(part, break_rule):
+    break_rule("sin", FAULTS[part])
     op = lg.compile(wave)
     with pytest.warns(lg.CompileWarning, match=f"(?s)disagree on {part}.*bug in loopgrad") as seen:
         for _ in range(3):
@@ -54,22 +59,22 @@ def test_a_wrong_program_is_dropped(part, monkeypatch):
         strict(wave)(randn(40))
 
 
-def test_one_wrong_entry_beside_a_huge_one_is_seen(monkeypatch):
-    monkeypatch.setitem(rules.IN_JAX, "abs", lambda x: jnp.where(x == -3, 3.1, jnp.abs(x)))
+def test_one_wrong_entry_beside_a_huge_one_is_seen(break_rule):
+    break_rule("abs", lambda x: jnp.where(x == -3, 3.1, jnp.abs(x)))
     with pytest.raises(lg.CompileError, match="disagree"):
         strict(lambda x: x.abs())(torch.tensor([1e10, -3, *[1] * 5000]))
 
 
-def test_wrong_writes_are_seen(monkeypatch):
-    monkeypatch.setitem(rules.IN_JAX, "sin", jnp.cos)
+def test_wrong_writes_are_seen(break_rule):
+    break_rule("sin", jnp.cos)
     with pytest.raises(lg.CompileError, match="disagree on `out`"):
         strict(into_argument)(randn(8), torch.zeros(8, device=checks.DEVICE))
     with pytest.raises(lg.CompileError, match="disagree"):
         strict(into_attribute)(torch.ones(3), types.SimpleNamespace())
 
 
-def test_it_also_checks_under_torch_func_and_through_numpy(monkeypatch):
-    monkeypatch.setitem(rules.IN_JAX, "sin", jnp.cos)
+def test_it_also_checks_under_torch_func_and_through_numpy(break_rule):
+    break_rule("sin", jnp.cos)
     with pytest.raises(lg.CompileError, match="disagree"):
         torch.vmap(torch.func.grad(lambda x: strict(wave)(x).sum()))(randn(3, 8))
     with pytest.raises(lg.CompileError, match="disagree"):
@@ -169,8 +174,7 @@ def test_memory_that_was_never_written_is_no_mismatch():
         return out
 
     torch.full((508,), 7.0)
-    with lg.mode("auto"):
-        assert lg.compile(partly)(torch.ones(8)).tolist() == [2] * 8 + [0] * 500
+    assert strict(partly)(torch.ones(8)).tolist() == [2] * 8 + [0] * 500
 
 
 def hop(x, settings, shared):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import logging
 import math
 import pickle
@@ -21,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, scripted, strict
-from loopgrad.compiler.choice import forecast, planner, trial, verdict
+from loopgrad.compiler.choice import forecast, front_ends, judge, terms, trial
 from loopgrad.interop.runtime import progress
 
 
@@ -42,10 +43,10 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def traces(monkeypatch):
-    """Grows by one with each trace."""
-    made, trace = [], planner.trace
-    monkeypatch.setattr(planner, "trace", lambda *args: made.append(1) or trace(*args))
+def plannings(monkeypatch):
+    """Grows by one each time that the front ends are asked for a plan."""
+    made, make = [], judge.make_plan
+    monkeypatch.setattr(judge, "make_plan", lambda *args: made.append(1) or make(*args))
     return made
 
 
@@ -61,9 +62,12 @@ def decay(x):
 
 
 def chatty(x, verbose=True):
-    if verbose:
-        print("step")
-    return decay(x)
+    total = x[0]
+    for t in range(1, len(x)):
+        if verbose and t == 1:
+            print("step")
+        total = 0.5 * total + x[t].sin()
+    return total
 
 
 def lookup(x, order):
@@ -88,23 +92,25 @@ class Tiles(nn.Module):
         return self.kept
 
 
-def test_a_refusal_warns_once_with_its_line_and_is_remembered(capsys, traces):
+def test_a_refusal_warns_once_with_its_line_and_is_remembered(capsys, plannings):
     op = lg.compile(chatty)
     with pytest.warns(lg.CompileWarning, match=r'(?s)`chatty` runs as.*print\("step"\)') as seen:
         results = [op(torch.ones(4)) for _ in range(50)]
-    assert (len(seen), seen[0].filename, len(traces)) == (1, __file__, 1)
+    assert (len(seen), seen[0].filename, len(plannings)) == (1, __file__, 1)
     assert capsys.readouterr().out == "step\n" * 50
     assert results == [decay(torch.ones(4))] * 50
     with lg.mode("compiled"):
         assert is_compiled(op(randn(4), False))
 
 
-def test_a_fault_in_the_compiler_is_a_refusal(monkeypatch):
-    monkeypatch.setattr(planner, "make_plan", None)
+def test_a_fault_in_the_compiler_is_a_refusal(monkeypatch, faults, vectorised_only):
+    monkeypatch.setattr(front_ends, "plan_of_reading", None)
     with pytest.warns(lg.CompileWarning, match="(?s)TypeError.*bug in loopgrad"):
         assert_like_loop(decay, randn(4), op=lg.compile(decay))
     with pytest.raises(lg.CompileError, match="TypeError"):
         strict(decay)(randn(4))
+    assert [type(error) for error in faults] == [TypeError] * 2
+    faults.clear()
 
 
 @pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
@@ -130,15 +136,15 @@ def test_an_error_comes_from_the_function_after_its_earlier_writes(clock):
 
 
 @pytest.mark.parametrize("is_faster", [True, False])
-def test_the_faster_way_is_taken(clock, is_faster, traces):
+def test_the_faster_way_is_taken(clock, is_faster, plannings):
     clock.compiled = clock.plain * (0.5 if is_faster else 0.99)
     op, x = lg.compile(decay), randn(20)
     assert [is_compiled(op(x)) for _ in range(3)] == [is_faster] * 3
-    assert ("plain Python, because a step takes" in lg.explain(op, x).text) != is_faster
+    before = len(plannings)
     with lg.mode("compiled"):
-        assert is_compiled(op(x))
+        assert is_compiled(op(x)) and len(plannings) == before
+    assert ("plain Python, because a step takes" in lg.explain(op, x).text) != is_faster
     assert is_compiled(strict(decay)(x))
-    assert len(traces) == 2
 
 
 def test_by_the_real_clock_each_way_gives_the_same():
@@ -148,27 +154,16 @@ def test_by_the_real_clock_each_way_gives_the_same():
             assert_like_loop(decay, randn(size), op=op)
 
 
-@pytest.mark.usefixtures("unvectorised")
-def test_values_that_steer_must_stay_if_tracing_costs_more_than_it_saves(clock, traces):
-    clock.plain, clock.compiled = 1e-4, 1e-6
-    op, x = lg.compile(lookup), randn(50)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forecast, "BRIDGE_SECONDS", -1)
-        patch.setattr(planner.Planner, "walk_seconds", lambda *_: 0)
-        patch.setattr("loopgrad.compiler.choice.chooser._PATIENCE", 0)
-        assert not any(is_compiled(op(x, torch.randperm(50))) for _ in range(5))
-        assert len(traces) <= 2
-        order = torch.randperm(50)
-        assert [is_compiled(op(x, order)) for _ in range(3)] == [False, True, True]
-        assert not [is_compiled(op(x, torch.randperm(50))) for _ in range(8)][-1]
-
-
-def test_a_number_that_keeps_changing_stops_being_compiled(clock, traces):
+def test_a_number_that_keeps_changing_stops_being_compiled(clock, plannings):
     settings = types.SimpleNamespace(step=0)
-    op = lg.compile(lambda x: decay(x) * settings.step)
+
+    def scaled(x):
+        return torch.stack([row * settings.step for row in x])
+
+    op = lg.compile(scaled)
     for settings.step in range(30):
-        torch.testing.assert_close(op(x := randn(8)), decay(x) * settings.step)
-    assert len(traces) == 2
+        torch.testing.assert_close(op(x := randn(8)), x * settings.step)
+    assert len(plannings) == 2
 
 
 def test_a_further_shape_is_compiled_once_it_has_paid(clock):
@@ -177,7 +172,7 @@ def test_a_further_shape_is_compiled_once_it_has_paid(clock):
     assert any(is_compiled(op(randn(22))) for _ in range(100_000))
 
 
-def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch, traced_only):
+def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch, vectorised_only):
     monkeypatch.setattr(forecast, "is_doubtful", lambda *_: True)
     monkeypatch.setattr(forecast, "compile_seconds", lambda plan: 0.01)
     op = lg.compile(decay)
@@ -196,29 +191,31 @@ def test_deterministic_algorithms_choose_by_rule(clock):
 
 
 @pytest.mark.parametrize(("limit", "unit"), [("SECONDS", "seconds"), ("MEMORY", "GB")])
-@pytest.mark.usefixtures("unvectorised", "traced_only")
-def test_a_trace_is_stopped_at_its_budget(limit, unit, monkeypatch, traces):
-    monkeypatch.setattr(verdict, limit, 1e-9 if limit == "SECONDS" else 100)
+@pytest.mark.usefixtures("vectorised_only")
+def test_a_reading_is_stopped_at_its_budget(limit, unit, monkeypatch, plannings):
+    monkeypatch.setattr(terms, limit, 1e-9 if limit == "SECONDS" else 100)
+    monkeypatch.setattr("loopgrad.compiler.budget._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("loopgrad.compiler.budget._resident", itertools.count(0, 100).__next__)
     op = lg.compile(decay)
-    with pytest.warns(lg.CompileWarning, match=f"(?s)tracing it takes more than.*{unit}.*mode"):
+    with pytest.warns(lg.CompileWarning, match=f"(?s)compiling it takes more than.*{unit}.*mode"):
         assert_like_loop(decay, randn(40), op=op)
     with lg.mode("compiled"):
         assert is_compiled(op(randn(40)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("memory", [verdict.MEMORY, 100])
+@pytest.mark.parametrize("memory", [terms.MEMORY, 100])
 def test_a_recurrence_that_eager_backward_rejects_stays_compiled(clock, memory, monkeypatch):
-    monkeypatch.setattr(verdict, "MEMORY", memory)
+    monkeypatch.setattr(terms, "MEMORY", memory)
     clock.compiled, op = 1e9, lg.compile(chain)
     for size in (4, 5, 6, 7, 7):
         assert_same(op, lambda x: x.cumprod(0), randn(size))
 
 
-@pytest.mark.parametrize(("memory", "size"), [(verdict.MEMORY, 2), (verdict.MEMORY, 3), (1, 2)])
-@pytest.mark.filterwarnings("ignore:(?s).*tracing it takes")
+@pytest.mark.parametrize(("memory", "size"), [(terms.MEMORY, 2), (terms.MEMORY, 3), (1, 2)])
+@pytest.mark.filterwarnings("ignore:(?s).*compiling it takes")
 def test_a_kept_buffer_trains_though_plain_is_faster(clock, memory, size, monkeypatch):
-    monkeypatch.setattr(verdict, "MEMORY", memory)
+    monkeypatch.setattr(terms, "MEMORY", memory)
     clock.compiled, layer = 1e9, lg.compile(Tiles(size))
     for _ in range(6):
         layer(x := randn(2)).sum().backward()
@@ -228,28 +225,30 @@ def test_a_kept_buffer_trains_though_plain_is_faster(clock, memory, size, monkey
 def test_a_buffer_that_fills_over_several_calls_keeps_each_ones_gradient(clock):
     @lg.compile
     def store(bank, slot, x):
-        bank[slot] = x * 2
+        for i in range(2):
+            bank[slot, i] = x * 2
 
     clock.compiled, x = 1e9, randn(3)
     for _ in range(2):
-        bank = torch.zeros_like(x)
+        bank = x.new_zeros(3, 2)
         for slot in torch.randperm(3):
             store(bank, slot, x[slot])
-        assert torch.autograd.grad(bank.sum(), x)[0].tolist() == [2, 2, 2]
+        assert torch.autograd.grad(bank.sum(), x)[0].tolist() == [4, 4, 4]
 
 
 def test_a_device_that_jax_lacks_runs_plain(monkeypatch):
     def lacking(device):
         raise RuntimeError("Install the JAX build")
 
-    monkeypatch.setattr(verdict, "jax_device", lacking)
+    monkeypatch.setattr(judge, "jax_device", lacking)
     with pytest.warns(lg.CompileWarning, match="(?s)XLA cannot run it.*Install the JAX build"):
         assert_like_loop(decay, randn(4), op=lg.compile(decay))
 
 
 def test_a_new_buffer_for_each_call_may_go_plain(clock):
     def fill(x, out):
-        out[:] = x.sin()
+        for i in range(len(x)):
+            out[i] = x[i].sin()
         return out * 2
 
     clock.compiled, op = 1e9, lg.compile(fill)
@@ -258,8 +257,8 @@ def test_a_new_buffer_for_each_call_may_go_plain(clock):
 
 def test_through_numpy_never_falls_back(clock, capsys):
     clock.compiled = 1e9
-    assert is_compiled(lg.compile(decay, through_numpy=True)(randn(2)))
-    op = lg.compile(chatty, through_numpy=True)
+    assert is_compiled(lg.compile(lambda x: torch.tensor(x.tolist()), through_numpy=True)(randn(2)))
+    op = lg.compile(lambda x: chatty(torch.from_numpy(x.detach().numpy())), through_numpy=True)
     with pytest.raises(lg.CompileError, match="print"):
         op(randn(2))
     with lg.mode("plain"), pytest.warns(lg.CompileWarning, match="gradient is cut"):
@@ -279,14 +278,6 @@ def test_jax_arrays_fall_back_only_in_jaxs_own_terms():
     np.testing.assert_allclose(gradient, jax.grad(smear)(x), rtol=1e-5)
     with pytest.raises(lg.CompileError, match="print"):
         lg.compile(chatty)(x)
-
-
-@pytest.mark.usefixtures("unvectorised")
-def test_a_refusal_under_a_transform_does_not_hold_outside_it():
-    op, x, order = lg.compile(lookup), jnp.arange(4.0), jnp.array([3, 1, 1])
-    with pytest.raises(lg.CompileError, match="`order`"):
-        jax.jit(op)(x, order)
-    assert op(x, order).tolist() == [6, 2, 2]
 
 
 @pytest.mark.slow
@@ -336,15 +327,15 @@ def test_bad_settings_are_named(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_compile_says_what_it_is_doing(is_terminal, monkeypatch, caplog):
-    screen, trace = io.StringIO(), planner.trace
+    screen, read = io.StringIO(), front_ends.read
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.2)
-    monkeypatch.setattr(planner, "trace", lambda *args: time.sleep(1) or trace(*args))
+    monkeypatch.setattr(front_ends, "read", lambda *args: time.sleep(1) or read(*args))
     with caplog.at_level(logging.INFO, "loopgrad"):
         strict(decay)(randn(4))
-    assert "compiling `decay`: tracing" in caplog.text
-    assert ("compiling `decay`: tracing" in screen.getvalue()) == is_terminal
+    assert "compiling a loop in `decay`: reading" in caplog.text
+    assert ("compiling a loop in `decay`: reading" in screen.getvalue()) == is_terminal
 
 
 class Smoother(nn.Module):

@@ -16,6 +16,9 @@ import torch
 
 from checks import assert_like_loop, randn, strict
 
+pytestmark = pytest.mark.usefixtures("way")
+RECORDED = pytest.mark.parametrize("way", ["recorder"], indirect=True)
+
 GAIN = 1
 
 
@@ -210,6 +213,7 @@ class Dispatcher:
         return getattr(self, f"by_{suffix}")(x) + getattr(self, "off" + "set".lower())
 
 
+@RECORDED
 def test_an_attribute_that_a_format_string_names():
     options, x = Options(2), randn(3)
     op = strict(lambda x: x * int("{0.gain}".format(options)))  # noqa: UP030, UP032
@@ -227,6 +231,7 @@ def test_a_member_that_is_picked_by_a_computed_name(monkeypatch):
 
 
 @pytest.mark.parametrize("make", [helper, lambda: strict(helper()), CONTAINERS["list"]])
+@RECORDED
 def test_a_change_to_such_an_attribute_is_repeated(make):
     @strict
     def count(x, holder):

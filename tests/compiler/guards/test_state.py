@@ -14,6 +14,8 @@ import torch
 import checks
 from checks import assert_like_loop, randn, strict
 
+pytestmark = pytest.mark.usefixtures("unlifted", "vectorised_only")
+
 SHIFT = 1
 
 
@@ -116,22 +118,6 @@ def test_repeated_compiling_warns_once_and_names_the_cause():
     with pytest.warns(UserWarning, match="compiled 8 times.*`rate`") as caught:
         for rate in range(12):
             torch.testing.assert_close(op(x, rate), x * rate)
-    assert len(caught) == 1
-
-
-@pytest.mark.usefixtures("unvectorised")
-def test_a_slow_trace_on_each_call_warns_once():
-    @strict
-    def count(x, labels):
-        seen = [0] * 4
-        for label in labels.tolist():
-            seen[label] += 1
-            x = x + x[label] * 0
-        return x * seen[0]
-
-    with pytest.warns(UserWarning, match=r"(?s)`labels`.*for label in") as caught:
-        for _ in range(3):
-            count(randn(4), torch.randint(4, (500,)))
     assert len(caught) == 1
 
 

@@ -17,7 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import loopgrad as lg
 from loopgrad.compiler.budget import Budget
+from loopgrad.compiler.errors import Raises
 from loopgrad.compiler.guards.reach import Reach
+from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.ir import primitives as p
 from loopgrad.compiler.ir.graphs import Graph
 from loopgrad.compiler.lowering import calls as lowering
@@ -27,7 +29,7 @@ from loopgrad.compiler.lowering.scans.division import Division, Outside
 from loopgrad.compiler.recorded.lower.kernels import loop_in_xla
 from loopgrad.compiler.recorded.lower.survey import Survey
 from loopgrad.compiler.recorded.pure.program import purify
-from loopgrad.compiler.recorded.record.runs import Raises, record
+from loopgrad.compiler.recorded.record.runs import record
 from loopgrad.compiler.recorded.replay import Replay
 
 DEVICE, AMOUNT, WAY, *NAMES = sys.argv[1:]
@@ -57,8 +59,7 @@ def as_leaf(x):
 def graph_of(op, args, kwargs):
     """The sample as a graph of its tensors, or None if XLA would not be given it."""
     try:
-        named = {"args": args, "kwargs": kwargs}
-        recording = record(op, (args, kwargs), named, Reach(), Budget())
+        recording = record(Invocation(op, args, kwargs), Reach(), Budget())
         graph = purify(recording, has_gradients=True).graph
     except (lg.CompileError, Raises):
         return None

@@ -1,9 +1,6 @@
 import pytest
 
-from loopgrad.compiler.choice.tracers import Attempt
-
 
 @pytest.fixture(autouse=True)
-def _the_vectoriser_first(monkeypatch, traced_only, unchecked):
-    """At any size, and with no check to catch its faults."""
-    monkeypatch.setattr(Attempt, "goes_first", True)
+def _the_vectoriser_alone(vectorised_only, unchecked, unlifted):
+    """It gets whole functions, at any size, and no check catches its faults."""

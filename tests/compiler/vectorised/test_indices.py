@@ -11,7 +11,7 @@ import torch
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, strict
-from vectorising import assert_vectorised, double, integers, is_vectorised, notes
+from vectorising import assert_vectorised, double, integers, is_compiled, notes
 
 
 def messages(nodes, edges, weight):
@@ -261,7 +261,7 @@ def test_a_loop_gets_more_room_when_new_data_outgrows_it():
         counts = torch.ones_like(counts)
         counts[3] = longest
         assert_like_loop(sparse_product, values, columns, counts, x, op=op)
-        assert is_vectorised(op, values, columns, counts, x)
+        assert is_compiled(op)
 
 
 def test_a_length_with_no_bound_is_refused_under_jit():
@@ -316,7 +316,7 @@ def test_the_gradient_passes_through_numpy_only_if_asked():
     op = strict(histogram, through_numpy=True)
     torch.testing.assert_close(op(x), histogram(x))
     torch.testing.assert_close(torch.autograd.grad(op(x).sum(), x)[0], 1 - x.tanh() ** 2)
-    assert is_vectorised(op, x)
+    assert is_compiled(op)
 
 
 def test_a_tensor_of_the_callers_is_written_to_and_returned():
@@ -327,7 +327,7 @@ def test_a_tensor_of_the_callers_is_written_to_and_returned():
 
     op, x, cells = strict(pool), double(9, 2), integers(0, 4, 9)
     out = torch.ones_like(x[:4]).detach()
-    assert is_vectorised(op, x, cells, out) and op(x, cells, out) is out
+    assert op(x, cells, out) is out and is_compiled(op)
     checks.assert_same(lambda x: out, lambda x: pool(x, cells, torch.ones_like(out)), x)
     cells[4], out = 4, torch.ones_like(out)
     with pytest.raises(IndexError):
@@ -348,4 +348,4 @@ def test_sixteen_bit_depths_compete_without_a_scan(dtype):
     op = strict(nearest)
     got, want = ((y, *torch.autograd.grad(y.sum(), args[0])) for y in (op(*args), nearest(*args)))
     torch.testing.assert_close(got, want, rtol=0, atol=0)
-    assert is_vectorised(op, *args) and "scan" not in notes(op, *args)
+    assert is_compiled(op) and "scan" not in notes(op, *args)

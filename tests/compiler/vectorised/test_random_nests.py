@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 import checks
 from later_calls import assert_same_step
 from programs import later_arguments, load, programs
-from vectorising import is_vectorised
+from vectorising import is_compiled
 
 
 @pytest.mark.slow
@@ -15,6 +15,6 @@ from vectorising import is_vectorised
 def test_values_and_gradients_are_the_eager_loops(source, seed):
     program, _ = load(source)
     op, calls = checks.strict(program), [*later_arguments(seed)]
-    assume(is_vectorised(op, *calls[0]))
+    assume(is_compiled(op))
     for args in calls:
         assert_same_step(op, program, args)

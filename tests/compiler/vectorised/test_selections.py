@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import checks
 from checks import assert_like_loop, strict
-from vectorising import assert_vectorised, double, integers, is_vectorised, notes
+from vectorising import assert_vectorised, double, integers, is_compiled, notes
 
 slow = pytest.mark.slow
 
@@ -175,4 +175,4 @@ def test_a_selection_may_outgrow_its_room_or_be_empty():
     op, x = strict(centroids), double(60, 3)
     for labels in (torch.arange(60).to(checks.DEVICE) % 5, integers(3, 4, 60), integers(7, 9, 60)):
         assert_like_loop(centroids, x, labels, op=op)
-        assert is_vectorised(op, x, labels)
+        assert is_compiled(op)

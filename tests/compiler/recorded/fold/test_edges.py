@@ -69,7 +69,7 @@ def planned(fn):
 
 
 def largest(plan):
-    return max(y.size for call in plan.graph.calls for y in call.outs if y)
+    return max(y.size for call in plan.program.graph.calls for y in call.outs if y)
 
 
 @pytest.mark.parametrize("fn", CASES)
@@ -78,7 +78,7 @@ def test_each_is_the_plain_function(fn, replays):
     for seed in range(2):
         args = doubles(*CASES[fn])
         assert_alike(outcome(op, args, seed), outcome(fn, args, seed))
-    assert replays[-1].loops
+    assert replays[-1].program.loops
 
 
 @pytest.mark.parametrize("fn", [from_the_right, selective])
@@ -97,14 +97,18 @@ def test_a_spread_tensor_is_made_row_by_row_unless_something_else_needs_it(no_xl
 
 def test_a_loop_that_counts_down_runs_backwards_and_only_what_is_left_is_cloned(no_xla):
     plan = planned(from_the_right)
-    assert plan.loops[0].op.reverse and "put" not in names(plan.graph)
-    assert all(call.args[2].stride == 1 for call in plan.graph.calls if call.op.name == "rows")
-    assert all(call.outs[0].size == 6 for call in plan.graph.calls if call.op.name == "clone")
+    assert plan.program.loops[0].reverse and "put" not in names(plan.program.graph)
+    assert all(
+        call.args[2].stride == 1 for call in plan.program.graph.calls if call.op.name == "rows"
+    )
+    assert all(
+        call.outs[0].size == 6 for call in plan.program.graph.calls if call.op.name == "clone"
+    )
 
 
 def test_a_last_iteration_whose_state_is_not_used_is_folded_with_the_others(no_xla):
-    assert [call.op.length for call in planned(neurons).loops] == [10]
+    assert [loop.length for loop in planned(neurons).program.loops] == [10]
 
 
 def test_rows_outside_the_loop_come_from_one_split(no_xla):
-    assert names(planned(starts_from_a_number).graph).count("split") == 1
+    assert names(planned(starts_from_a_number).program.graph).count("split") == 1

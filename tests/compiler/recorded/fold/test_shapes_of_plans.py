@@ -18,14 +18,14 @@ def filled(x, w):
 
 def test_a_plan_is_the_same_at_any_length_and_width():
     small, large = (plan_of(filled, randn(2, t, d), randn(d, d)) for t, d in ((8, 3), (300, 64)))
-    assert names(small.graph) == names(large.graph)
-    assert [call.op.length for call in large.loops] == [300]
+    assert names(small.program.graph) == names(large.program.graph)
+    assert [loop.length for loop in large.program.loops] == [300]
 
 
 def test_what_no_iteration_changes_is_computed_once():
     plan = plan_of(filled, randn(2, 8, 3), randn(3, 3))
-    assert names(plan.loops[0].op.body) == ["mm", "add", "tanh"]
-    assert names(plan.graph).count("exp") == 1
+    assert names(plan.program.loops[0].body) == ["mm", "add", "tanh"]
+    assert names(plan.program.graph).count("exp") == 1
 
 
 def test_a_tensor_that_is_filled_row_by_row_is_not_carried():
@@ -35,7 +35,7 @@ def test_a_tensor_that_is_filled_row_by_row_is_not_carried():
             out[t] = torch.maximum(out[t - 1], x[t])
         return out
 
-    loop = plan_of(running, randn(30, 5)).loops[0].op
+    loop = plan_of(running, randn(30, 5)).program.loops[0]
     assert [x.shape for x in loop.body.outputs[: loop.carries]] == [(5,)]
 
 
@@ -47,7 +47,7 @@ def test_an_inner_loop_is_folded_too_and_its_column_is_one_carry():
                 column[i] = (column[i] * scale + column[i - 1]).sin()
         return column[-1]
 
-    outer = plan_of(table, randn(40, 2)).loops[-1].op
+    outer = plan_of(table, randn(40, 2)).program.loops[-1]
     assert outer.carries == 1 and "loop" in names(outer.body) and len(outer.body.calls) < 20
 
 
@@ -59,7 +59,7 @@ def test_writes_of_many_shapes_become_one():
         return out
 
     plan = plan_of(shifted, randn(30))
-    assert not plan.loops and plan.gathers and names(plan.graph).count("put") == 1
+    assert not plan.program.loops and names(plan.program.graph).count("put") == 1
 
 
 def test_a_read_of_fixed_values_is_no_assumption():

@@ -1,4 +1,4 @@
-"""Which of the two ways a function takes, in the default mode."""
+"""Which front end gets a loop, in the default mode."""
 
 import types
 import warnings
@@ -10,7 +10,8 @@ import torch
 import loopgrad as lg
 from checks import assert_like_loop, randn
 from loopgrad.compiler.choice import trial
-from loopgrad.compiler.recorded.plan import Plan
+from loopgrad.compiler.recorded.program import RecordedProgram
+from loopgrad.compiler.runtime.plan import Plan
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +26,12 @@ def clock(monkeypatch):
 
 
 def way_of(op, *args):
-    with mock.patch.object(Plan, "finish", autospec=True, side_effect=Plan.finish) as recorded:
-        is_compiled = op(*args).grad_fn.name().startswith("loopgrad::")
-    return "recorded" if recorded.called else "traced" if is_compiled else "plain"
+    with mock.patch.object(Plan, "finish", autospec=True, side_effect=Plan.finish) as finish:
+        op(*args)
+    if not finish.called:
+        return "plain"
+    is_recorded = isinstance(finish.call_args.args[0].program, RecordedProgram)
+    return "recorded" if is_recorded else "vectorised"
 
 
 def decay(x, rate=0.0):
@@ -37,17 +41,17 @@ def decay(x, rate=0.0):
     return total
 
 
-def test_small_steps_are_traced_and_large_ones_recorded():
-    assert way_of(lg.compile(decay), randn(40)) == "traced"
+def test_small_steps_are_vectorised_and_large_ones_recorded():
+    assert way_of(lg.compile(decay), randn(40)) == "vectorised"
     assert way_of(lg.compile(decay), randn(40, 200_000)) == "recorded"
 
 
-def test_what_the_tracer_refuses_is_recorded_or_goes_plain_in_silence(clock):
+def test_what_the_vectoriser_refuses_is_recorded_or_goes_plain_in_silence(clock):
     assert way_of(lg.compile(decay), randn(40), 0.5) == "recorded"
     clock.compiled = 1000
     op = lg.compile(decay)
     assert way_of(op, x := randn(40), 0.5) == "plain"
-    assert "run as plain Python, because a step takes" in lg.explain(op, x, 0.5).text
+    assert "runs as plain Python, because a step takes" in lg.explain(op, x, 0.5).text
 
 
 def test_both_causes_are_given():
@@ -57,17 +61,19 @@ def test_both_causes_are_given():
             x = torch.special.i0e(x)
         return x
 
-    with pytest.warns(lg.CompileWarning, match="(?s)random.*Nor can it be recorded.*special_i0e"):
+    with pytest.warns(lg.CompileWarning, match="(?s)special_i0e.*Nor can it be vectorised.*random"):
         lg.compile(fn)(randn(3))
 
 
 def test_a_function_whose_state_never_comes_again_is_not_compiled(no_xla):
     def fn(x, state):
-        state.calls += 1
-        return decay(x * state.calls, 0.5)
+        for row in x:
+            state.calls += 1
+            x = x + torch.nn.functional.dropout(row) * state.calls
+        return x
 
     op, state = lg.compile(fn), types.SimpleNamespace(calls=0)
-    assert {way_of(op, randn(40), state) for _ in range(6)} == {"plain"} and state.calls == 6
+    assert {way_of(op, randn(40), state) for _ in range(6)} == {"plain"} and state.calls == 240
 
 
 def test_a_recurrence_in_place_does_not_wait_for_a_second_call():

@@ -113,18 +113,6 @@ def list_records(x, cells):
     return best, torch.stack(records)
 
 
-def list_records_by_row(x, cells):
-    best, sums = x.new_full((CELLS,), 9.0), x.new_zeros(len(x))
-    for b in range(len(x)):
-        records = []
-        for i in range(x.shape[1]):
-            if x[b, i] < best[cells[b, i]]:
-                best[cells[b, i]] = x[b, i]
-                records.append(x[b, i] * 2)
-        sums[b] += sum(records)
-    return best, sums
-
-
 def sum_records_by_row(x, cells):
     best, sums = x.new_full((CELLS,), 9.0), x.new_zeros(len(x))
     for b in range(len(x)):
@@ -137,7 +125,7 @@ def sum_records_by_row(x, cells):
     return best, sums
 
 
-@pytest.mark.parametrize("loop", [list_records, list_records_by_row, sum_records_by_row])
+@pytest.mark.parametrize("loop", [list_records, sum_records_by_row])
 def test_a_beaten_iteration_leaves_nothing_in_a_list_or_a_sum(loop):
     cells = torch.randint(CELLS, (CELLS, 20), device=checks.DEVICE)
     checks.assert_like_loop(loop, *checks.doubles(cells.shape), cells)

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 
 import checks
 from checks import strict
-from loopgrad.compiler.elements.ir import rules
 
-pytestmark = pytest.mark.usefixtures("unchecked")
+pytestmark = pytest.mark.usefixtures("unchecked", "unlifted", "vectorised_only")
 
 VALUES = [
     0,
@@ -55,10 +54,15 @@ def assert_as_torch(fn, *xs):
     torch.testing.assert_close(ours, list(theirs), rtol=2e-4, atol=1e-5, equal_nan=True)
 
 
-ELEMENTWISE = {*rules.UNARY, "abs", "rsqrt", "erf", "erfc", "lgamma", "sigmoid", "relu", "frac"}
+ELEMENTWISE = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt square reciprocal sin cos tan asin acos atan sinh "
+    "cosh tanh asinh acosh atanh sinc neg floor ceil round trunc sign deg2rad rad2deg abs rsqrt "
+    "erf erfc lgamma sigmoid relu frac"
+)
+PAIRED = "add sub mul true_divide pow remainder fmod maximum minimum atan2 hypot logaddexp"
 ACTIVATIONS = "leaky_relu elu celu selu softplus logsigmoid gelu silu mish softsign relu6 hardswish"
 UNARY = {
-    **{name: getattr(torch, name) for name in ELEMENTWISE - {"bitwise_not"}},
+    **{name: getattr(torch, name) for name in ELEMENTWISE.split()},
     **{name: getattr(F, name) for name in ACTIVATIONS.split()},
     **{f"x ** {k}": lambda x, k=k: x**k for k in (0, 1, 2, 5, -1, -3, 0.5, 1.5)},
     **{f"{k} ** x": lambda x, k=k: k**x for k in (0, 1, 0.5, -2)},
@@ -68,7 +72,7 @@ UNARY = {
     "byte": lambda x: x.clamp(-1e4, 1e4).byte(),
 }
 BINARY = {
-    **{n: getattr(torch, n) for n in (*rules.BINARY, "sub", "pow") if not n.startswith("bitwise")},
+    **{n: getattr(torch, n) for n in PAIRED.split()},
     "floor_divide": lambda a, b: a.div(b, rounding_mode="floor"),
     "clamp": lambda a, b: a.clamp(min=b),
     "lerp": lambda a, b: a.lerp(b, 1.0),
