@@ -60,6 +60,10 @@ class Unfolded(CompileError):
     """Nothing in a loop stands in the compiler's way, but it has found nothing to run in XLA."""
 
 
+class Idle(Unfolded):
+    """A loop computes no tensor that is used, so there is nothing to compile or to report."""
+
+
 class Suspect(CompileError):
     """Reading a loop has raised an error. Unless the plain loop raises too, that is our fault."""
 

@@ -113,7 +113,7 @@ def refusal_of(variant: Variant) -> CompileError:
     others = (error for by, error in variant.refusals.items() if by is not FrontEnd.RECORDER)
     if (unread := next(others, None)) is None or recorded is None:
         return copy.copy(unread or recorded or Unfolded("no front end takes it"))
-    if str(unread).splitlines()[1:2] == str(recorded).splitlines()[1:2]:
+    if {*str(unread).splitlines()[:2]} & {*str(recorded).splitlines()[:2]}:  # its cause or its line
         return copy.copy(recorded)
     kind = Unfolded if isinstance(recorded, Unfolded) else CompileError
     return kind(f"{recorded}\nNor can it be vectorised, because {unread}")

@@ -1,6 +1,7 @@
 """Decide whether each call of one loop runs compiled or plain, and run it if it is compiled."""
 
 import collections
+import contextlib
 import copy
 import functools
 import time
@@ -136,7 +137,8 @@ class Judge:
             run = self._refused(error, state, variant)
         if isinstance(run, PlainRun) and state is not None and variant is not None:
             if self.variants.reach.size != known:  # A front end has found more tensors.
-                state = capture(call.fn, call.named, self.variants.reach)
+                with contextlib.suppress(CompileError):
+                    state = capture(call.fn, call.named, self.variants.reach)
             buffers = KeptBuffers(state, next(iter(variant.plans), None))
             run.afterwards.append(lambda _: self._note_buffers(buffers))
         return run

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from loopgrad.compiler.choice.signature import torch_settings
-from loopgrad.compiler.errors import CompileError, warn
+from loopgrad.compiler.errors import CompileError, Idle, warn
 from loopgrad.compiler.guards.reach import Reach
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
@@ -68,7 +68,9 @@ class Variant:
     def give_up_front_end(self, refusal: CompileError) -> None:
         """Drop the front end that is in use, with its plans. The copy holds no frames."""
         self.refusals[self.front_ends.pop(0)], self.plans, self.misses = copy.copy(refusal), [], 0
-        if FrontEnd.VECTORISER_IF_SUITED in self.refusals:
+        if isinstance(refusal, Idle):
+            self.front_ends = []
+        elif FrontEnd.VECTORISER_IF_SUITED in self.refusals:
             self.front_ends = [x for x in self.front_ends if x is not FrontEnd.VECTORISER]
 
 

@@ -31,6 +31,10 @@ class Reach:
         self.names |= names_in(code)[0]
         for name in imports_in(code, namespace.get("__package__")):
             self.add_module(name)
+        if "modules" in code.co_names:  # as in `sys.modules[__name__].limit`
+            own = [namespace.get("__name__")] * ("__name__" in code.co_names)
+            for found in filter(sys.modules.__contains__, {*own, *map(str, code.co_consts)}):
+                self.add_module(str(found))
         return True
 
     def add_module(self, name: str) -> bool:

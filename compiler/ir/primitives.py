@@ -252,6 +252,9 @@ class Expected:
     def __init__(self, by_read: Sequence[Sequence[Outcome]]) -> None:
         self.by_iteration = [*zip(*by_read, strict=True)]
 
+    def __repr__(self) -> str:
+        return f"{len(self.by_iteration)} rows of outcomes"
+
 
 def _expect_rows(stacks: Sequence[Tensor], expected: Expected) -> None:
     rows = zip(*[x.tolist() for x in stacks], strict=True)

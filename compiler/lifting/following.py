@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from loopgrad.compiler.choice.judge import Done, Judge
 from loopgrad.compiler.choice.plain_runs import PlainRun
-from loopgrad.compiler.errors import CompileError, Unfolded, warn_of_cuts
+from loopgrad.compiler.errors import CompileError, Idle, Unfolded, warn_of_cuts
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.guards.walk import has_hooks
 from loopgrad.compiler.invocation import Invocation
@@ -166,6 +166,8 @@ class Run:
         if isinstance(answer, Done) or answer.refusal is None:
             self.served += 1
             return Entry(self, answer, descends=judge.subject.through_numpy)
+        if isinstance(answer.refusal, Idle):
+            return Entry(self, answer)
         if (
             judge.subject.strict
             and is_own

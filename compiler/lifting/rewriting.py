@@ -91,7 +91,8 @@ class _Rewriter:
         self._home, self._code = home, code
         self._body = [_WithoutDeclarations().visit(x) for x in copy.deepcopy(home.body)]
         self._parameters = [*code.co_varnames[: len([*_arguments(home.node)])]]
-        self._variables = v.writes(*self._body) - v.declared(*home.body) | {*self._parameters}
+        self._shared = v.declared(*home.body)
+        self._variables = v.writes(*self._body) - self._shared | {*self._parameters}
         nodes = [*v.own_nodes(*self._body)]
         used_up = {x.args[0] for x in nodes if isinstance(x, ast.Call) and kinds.uses_up(x)}
         lazy = (x for x in nodes if isinstance(x, (*v.SCOPES, ast.GeneratorExp)))
@@ -125,9 +126,10 @@ class _Rewriter:
         )
 
     def _block(self, block: Block, where: _Where, is_narrow: bool = False) -> Block:
-        captured = v.reads(*self._closures) | v.declared(*self._home.body)
+        captured = v.reads(*self._closures) | self._shared
         block = [*block] if where.is_in_try else sunk(block, captured)
         found = {x.start: x.stop for x in spans(block, where.live, where.is_body, is_narrow)}
+        self._variables |= v.writes(*block) - self._shared  # A split statement has added one.
         new, i = [], 0
         while i < len(block):
             stop = found.get(i, i + 1)
@@ -194,7 +196,7 @@ class _Rewriter:
     ) -> ast.stmt:
         is_tail = where.is_body or isinstance(part[-1], ast.Return)
         live = v.NOTHING if is_tail else where.live.after | where.live.always
-        outputs = v.writes(*part) & self._variables & live
+        outputs = (v.writes(*part) - self._shared) & live
         inputs = sorted(Live(outputs).before(part).after & self._variables, key=self._order)
         if "super" in v.reads(*part):  # It finds `self` as the first argument.
             inputs = [*dict.fromkeys((*self._parameters[:1], *inputs))]

@@ -10,12 +10,13 @@ from loopgrad.compiler.errors import Missed
 from loopgrad.compiler.ir.aten import flat_results
 from loopgrad.compiler.ir.graphs import Graph, Op, Value, operands, substitute
 from loopgrad.compiler.ir.primitives import Custom, Loop
+from loopgrad.interop.torch_internals import has_legacy_batch
 
 # It is also told which of the loop's results are used.
 RunLoop = Callable[[Loop, Sequence[Tensor], tuple[bool, ...]], Sequence[Tensor]]
 
 
-def iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+def _iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
     """A loop's last carries, and the rows of each of its stacks, one iteration after another."""
     replay, first = Replay(loop.body), loop.constants + loop.carries
     carries, rows = [*tensors[loop.constants : first]], []
@@ -31,8 +32,23 @@ def iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[l
 
 def loop_in_torch(loop: Loop, tensors: Sequence[Tensor], _used: object = ()) -> list[Tensor]:
     """Torch raises where a check fails, so the last result is always true."""
-    carries, columns = iterate(loop, tensors)
-    return [*carries, *map(torch.stack, columns), torch.tensor(True)]
+    carries, columns = _iterate(loop, tensors)
+    return [*carries, *(_Stack.apply(*rows) for rows in columns), torch.tensor(True)]
+
+
+class _Stack(torch.autograd.Function):
+    """A row that the loss has not used gets no gradient, as zero times an infinite slope is NaN."""
+
+    @staticmethod
+    def forward(ctx: Any, *rows: Tensor) -> Tensor:
+        return torch.stack(rows)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        if g.requires_grad or has_legacy_batch([g]):
+            return g.unbind()
+        used = g.unsqueeze(-1).flatten(1).any(1).tolist()
+        return tuple(row if is_used else None for row, is_used in zip(g, used, strict=True))
 
 
 class Replay:

@@ -129,8 +129,8 @@ def _stages(reading: Reading, routine: Routine, whole: Function) -> Iterator[Sta
     paths, vectors = Paths(statements), len({x.is_use for x in routine.checks})
     arguments = {x.position: x.out for x in statements if isinstance(x, ir.Given)}
     needs = [flow.upstream(statements, [y]) & {*reading.feeding} - {y} for y in outputs]
-    done: list[int] = []
-    while len(done) < len(outputs):
+    done, is_last = list[int](), False
+    while not is_last:
         ready = {outputs[i] for i in done}
         own = [i for i, needed in enumerate(needs) if i not in done and needed <= ready]
         given = [*dict.fromkeys(y for y in reading.feeding if y in ready)]

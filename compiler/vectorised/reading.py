@@ -8,10 +8,10 @@ from typing import Any
 
 from loopgrad.compiler.errors import (
     CompileError,
+    Idle,
     Site,
     Stopped,
     Suspect,
-    Unfolded,
     refusal,
     start_of,
 )
@@ -154,7 +154,7 @@ def _finished(b: Builder, result: Any, changes: list[effects.Change], start: Sit
     ]
     given_back, outputs = [*outputs], [*outputs, *(tensors.read(b, b.inputs[p]) for p in written)]
     if not outputs and not b.checks:
-        raise refusal("it gives no tensor", start, "Return what it computes.", Unfolded)
+        raise refusal("it gives no tensor", start, "Return what it computes.", Idle)
     statements = [*b.prologue, *b.statements]
     wanted = [p for p, about in enumerate(b.state.described) if about.differentiable]
     live = flow.with_gradients(statements, wanted)

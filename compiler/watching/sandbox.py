@@ -37,6 +37,7 @@ class Sandbox:
 
     def __init__(self, call: Invocation, reach: Reach) -> None:
         self._fn, self._arguments, self.reach = call.fn, call.named, reach
+        self.start = start_of(call.fn)
         self.objects: list[Any] = []
         self._known: set[Hashable] = set()
         self._before: Snapshot = {}
@@ -128,7 +129,7 @@ class Sandbox:
         keys = [_identity(self.objects[position]) for position, _ in changes]
         if not all(key in positions for key in keys):
             cause = "it changes an object that the guards do not find"
-            raise refusal(cause, start_of(self._fn), OUTSIDE)
+            raise refusal(cause, self.start, OUTSIDE)
         return state, [
             *{positions[key]: new for key, (_, new) in zip(keys, changes, strict=True)}.items()
         ]
@@ -155,7 +156,7 @@ class Sandbox:
                 self._before[position] = new
             else:
                 cause = "a cached helper or an import changes an object that the function changes"
-                stop(cause, start_of(self._fn))
+                stop(cause, self.start)
         self._numpys = _numpy_stream()
         self._look_further(answer)
 

@@ -9,11 +9,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import Context, copy_context
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import torch
 
+from loopgrad.compiler.budget import uncollected
 from loopgrad.compiler.errors import OUTSIDE, Site, Stopped, refusal
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.guards.reach import is_cache
@@ -22,6 +24,7 @@ from loopgrad.compiler.watching import permitted
 from loopgrad.compiler.watching.sandbox import Sandbox
 from loopgrad.interop import python_internals as cpython
 from loopgrad.interop import torch_internals as internals
+from loopgrad.interop.settings import autocast_dtypes
 
 Action = Callable[[FrameType], None] | None
 
@@ -50,12 +53,21 @@ class Watch:
             probes[cache] = _is_uncleared(cache), True
         return probes
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call under this watch."""
+        context, before = copy_context(), _switches(copy_context())
+        with uncollected():  # The collector's callbacks would seem to be the function's calls.
+            result = context.run(self._watched, fn, args, kwargs)
+        if _switches(context) != before:
+            cause = "it leaves a context variable, the grad mode or autocast changed"
+            self.stop(cause, site=self._sandbox.start)
+        return result
+
+    def _watched(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         before: Any = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
-            yield
+            return fn(*args, **kwargs)
         finally:
             sys.setprofile(None)
             if before is not None:  # That of `cProfile` cannot be called.
@@ -242,3 +254,8 @@ class _Away:
 
     def __exit__(self, *_: Any) -> None:
         sys.setprofile(self._profile)
+
+
+def _switches(context: Context) -> tuple[Any, ...]:
+    identities = {variable: id(value) for variable, value in context.items()}
+    return torch.is_grad_enabled(), autocast_dtypes(), identities

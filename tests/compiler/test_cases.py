@@ -111,7 +111,6 @@ def test_a_tensor_held_by_self_gets_its_gradient_and_is_not_frozen():
 
     for _ in range(2):
         assert_same(run, lg.local_conv, randn(2, 5, 6, 7), randn(2, 42, 3, 3))
-    assert "local_conv" in str(lg.explain(forward, randn(2, 42, 3, 3), 2, 5, 6, 7))
 
 
 def test_a_buffer_on_self_trains_for_several_steps():

@@ -17,7 +17,7 @@ from loopgrad.compiler.ir.graphs import Graph, Value, is_discrete, operands
 from loopgrad.compiler.lowering.scans.residuals import Halves
 from loopgrad.compiler.lowering.scans.staged import staged
 from loopgrad.compiler.recorded.lower.graphs import scan
-from loopgrad.compiler.recorded.replay import iterate, loop_in_torch
+from loopgrad.compiler.recorded.replay import loop_in_torch
 from loopgrad.compiler.runtime.surprises import have_same_surprises, surprise
 from loopgrad.interop.bridge.histories import Gradients, with_histories
 from loopgrad.interop.kernels.derivations import spread
@@ -186,16 +186,7 @@ def _gradients_in_torch(
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         inputs = [x.view_as(x) for x in inputs]  # One may have been computed from another.
-        lasts, columns = iterate(loop, inputs)
-        given = [*zip(lasts, cotangents, strict=False)]
-        for rows, g in zip(columns, cotangents[loop.carries :], strict=False):
-            # A row that the loss has not used has zeros, and zero times an infinite slope is NaN.
-            is_readable = g is not None and not (g.requires_grad or has_legacy_batch([g]))
-            given += [
-                x
-                for x in zip(rows, () if g is None else g, strict=False)
-                if not is_readable or x[1].any()
-            ]
+        given = [*zip(loop_in_torch(loop, inputs), cotangents, strict=False)]
         given = [(y, g) for y, g in given if g is not None and y.requires_grad]
         if not given:
             return [None] * len(inputs)

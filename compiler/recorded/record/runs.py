@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Hashable
-from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopgrad.compiler.budget import Budget, uncollected
+from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import OUTSIDE, Raises, Stopped, refusal, start_of
 from loopgrad.compiler.guards import effects, saves
 from loopgrad.compiler.guards.reach import Reach
@@ -22,7 +21,6 @@ from loopgrad.compiler.recorded.record.recorder import Recorder
 from loopgrad.compiler.watching.sandbox import Sandbox
 from loopgrad.compiler.watching.watch import Watch
 from loopgrad.interop import torch_internals as internals
-from loopgrad.interop.settings import autocast_dtypes
 
 _MOST_RUNS = 4
 # A run of this many calls is not made twice. The check of its plan runs the function again anyway.
@@ -60,20 +58,16 @@ def record(call: Invocation, reach: Reach, budget: Budget) -> Recording:
 
 class _Run:
     def __init__(self, call: Invocation, sandbox: Sandbox, budget: Budget) -> None:
-        self._sandbox, self._start, self.watch = sandbox, start_of(call.fn), Watch(sandbox)
-        self.recorder, switches = Recorder(self.watch, budget), _switches()
+        self._sandbox, self._start, self.watch = sandbox, sandbox.start, Watch(sandbox)
+        self.recorder, has_gradients = Recorder(self.watch, budget), torch.is_grad_enabled()
         try:
             with (
-                uncollected(),
                 internals.outside_saved_hooks(),
                 torch.inference_mode(False),
-                torch.set_grad_enabled(switches[0]),
+                torch.set_grad_enabled(has_gradients),
                 self.recorder.recording(),
             ):
-                self._result = (context := copy_context()).run(self._watched, call)
-                lingers = _switches() != switches or _identities(context) != _identities(
-                    copy_context()
-                )
+                self._result = self.watch.run(call.run)
             self._key_after = sandbox.key_now()
         except Stopped as stopped:
             raise (self.watch.failure or stopped).error from None
@@ -87,7 +81,6 @@ class _Run:
             raise self.watch.failure.error
         for cause, is_so in (
             ("it draws from NumPy's random stream", has_drawn),
-            ("it leaves a context variable, the grad mode or autocast changed", lingers),
             (
                 "it catches an error of torch's, which other data may not raise",
                 self.watch.has_raised,
@@ -95,10 +88,6 @@ class _Run:
         ):
             if is_so:
                 raise refusal(cause, self._start, OUTSIDE)
-
-    def _watched(self, call: Invocation) -> Any:
-        with self.watch.watching():
-            return call.run()
 
     def recording(self, warned: list[warnings.WarningMessage]) -> Recording:
         recorder, log = self.recorder, self.recorder.log
@@ -127,14 +116,6 @@ class _Run:
             changes_key=self._key_after != state.key,
             overwrites_saves=saves.backward_would_raise(tensors),
         )
-
-
-def _switches() -> tuple[bool, Any]:
-    return torch.is_grad_enabled(), autocast_dtypes()
-
-
-def _identities(context: Context) -> dict[Any, int]:
-    return {variable: id(value) for variable, value in context.items()}
 
 
 def _digest(log: Log) -> Hashable:

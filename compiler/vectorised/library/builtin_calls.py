@@ -36,6 +36,7 @@ _LEGACY |= {"Int": torch.int32, "Byte": torch.uint8, "Bool": torch.bool}
 _CHANGING = frozenset((
     "clear", "insert", "pop", "popitem", "reverse", "setdefault", "update", "add", "discard",
 ))  # fmt: skip
+_READING = frozenset(("items", "keys", "values", "get", "index", "count"))
 _COMPARING = frozenset(("remove", "sort"))  # They change a list by what its items are.
 _WRITING = frozenset(
     ("fill", "put", "resize", "partition", "tofile", "dump", "setflags", *_COMPARING)
@@ -156,7 +157,10 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
 def handler_for(fn: Any) -> Callable[..., Any] | None:
     """What to call, with the builder first, in place of a library's function."""
     fn = range if fn is getattr(sys.modules.get("numba"), "prange", range) else fn
-    if type(fn).__hash__ is None:
+    calls_back = isinstance(fn, np.vectorize) or (
+        type(fn) is np.ufunc and "vectorized" in fn.__name__
+    )
+    if type(fn).__hash__ is None or calls_back:
         return None
     if fn in _HANDLERS:
         return _HANDLERS[fn]
@@ -199,7 +203,9 @@ def method(b: Builder, x: Any, name: str, args: Sequence[Any], kwargs: dict[str,
         if type(x) is dict and name == "update":
             return x.update(_dict(b, *args, **kwargs))
         return getattr(x, name)(*(containers.key(b, key) for key in args[:1]), *args[1:], **kwargs)
-    x = containers.as_builtin(containers.used(b, x))
+    kind, x = type(x), containers.as_builtin(containers.used(b, x))
+    if kind is not type(x) and name not in _READING:
+        raise Unfit(f"it calls `.{name}` on a {kind.__name__}", "Use a list or a dict.")
     if type(x) in (list, dict, set) and name == "copy":
         return x.copy()
     if type(x) is dict and name in ("items", "keys", "values"):

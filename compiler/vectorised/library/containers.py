@@ -61,6 +61,7 @@ _MAPPINGS = (
     collections.OrderedDict, collections.defaultdict, collections.Counter, MappingProxyType,
     torch.nn.ModuleDict, torch.nn.ParameterDict,
 )  # fmt: skip
+_CHANGEABLE = list, dict, set, collections.defaultdict, collections.Counter
 _SEQUENCES = collections.deque, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList
 
 
@@ -157,7 +158,7 @@ def made(b: Builder, x: Any, origin: Hashable) -> Any:
         return _as_table(b, x).but(overlaps=False)
     if type(x) is list and not x and origin in b.hints.packed:
         return Packed((b.path, origin), b.loops, tensors.new(b, b.known(0, torch.int64), kind=list))
-    return own(b, x, origin) if type(x) in (list, dict, set) or isinstance(x, Iterator) else x
+    return own(b, x, origin) if type(x) in _CHANGEABLE or isinstance(x, Iterator) else x
 
 
 def own(b: Builder, x: Any, origin: Hashable = None) -> Any:
@@ -184,7 +185,7 @@ def _as_table(b: Builder, items: Any) -> Traced:
 
 def owner_of(b: Builder, x: Any) -> Owned | None:
     """A list, a dict or a set of the caller's counts as made before any loop."""
-    if id(x) not in b.owned and type(x) in (list, dict, set) and id(x) in b.state.seen:
+    if id(x) not in b.owned and type(x) in _CHANGEABLE and id(x) in b.state.seen:
         b.owned[id(x)] = Owned(x, None, (), ())
     return b.owned.get(id(x))
 
@@ -267,6 +268,10 @@ def is_same_mask(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
 def item(b: Builder, x: Any, index: Any) -> Any:
     """`x[index]`, for anything but a stand-in for an array."""
     index = replace(index, lambda part: _position(b, part))
+    if type(x) in (collections.defaultdict, collections.Counter) and key(b, index) not in x:
+        if getattr(x, "default_factory", int) not in (int, float, list, dict, set):
+            raise Unfit("a `defaultdict` calls a function", "Use `setdefault`.")
+        return made(b, changing(b, x)[index], None) if hasattr(x, "default_factory") else 0
     x, symbols = x if type(index) is slice else as_builtin(x), leaves(index, s.Symbol)
     x = tuple(x) if type(x) in _SEQUENCES else x
     is_known = type(x) in (list, tuple, dict, torch.Size, np.ndarray, np.matrix, range, str)
@@ -279,8 +284,8 @@ def item(b: Builder, x: Any, index: Any) -> Any:
     if not symbols and not isinstance(x, s.Symbol):
         return x[index]
     is_sequence = type(x) in (list, tuple) and len(x) > 0 and s.is_integer(index)
-    if is_sequence and (row := rows.row_at(x, Formula())) is not None:
-        return rows.row_at(x, indexing.within(b, index, len(x), None)) or row
+    if is_sequence and rows.row_at(x, Formula()) is not None:
+        return rows.row_at(x, indexing.within(b, index, len(x), None))
     is_long = is_sequence and len(x) > _FEW and count(s.axes_of(symbols)) > _FEW
     has_values = is_long and all(map(s.is_number, x)) and bool(leaves([*x], s.Symbol))
     has_values |= is_long and len(x) > _MOST_CHOICES and isinstance(x[0], Traced | Tensor)

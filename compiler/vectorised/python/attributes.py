@@ -5,7 +5,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from loopgrad.compiler.guards.libraries import PURE, module_of
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.library import containers, numpy_calls, operators, torch_calls
+from loopgrad.compiler.vectorised.python import objects
 from loopgrad.compiler.vectorised.python.frames import UNSET, Frame, Method
 from loopgrad.compiler.vectorised.values import merging
 from loopgrad.compiler.vectorised.values import symbols as s
@@ -22,7 +23,6 @@ from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
 _DATA = frozenset(("shape", "dtype", "ndim", "size", "T", "start", "stop", "step", "type", "value"))
-_LOOKUPS = ("__getattr__", "__getattribute__")
 
 
 def variable(frame: Frame, name: str) -> Any:
@@ -39,7 +39,7 @@ def variable(frame: Frame, name: str) -> Any:
 
 def attribute(b: Builder, x: Any, name: str, call: Callable[..., Any]) -> Any:
     """`call` reads a function of the user's, such as a property's."""
-    if name.startswith("__") and name not in ("__init__", "__name__"):
+    if name.startswith("__") and name not in ("__init__", "__name__") and type(x) is not super:
         raise Unfit(f"it reads `.{name}`", "Read it before the loop.")
     if type(x) is super:
         return getattr(x, name)
@@ -89,13 +89,14 @@ def _is_constant(module: ModuleType, member: object) -> bool:
 
 def _of_object(b: Builder, x: Any, name: str, call: Callable[..., Any]) -> Any:
     kind, is_layer = type(x), isinstance(x, torch.nn.Module)
-    is_known = is_layer or kind is SimpleNamespace or not is_library(kind.__module__)
+    is_known = is_layer or kind in objects.NAMESPACES or not is_library(kind.__module__)
     is_known |= isinstance(x, type) and not is_library(x.__module__)
-    bases = [base for base in kind.__mro__ if not is_library(base.__module__)]
-    has_lookup = any(lookup in vars(base) for base in bases for lookup in _LOOKUPS)
+    has_lookup = objects.special_method(x, "__getattribute__") is not None
     if not is_known or has_lookup or not (id(x) in b.state.seen or id(x) in b.owned):
         raise Unfit(f"it reads `.{name}` of a {kind.__name__}", "Read it before the loop.")
-    member = inspect.getattr_static(x, name, None)
+    member = inspect.getattr_static(x, name, UNSET)
+    if member is UNSET and (fallback := objects.special_method(x, "__getattr__")):
+        return call(fallback, x, name)
     if type(member) is property and not isinstance(x, type):
         return call(member.fget, x)
     is_simple = (FunctionType, staticmethod, classmethod, MemberDescriptorType, functools.partial)

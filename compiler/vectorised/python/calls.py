@@ -126,12 +126,8 @@ class Calls(Expressions):
             return self.call(fn, *args, **kwargs)
         except Unfit as unfit:
             unfit.site = unfit.site or b.site
-            if (
-                not self._is_users(fn)
-                or isinstance(fn, Closure)
-                or len(b.loop_notes) > loops
-                or b.may_read_otherwise
-            ):
+            may_record = self._is_users(fn) and not isinstance(fn, Closure | type)
+            if not may_record or len(b.loop_notes) > loops or b.may_read_otherwise:
                 raise
             b.hints.recorded[node] = Unfit(unfit.cause, unfit.cure, unfit.site)
             raise Restart from None

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import torch
 
+from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir.statements import Assumption, Unfit
@@ -55,9 +56,11 @@ class Statements(Calls):
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
             if self.b.mask is not None:
-                self.b.site = frames.site_at(self.frame.function.__code__, statement.lineno)
+                if not is_library((fn := self.frame.function).__globals__.get("__name__")):
+                    self.b.site = frames.site_at(fn.__code__, statement.lineno)
                 self._statement_mask = self.b.mask
-                self.b.dropped |= {self.b.site} if syntax.drops_detached(statement) else set()
+                if self.b.site is not None and syntax.drops_detached(statement):
+                    self.b.dropped.add(self.b.site)
                 with contextlib.suppress(_Caught):
                     self.visit(statement)
 

@@ -3,6 +3,7 @@
 An object of the caller's is really changed, and the sandbox undoes that after the reading.
 """
 
+import argparse
 import inspect
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
@@ -20,6 +21,7 @@ from loopgrad.interop.torch_internals import buffers_of
 
 Read = Callable[..., Any]  # It reads a call of one of the user's functions.
 
+NAMESPACES = SimpleNamespace, argparse.Namespace
 _UNSEEN = "__new__", "__del__", "__setattr__", "__slots__", "__post_init__"
 
 
@@ -61,8 +63,8 @@ def set_attribute(b: Builder, x: Any, name: str, value: Any, read: Read) -> None
         return read(member.fset, x, value)
     is_layer = isinstance(x, torch.nn.Module)
     setter = torch.nn.Module.__setattr__ if is_layer else object.__setattr__
-    is_plain = type(x) is SimpleNamespace or type(x).__setattr__ is setter
-    is_known = is_layer or type(x) is SimpleNamespace or not is_library(type(x).__module__)
+    is_plain = type(x) in NAMESPACES or type(x).__setattr__ is setter
+    is_known = is_layer or type(x) in NAMESPACES or not is_library(type(x).__module__)
     if (
         not (is_plain and is_known and hasattr(x, "__dict__"))
         or hasattr(member, "__set__")

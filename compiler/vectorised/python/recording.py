@@ -35,8 +35,8 @@ def record_call(b: Builder, fn: Callable[..., Any], args: Any, kwargs: dict[str,
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         given = [*map(id, leaves((args, kwargs), object))]
-        with internals.intercepting_functions(_refuse_function), watch.watching():
-            result = fn(*args, **kwargs)
+        with internals.intercepting_functions(_refuse_function):
+            result = watch.run(fn, *args, **kwargs)
         if given != [*map(id, leaves((args, kwargs), object))]:
             raise Unfit(f"`{name}` changes a list or a dict that it is given", OUTSIDE)
         return result

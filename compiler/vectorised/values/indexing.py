@@ -204,6 +204,8 @@ def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Trac
         return x
     if x.kind is not Tensor and type(item.step) is int and item.step < 0:
         return _reversed(x, dim, item)
+    if isinstance(length := x.lengths[dim], s.Symbol):
+        b.needs_unrolled(s.axes_of([length]), "a slice whose length changes is cut again")
     size, defaults = x.shape[dim], (0, x.shape[dim], 1)
     given = zip((item.start, item.stop, item.step), defaults, strict=True)
     start, stop, step = parts = [d if part is None else integer(b, part) for part, d in given]
@@ -269,8 +271,10 @@ def _aligned(b: Builder, start: Any, length: Any, size: int) -> Axis | None:
 
 def _axis_for(b: Builder, length: Any, key: Hashable, bound: int) -> Axis:
     capacity = capacity_for(b, length, key, bound)
-    if capacity == 0 or capacity > max(2, bound):
-        raise Unfit("a slice is empty, or too long")
+    if capacity > max(2, bound):
+        raise Unfit("a slice is longer than its tensor")
+    if capacity == 0:  # No tensor of a program is empty, so it is padding alone.
+        return Axis(2, length=s.from_value(b, b.known(0, torch.int64), int))
     if _holds(b, op.ge, length, capacity):
         return Axis(capacity)
     if s.is_static(length) and capacity > _LONG and count(s.axes_of([length])) <= _MOST_SLICES:
