@@ -78,7 +78,8 @@ def _ask(
             return None
         is_worse = plan.reads_numbers and FrontEnd.VECTORISER in variant.front_ends
         return None if is_worse else (plan, state)
-    task = Task(call, reach, variant.hints, budget, subject.through_numpy, subject.has_caller)
+    about = subject.through_numpy, subject.has_caller, subject.is_written_after
+    task = Task(call, reach, variant.hints, budget, *about)
     with working_on("reading its source"):
         reading = read(task)
         if variant.front_ends[0] is FrontEnd.VECTORISER_IF_SUITED:

@@ -18,6 +18,7 @@ class Subject(NamedTuple):
     through_numpy: bool = False
     holds_detour: bool = False  # As plain Python it would lose the gradient of `through_numpy`.
     has_caller: bool = False  # More of the compiled function runs after it, as plain Python.
+    is_written_after: bool = False  # Its function goes on to write to its results or its inputs.
     is_in_try: bool = False  # A handler may read variables that only a plain run would set.
 
 

@@ -148,11 +148,12 @@ class Run:
         variables.clear()  # Before Python 3.13, the frame would keep its tensors alive.
         if call is None:
             return Entry(self, descends=True)
-        about = {"name": fn.__qualname__, "holds_detour": False, "is_in_try": region.is_in_try}
         is_own = fn.__code__ is self.loops.start.code
-        return self._entry(
-            region, self.loops.judge(region, **about), call, is_own, is_own and region.is_whole
-        )
+        judge = self.loops.judge(
+            region, name=fn.__qualname__, holds_detour=False, has_caller=not is_own,
+            is_in_try=region.is_in_try, is_written_after=region.is_written_after,
+        )  # fmt: skip
+        return self._entry(region, judge, call, is_own, is_own and region.is_whole)
 
     def _entry(
         self, key: Hashable, judge: Judge, call: Invocation, is_own: bool, is_whole: bool

@@ -42,6 +42,7 @@ class Region:
     home: Definition
     like: CodeType  # of the function
     is_in_try: bool
+    is_written_after: bool  # Later code may write in place to one of its variables.
     is_whole: bool  # Nothing else in its function could be compiled.
     is_entangled: bool  # It is a whole body that could not be divided, with or without a loop.
 

@@ -94,6 +94,7 @@ class _Rewriter:
         self._shared = v.declared(*home.body)
         self._variables = v.writes(*self._body) - self._shared | {*self._parameters}
         nodes = [*v.own_nodes(*self._body)]
+        self._simple = [x for x in nodes if isinstance(x, ast.Assign | ast.AugAssign | ast.Expr)]
         used_up = {x.args[0] for x in nodes if isinstance(x, ast.Call) and kinds.uses_up(x)}
         lazy = (x for x in nodes if isinstance(x, (*v.SCOPES, ast.GeneratorExp)))
         self._closures: list[Any] = [
@@ -201,15 +202,18 @@ class _Rewriter:
         if "super" in v.reads(*part):  # It finds `self` as the first argument.
             inputs = [*dict.fromkeys((*self._parameters[:1], *inputs))]
         given_back = None if is_tail else tuple(sorted(outputs))
+        end = 0 if where.is_in_loop else max(x.end_lineno or 0 for x in part)
+        written = (v.changed(x) for x in self._simple if x.lineno > end and not is_tail)
         region = Region(
-            part,
-            tuple(inputs),
-            given_back,
-            self._home,
-            self._code,
-            where.is_in_try,
-            is_whole,
-            is_entangled,
+            statements=part,
+            inputs=tuple(inputs),
+            outputs=given_back,
+            home=self._home,
+            like=self._code,
+            is_in_try=where.is_in_try,
+            is_written_after=any(names & {*inputs, *outputs} for names in written),
+            is_whole=is_whole,
+            is_entangled=is_entangled,
         )
         self.regions.append(region)
         entry = f"_loopgrad_entry{len(self.regions)}"

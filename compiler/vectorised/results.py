@@ -82,9 +82,7 @@ def outputs_for(b: Builder, holes: Sequence[Traced | Symbol]) -> tuple[list[Valu
         if (x := tensors.definite(b, x)).is_loose:
             cause = "it hands on a variable that may be a number or a tensor, as data decides"
             raise Unfit(cause, "Start it as a tensor, as with `torch.zeros`.")
-        if not torch.is_grad_enabled() and any(_has_history(b, y) for y in x.storage.sources):
-            cause = "it picks, under `no_grad`, among tensors that keep their gradients"
-            raise Unfit(cause, "Pick an index in the loop, and take that tensor afterwards.")
+        _check_copy(b, x.storage, holders)
         storage, found = x.storage, Result(None, kind=x.kind, device=x.device, is_cut=x.is_cut)
         is_shared = not (b.state.has_jax_arrays or storage.buffer.is_pythons or x.kind is list)
         if is_shared and storage.position is not None:
@@ -112,8 +110,17 @@ def outputs_for(b: Builder, holes: Sequence[Traced | Symbol]) -> tuple[list[Valu
     return outputs, results
 
 
-def _has_history(b: Builder, x: Storage) -> bool:
-    return x.is_picked and x.position is not None and b.state.described[x.position].requires_grad
+def _check_copy(b: Builder, x: Storage, results: Collection[Storage]) -> None:
+    """Where Python would hand on a tensor that a branch has picked, a program gives a copy."""
+    cure = "Pick an index in the loop, and take that tensor afterwards."
+    for source in (y for y in x.sources if y.position is not None or y in results):
+        is_live = source.position is not None and b.state.described[source.position].requires_grad
+        if source.is_picked and is_live and not torch.is_grad_enabled():
+            raise Unfit("it picks, under `no_grad`, among tensors that keep their gradients", cure)
+        if b.task.is_written_after or (b.task.has_caller and source.has_picked_part):
+            raise Unfit(
+                "it picks a view of a tensor, and either may be written to afterwards", cure
+            )
 
 
 def _view(place: Place, strides: Sequence[int] | None, is_known: bool = True) -> View | None:

@@ -39,7 +39,7 @@ class Watch:
         self.questions: set[Callable[[], Any]] = set()  # about torch's state
         self.is_paused = False  # Torch's calls are then none of the front end's business.
         self._actions: dict[int, tuple[CodeType, Action]] = {}
-        self._ours: set[int] = set()  # the ids of our own code
+        self._ours = {id(Watch._watched.__code__)}  # the ids of our own code
         self._users: set[int] = set()
         self._permitted: set[Any] = set()
         self._backwards: set[type] = set()

@@ -64,6 +64,7 @@ class Task(NamedTuple):
     budget: Budget
     through_numpy: bool = False
     has_caller: bool = False  # Plain Python goes on with its results.
+    is_written_after: bool = False  # That writes in place to its results or its inputs.
 
 
 class Tabulated(NamedTuple):

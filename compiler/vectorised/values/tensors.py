@@ -46,7 +46,9 @@ class Storage:
     is_stale: bool = False
     may_be_number: bool = False  # It stands for a number in some iterations.
     is_written: bool = False
-    is_picked: bool = False  # A branch or a loop may hand on a copy in place of the whole tensor.
+    # A branch or a loop may hand on a copy in place of the whole tensor, or of a part of it.
+    is_picked: bool = False
+    has_picked_part: bool = False
     is_listed: bool = False  # A loop has appended it to a list.
     read_in: set[Axis] = field(default_factory=set)
     written_in: set[Axis] = field(default_factory=set)
@@ -104,6 +106,7 @@ def note_choice(copy: Storage, options: Sequence[Traced]) -> None:
     copy.copy_of(x.storage for x in options)
     for x in options:
         x.storage.is_picked |= x.place.is_whole and not x.is_cut
+        x.storage.has_picked_part |= bool(x.shape) and not x.place.is_whole
 
 
 def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
