@@ -1,13 +1,14 @@
 """One call of a function that is to be compiled."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
 
-from loopgrad.compiler.trees import leaves
+_MOST_ITEMS = 16
 
 
 class Invocation(NamedTuple):
@@ -28,7 +29,15 @@ class Invocation(NamedTuple):
 
     @property
     def has_jax_arrays(self) -> bool:
-        return any(isinstance(x, jax.Array) for x in leaves((*self.args, self.kwargs), object))
+        return any(map(_holds_jax_array, (*self.args, *self.kwargs.values())))
+
+
+def _holds_jax_array(x: Any) -> bool:
+    """Each call asks, so a long table is judged by its first items."""
+    if type(x) in (tuple, list, dict):
+        items = itertools.islice(x.values() if type(x) is dict else x, _MOST_ITEMS)
+        return any(map(_holds_jax_array, items))
+    return isinstance(x, jax.Array)
 
 
 def _positional_parameters(fn: Callable[..., Any]) -> Sequence[str]:

@@ -26,7 +26,7 @@ from loopgrad.ops.pieces.window import Displacements, Window
 
 def correlation(a: Array, b: Array, max_displacement: Any, step: Any, groups: int) -> Array:
     """The kernel of `loopgrad.correlation`."""
-    return _correlate(a, b, check_correlation(a, b, max_displacement, step, groups), groups)
+    return correlate(a, b, check_correlation(a, b, max_displacement, step, groups), groups)
 
 
 def check_correlation(a: Array, b: Array, max_displacement: Any, step: Any, groups: int) -> Window:
@@ -71,7 +71,8 @@ def _range(name: str, reach: Any) -> tuple[int, int]:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _correlate(a: Array, b: Array, window: Window, groups: int) -> Array:
+def correlate(a: Array, b: Array, window: Window, groups: int) -> Array:
+    """The mean product over each group's channels, of `a` with each tap of `b`."""
     a, b = promote(a=a, b=b)
     channels = a.shape[1] // groups
     work = (2 * channels + window.taps) * math.prod(window.sizes)

@@ -284,6 +284,9 @@ def _no_meaning(*_: Any) -> None:
     raise NotImplementedError("An op that holds a graph is run by whatever runs graphs.")
 
 
+CORRELATE = Op("correlate", _no_meaning)  # Only the vectoriser has it.
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Custom(Op):
     """An `autograd.Function` of the user's.

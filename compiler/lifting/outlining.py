@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from loopgrad.compiler.guards.state import cell_value
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.lifting import kinds
 from loopgrad.compiler.lifting import variables as v
@@ -21,6 +20,7 @@ from loopgrad.interop.torch_internals import sublayers_of
 Path = tuple[str, ...]  # a variable, and attributes of it
 
 _LAYER_LISTS = torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict
+_NOT_LAYERS = {("range",), ("len",), ("enumerate",), ("zip",), ("reversed",)}
 _LISTINGS = "children", "named_children", "modules", "named_modules"
 
 
@@ -104,9 +104,7 @@ class Region:
 
 def _look_up(path: Path, fn: FunctionType, variables: Mapping[str, Any]) -> Any:
     """What `a.b.c` names, as far as that shows without running any code."""
-    cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
-    x = cell_value(cells[path[0]]) if path[0] in cells else fn.__globals__.get(path[0])
-    x = variables.get(path[0], x)
+    x = variables[path[0]] if path[0] in variables else fn.__globals__.get(path[0])
     for name in path[1:]:
         layer = sublayers_of(x).get(name) if isinstance(x, torch.nn.Module) else None
         x = inspect.getattr_static(x, name, None) if layer is None else layer
@@ -114,6 +112,8 @@ def _look_up(path: Path, fn: FunctionType, variables: Mapping[str, Any]) -> Any:
 
 
 def _is_layers(x: Any) -> bool:
+    if type(x) is int or type(x) is torch.Tensor:  # the usual answer, which each call asks for
+        return False
     first = next(iter(x), None) if type(x) in (list, tuple) else None
     is_listing = any(x is getattr(torch.nn.Module, name) for name in _LISTINGS)
     return is_listing or isinstance(x, _LAYER_LISTS) or isinstance(first, torch.nn.Module)
@@ -145,9 +145,8 @@ def _paths_to_layers(statements: Sequence[ast.stmt]) -> Iterator[Path]:
                 for x in v.own_nodes(node)
                 if isinstance(x, ast.Subscript) and v.reads(x.slice) & own
             )
-            yield from {*filter(None, map(_path, (*ast.walk(clause.iter), *picks)))} - _prefixes(
-                clause.iter
-            )
+            paths = {*filter(None, map(_path, (*ast.walk(clause.iter), *picks)))}
+            yield from paths - _prefixes(clause.iter) - _NOT_LAYERS
         if not clauses and not isinstance(node, (ast.While, *v.SCOPES)):
             pending += ast.iter_child_nodes(node)
 

@@ -23,7 +23,16 @@ from loopgrad.compiler.vectorised.gradients import Paths, Usage, through_result
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import count
 from loopgrad.compiler.vectorised.ir.statements import Name, Program, Scan, Statement, Unfit
-from loopgrad.compiler.vectorised.passes import contests, flow, halos, order, stacks, sums, taps
+from loopgrad.compiler.vectorised.passes import (
+    contests,
+    correlations,
+    flow,
+    halos,
+    order,
+    stacks,
+    sums,
+    taps,
+)
 from loopgrad.compiler.vectorised.python.interpreter import interpret
 from loopgrad.compiler.vectorised.values import tensors
 from loopgrad.compiler.vectorised.values.builder import Builder, Restart, Task
@@ -39,6 +48,7 @@ _MOST_STAGES = 4  # Each is compiled by itself.
 PASSES = (
     sums.with_sums,
     contests.with_contests,
+    correlations.with_correlations,
     taps.with_taps,
     halos.with_halos,
     stacks.with_stacked_reads,  # Last, since it puts a view's axis in a table.

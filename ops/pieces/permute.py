@@ -11,6 +11,7 @@ from jax import Array, lax
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.fusion import fence
 
+_FEWEST = 1 << 16  # elements that repay a pass of their own
 # Two slabs of up to this many bytes stay in a core's cache.
 _MOST_READ_AHEAD = 1 << 18
 
@@ -34,7 +35,7 @@ class _Permute:
         (x,) = others
         order = self.order if slot == 1 else tuple(np.argsort(self.order).tolist())
         kept = next((i for i, axis in enumerate(order) if axis != i), x.ndim)
-        if not blocked or x.size == 0 or order[-1] == x.ndim - 1:
+        if not blocked or x.size < _FEWEST or order[-1] == x.ndim - 1:
             return x.transpose(order)
         x = fence(x)
         is_plain_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1

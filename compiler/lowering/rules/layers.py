@@ -11,6 +11,8 @@ from jax import Array, lax
 
 from loopgrad.compiler.lowering import exact
 from loopgrad.compiler.lowering.rules.table import rule, unless
+from loopgrad.ops.correlation import correlate
+from loopgrad.ops.pieces.window import Displacements
 
 _LSTM_MODE = 2
 
@@ -217,3 +219,15 @@ def _logistic(x: Array, target: Array, weight: Any, positive: Any, reduction: in
     scale = 1 if positive is None else (positive - 1) * target + 1
     losses = (1 - target) * x - scale * jax.nn.log_sigmoid(x)
     return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@rule("correlate")
+def _correlate(
+    moving: Array, still: Array, channels: int, window: Any, scale: float, *, out: Any
+) -> Array:
+    """`window` has, for each of the last dimensions, a count of shifts, their step and the padding."""
+    counts, steps, padding = window
+    cells = still.shape[-len(counts) :]
+    shifts = Displacements(cells, counts, (1,) * len(counts), steps, padding)
+    a, b = (image.reshape(-1, channels, *cells) for image in (still, moving))
+    return (correlate(a, b, shifts, 1) * scale).reshape(out.shape)

@@ -262,7 +262,9 @@ def _aligned(b: Builder, start: Any, length: Any, size: int) -> Axis | None:
         return None
     if 3 * capacity_for(b, length, None) < 2 * size:
         return None
-    lead = b.once((_aligned, size, length.form.key()), lambda: start)
+    table = s.table_of(length)
+    lengths = np.where(s.may_be_running(b, table.axes), table.values, -1)
+    lead = b.once((_aligned, size, table.axes, lengths.tobytes()), lambda: start)
     if not isinstance(lead, s.Symbol) or s.formula_of(compute(b, op.sub, start, lead)).tables:
         return None
     b.has_aligned = True

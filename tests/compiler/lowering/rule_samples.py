@@ -34,7 +34,16 @@ from loopgrad.compiler.recorded.replay import Replay
 
 DEVICE, AMOUNT, WAY, *NAMES = sys.argv[1:]
 # The passes' own ops, and those that torch has no sample of or runs only on a card.
-NOT_SAMPLED = {"rows", "numbers", "unbind", "overwrite", "require", "_assert_async", "_is_all_true"}
+NOT_SAMPLED = {
+    "correlate",
+    "rows",
+    "numbers",
+    "unbind",
+    "overwrite",
+    "require",
+    "_assert_async",
+    "_is_all_true",
+}
 NOT_SAMPLED |= {
     "_weight_norm_interface",
     "_neg_view",
