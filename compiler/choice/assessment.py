@@ -34,7 +34,8 @@ def assess(
         variant.status = Status.COMPILED if is_timed else variant.status
         return
     with LOCK, working_on("running the plain loop to compare"):
-        trial = Trial(call, state, plan, subject.through_numpy)
+        trial = Trial(call, state, plan, subject.through_numpy, variants.seconds_per_step)
+        variants.seconds_per_step = trial.seconds_per_step or variants.seconds_per_step
         if trial.plain_backward_raises:
             variant.status, is_timed = Status.PINNED, False
         if is_timed and _is_slower_unseen(trial, state, variant, plan, terms):

@@ -34,14 +34,21 @@ _MOST_REPEATS, _SECONDS_OF_REPEATS = 4, 0.25
 
 
 class Trial:
-    """It starts with a run of the plain loop."""
+    """It starts with a run of the plain loop, unless that is sure to be stopped."""
 
-    def __init__(self, call: Invocation, state: State, plan: Plan, through_numpy: bool) -> None:
+    def __init__(
+        self,
+        call: Invocation,
+        state: State,
+        plan: Plan,
+        through_numpy: bool,
+        seconds_per_step: float = 0,
+    ) -> None:
         self._start, self._state, self._plan = start_of(call.fn), state, plan
         self._through_numpy, self._seconds = through_numpy, SECONDS
         # The plain loop's gradient is cut where that of `through_numpy` is not.
         self._runs = TrialRuns(call, state, plan, with_gradients=not through_numpy)
-        least = plan.size.steps * _SECONDS_PER_STEP
+        least = plan.size.steps * max(_SECONDS_PER_STEP, seconds_per_step)
         self._plain = self._run() if least < SECONDS else TrialRun(seconds=least, was_stopped=True)
         self.plain_backward_raises = self._plain.backward_error is not None
         if self.plain_backward_raises:
@@ -52,6 +59,12 @@ class Trial:
         """Whether the plain function was seen to its end, and can stand in for the program."""
         run = self._plain
         return not (run.was_stopped or run.error or self.plain_backward_raises)
+
+    @property
+    def seconds_per_step(self) -> float:
+        """At least what the plain forward has taken, if that was long enough to tell."""
+        seconds = self._plain.forward_seconds or self._plain.seconds
+        return seconds / max(1, self._plan.size.steps) if seconds > _LONG else 0
 
     def check(self) -> None:
         """Refuse a program that differs. Raise `Missed` if this call's data shows nothing."""

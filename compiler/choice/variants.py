@@ -77,6 +77,7 @@ class Variant:
 class Variants:
     def __init__(self, name: str) -> None:
         self._name, self.reach = name, Reach()
+        self.seconds_per_step = 0.0  # of the plain loop, in the latest long trial
         self._kept: list[Variant] = []  # the latest first
         self._changes: collections.Counter[str] = collections.Counter()
 
@@ -94,7 +95,9 @@ class Variants:
                     self._keep(variant)
                     variant.plans = [plan for plan in variant.plans if plan.holds()]
                     return state, variant
-            return state, Variant(key)
+            return state, Variant(
+                key, hints=self._kept[0].hints.of_source() if self._kept else Hints()
+            )
 
     def store(self, variant: Variant, call: Invocation, state: State) -> None:
         """A front end may have found more for the guards to walk, so the key is taken again."""

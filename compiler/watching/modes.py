@@ -3,12 +3,12 @@
 Both turn the watch off while they work, which makes recording twice as quick.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from loopgrad.compiler.watching.watch import LookingAway
 from loopgrad.interop import torch_internals as internals
 
 
@@ -18,12 +18,8 @@ class FunctionMode(TorchFunctionMode):
         self._handle = handle
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profile = sys.getprofile()
-        sys.setprofile(None)
-        try:
+        with LookingAway():
             return self._handle(fn, args, kwargs or {})
-        finally:
-            sys.setprofile(profile)
 
 
 class DispatchMode(internals.DispatchMode):
@@ -32,10 +28,5 @@ class DispatchMode(internals.DispatchMode):
         self._handle = handle
 
     def __torch_dispatch__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profile = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            with internals.without_torch_function():
-                return self._handle(fn, args, kwargs or {})
-        finally:
-            sys.setprofile(profile)
+        with LookingAway(), internals.without_torch_function():
+            return self._handle(fn, args, kwargs or {})

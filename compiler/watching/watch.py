@@ -73,18 +73,15 @@ class Watch:
             if before is not None:  # That of `cProfile` cannot be called.
                 sys.setprofile(before) if callable(before) else before.enable()
 
-    def looking_away(self) -> "_Away":
-        return _Away()
-
     @contextlib.contextmanager
     def in_backward(self, kind: type) -> Iterator[None]:
         """Around a Function's backward, whose changes a compiled call would make too early."""
-        with self.looking_away():
+        with LookingAway():
             is_first = kind not in self._backwards
             self._backwards.add(kind)
             before = self._sandbox.look() if is_first else None
         yield
-        with self.looking_away():
+        with LookingAway():
             if before is not None and self._sandbox.has_changed(before):
                 self.stop("the backward of a custom autograd.Function changes an object")
 
@@ -245,15 +242,18 @@ def _is_uncleared(cache: Any) -> Callable[[], bool]:
     return lambda: (now := cache.cache_info()).hits >= hits and now.misses >= misses
 
 
-class _Away:
-    """Around a front end's own work."""
+class LookingAway:
+    """Around a front end's own work. A profiler of the user's is left alone."""
 
     def __enter__(self) -> None:
-        self._profile = sys.getprofile()
-        sys.setprofile(None)
+        self._profile = profile = sys.getprofile()
+        self._is_ours = type(getattr(profile, "__self__", None)) is Watch
+        if self._is_ours:
+            sys.setprofile(None)
 
     def __exit__(self, *_: Any) -> None:
-        sys.setprofile(self._profile)
+        if self._is_ours:
+            sys.setprofile(self._profile)
 
 
 def _switches(context: Context) -> tuple[Any, ...]:

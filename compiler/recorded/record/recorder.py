@@ -25,7 +25,7 @@ from loopgrad.compiler.recorded.record.tensors import Tensors
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.watching import tensor_uses
 from loopgrad.compiler.watching.modes import DispatchMode, FunctionMode
-from loopgrad.compiler.watching.watch import Watch
+from loopgrad.compiler.watching.watch import LookingAway, Watch
 from loopgrad.interop import torch_internals as internals
 
 MOST_CALLS = 300_000
@@ -255,7 +255,7 @@ class Recorder:
         if self._watch.is_paused or self._is_in_function:
             return apply(*args, **kwargs)
         site, outer = self._watch.site(), self._calls
-        with self._watch.looking_away(), internals.without_torch_function():
+        with LookingAway(), internals.without_torch_function():
             args = [self.tensors.swap(x) for x in args]
             operands = tuple(self.value_of(x) for x in args if isinstance(x, Tensor))
             has_backward = torch.is_grad_enabled() and internals.any_requires_grad(*args)
@@ -264,7 +264,7 @@ class Recorder:
         self._calls, self._is_in_function = (forward := list[Call]()), True
         try:
             result = apply(*args, **kwargs)
-            with self._watch.looking_away(), internals.without_torch_function():
+            with LookingAway(), internals.without_torch_function():
                 returned = result if isinstance(result, tuple) else (result,)
                 tensors = [y for y in returned if isinstance(y, Tensor)]
                 differentiable = tuple(y.requires_grad for y in tensors)
@@ -274,7 +274,7 @@ class Recorder:
             cotangents, gradients = self._run_backward(returned, args)
         finally:
             self._calls, self._is_in_function, self._calls_are_backward = outer, False, False
-        with self._watch.looking_away(), internals.without_torch_function():
+        with LookingAway(), internals.without_torch_function():
             op = Applied(
                 name=kind.__name__,
                 forward=forward,
@@ -303,7 +303,7 @@ class Recorder:
         return Context(kind, replace(attributes, held), *are_tensors)
 
     def _run_backward(self, returned: Any, args: Any) -> tuple[list[Value], list[Value | None]]:
-        with self._watch.looking_away(), internals.without_torch_function():
+        with LookingAway(), internals.without_torch_function():
             live = [y for y in returned if isinstance(y, Tensor) and y.requires_grad]
             with internals.outside_transforms():
                 zeros = [torch.zeros_like(y) if isinstance(y, Tensor) else None for y in returned]
@@ -319,7 +319,7 @@ class Recorder:
             torch.autocast(live[0].device.type, enabled=False),
         ):
             given = node.apply(*zeros)
-        with self._watch.looking_away(), internals.without_torch_function():
+        with LookingAway(), internals.without_torch_function():
             given = given if isinstance(given, tuple | list) else (given,)
             pairs = [(x, g) for x, g in zip(args, given, strict=False) if isinstance(x, Tensor)]
             return cotangents, [

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.trees import leaves, replace
-from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, count
+from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, Table, count
 from loopgrad.compiler.vectorised.ir.statements import CPU, Unfit
 from loopgrad.compiler.vectorised.values import (
     assignments,
@@ -290,6 +290,8 @@ def item(b: Builder, x: Any, index: Any) -> Any:
     has_values = is_long and all(map(s.is_number, x)) and bool(leaves([*x], s.Symbol))
     has_values |= is_long and len(x) > _MOST_CHOICES and isinstance(x[0], Traced | Tensor)
     if s.fits_table([x, *symbols], s.MOST_LOOKED_UP) and not has_values:
+        if (cells := _cells_of_arrays(x, index)) is not None:
+            return cells
         return s.on_host(b, lambda y, *parts: y[filled(index, parts)], [x, *symbols])
     if type(x) is np.ndarray:
         return indexing.get(
@@ -306,6 +308,28 @@ def item(b: Builder, x: Any, index: Any) -> Any:
     stacked = dispatch.run(b, torch.stack, [chosen], {}, parts[0].device)
     tensors.note_choice(stacked.storage, parts)
     return indexing.get(b, stacked, index)
+
+
+def _cells_of_arrays(x: Any, index: Any) -> Any:
+    """Single numbers from an array, or from each iteration's own, in one call of NumPy's."""
+    parts, table = (
+        index if type(index) is tuple else (index,),
+        x.form if type(x) is s.Symbol else None,
+    )
+    arrays = [*table.values.flat] if isinstance(table, Table) else [x]
+    if {*map(type, arrays)} - {np.ndarray, np.matrix} or not all(map(s.is_integer, parts)):
+        return None
+    first, axes = arrays[0], s.axes_of([x, *parts])
+    if {(y.shape, y.dtype) for y in arrays} != {(first.shape[: len(parts)], first.dtype)}:
+        return None
+    shape, own = ((), ()) if table is None else (table.values.shape, table.axes)
+    which = Table(own, np.arange(len(arrays)).reshape(shape)).over(axes)
+    try:
+        cells = np.array(arrays)[which, *(s.table_of(part).over(axes) for part in parts)]
+    except IndexError:  # Perhaps in an iteration that does not run.
+        return None
+    is_number = issubclass(first.dtype.type, s.NUMBERS)
+    return s.from_table(Table(axes, cells), first.dtype.type) if is_number else None
 
 
 def _if_chosen(b: Builder, x: Traced, index: Any, position: int, count: int) -> Traced:

@@ -54,6 +54,10 @@ class Hints:
     bounds: dict[Hashable, int] = field(default_factory=dict)
     capacities: dict[Hashable, int] = field(default_factory=dict)
 
+    def of_source(self) -> "Hints":
+        """Those that hold for other shapes too, which spares their readings some attempts."""
+        return Hints(carried=defaultdict(set, {x: {*names} for x, names in self.carried.items()}))
+
 
 class Task(NamedTuple):
     """What is to be read, and on which terms."""
