@@ -11,7 +11,7 @@ NEWEST_PYTHON := 3.15
 AUDIT_JAX = $(shell $(PYTHON) -c 'import sys; print("0.11.2" if sys.version_info >= (3, 12) else "0.10.2")')
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-# The torch release that CI tests. Without a card we take its much smaller CPU build if pip can
+# The torch release that CI tests. Without a GPU we take its much smaller CPU build if pip can
 # find one: on Linux, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index.
 TORCH := torch==2.13.0
 JAX := jax
@@ -73,7 +73,7 @@ $(NEWEST)/.ready: pyproject.toml requirements-newest.txt
 	$(NEWEST)/bin/pip install --quiet --requirement requirements-newest.txt --editable '.[dev,examples]'
 	touch $@
 
-# XLA's compiler for CUDA, without the libraries that running on a card needs.
+# XLA's compiler for CUDA, without the libraries that running on a GPU needs.
 $(AUDIT)/.ready: pyproject.toml
 	test -x $(AUDIT)/bin/pip || $(PYTHON) -m venv $(AUDIT)
 	$(MAKE) --silent torch VENV=$(AUDIT) HAS_CARD=0

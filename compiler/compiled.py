@@ -25,9 +25,9 @@ def compile(
     """Turn each loop over tensors that a function or a model runs into a differentiable, jitted op.
 
     The loops are found in its helpers and sublayers too, and all around them runs as written. Its
-    results, writes, exceptions and gradients are those of the Python function. A loop that cannot be
-    compiled runs as written, with one `CompileWarning`, and so does what would gain nothing,
-    without one. With `strict`, the first raises `CompileError` and the second is compiled anyway.
+    results, writes, exceptions and gradients are those of the Python function. A loop that cannot
+    be compiled runs as written, with one `CompileWarning`, and so does one that would gain nothing,
+    without it. With `strict`, the first raises `CompileError` and the second is compiled anyway.
     With `through_numpy`, gradients also survive `.numpy()` and `.item()`.
 
     Use it as `@compile`, `@compile(strict=True)` or `compile(fn)`. Given a layer, it compiles

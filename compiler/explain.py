@@ -43,8 +43,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """Print, by source line, what each loop of `fn` becomes for these arguments, and why.
 
     `fn` may be compiled or plain, or a layer. It is run on stand-ins or copies, so nothing changes.
-    If the code around its loops cannot be run so, as when it prints, the report is of the loops that
-    its earlier calls have compiled.
+    If the code around its loops cannot be run so, as when it prints, the report is of the loops
+    that its earlier calls have compiled.
     """
     fn = fn.forward if isinstance(fn, torch.nn.Module) else fn
     if isinstance(fn, MethodType):
@@ -83,7 +83,8 @@ def _objections(loops: Loops) -> Iterable[str]:
     """What each loop's latest call has found against compiling it."""
     for judge in loops.judges.values():
         if (variant := judge.variants.latest) is not None and variant.status is Status.SLOWER:
-            yield f"A loop in `{judge.subject.name}` runs as plain Python, because {variant.why_slower}"
+            name, why = judge.subject.name, variant.why_slower
+            yield f"A loop in `{name}` runs as plain Python, because {why}"
 
 
 def _by_line(notes: Iterable[tuple[Site, str]]) -> list[str]:

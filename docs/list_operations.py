@@ -1,64 +1,100 @@
-"""Write `operations.md` from the compiler's tables of handlers and rules."""
+"""Write `operations.md`. The tests check that each function in these lists compiles."""
 
-import math
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 
-from loopgrad.compiler.elements.control import substitutes
-from loopgrad.compiler.elements.library import numpy_calls, torch_calls
-from loopgrad.compiler.elements.library.dispatch import ALIASES
-from loopgrad.compiler.elements.library.handlers import Handlers
 from loopgrad.compiler.lowering.rules import RULES
 from loopgrad.compiler.vectorised.library import padded, placed, pools
 from loopgrad.compiler.vectorised.values.ragged import PADDINGS
 
 PAGE = Path(__file__).with_name("operations.md")
 
-_HEAD = """\
+TORCH = """
+abs absolute acos acosh add addcdiv addcmul addmm addmv all amax amin any arccos arccosh arcsin
+arcsinh arctan arctan2 arctanh argmax argmin argsort as_tensor asin asinh atan atan2 atanh baddbmm
+bfloat16 bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm
+bool broadcast_tensors broadcast_to byte cat cdist ceil chunk clamp clamp_max clamp_min clip clone
+concat concatenate contiguous copy_ cos cosh count_nonzero cpu cross cuda cummax cummin cumprod
+cumsum deg2rad detach diag diag_embed diagonal diff dist div divide dot double einsum empty
+empty_like eq erf erfc exp exp2 expand expand_as expm1 fill_ fix flatten flip fliplr flipud float
+floor floor_divide fmod frac from_numpy full full_like gather ge greater greater_equal gru_cell gt
+half hstack hypot index_add index_add_ index_copy index_copy_ index_fill index_fill_ index_put
+index_put_ index_select int isfinite isinf isnan item kron le lerp less less_equal lgamma log log10
+log1p log2 log_softmax logaddexp logical_and logical_not logical_or logical_xor logsumexp long
+lstm_cell lt masked_fill masked_select matmul max maximum mean median meshgrid min minimum mm
+moveaxis movedim mul multiply mv nan_to_num narrow ne neg negative new new_empty new_full new_ones
+new_tensor new_zeros norm not_equal numpy ones ones_like outer permute positive pow prod rad2deg
+ravel reciprocal relu remainder repeat repeat_interleave requires_grad_ reshape reshape_as
+rnn_relu_cell rnn_tanh_cell roll rot90 round rsqrt scatter scatter_ scatter_add scatter_add_ select
+sgn short sigmoid sign sin sinc sinh softmax sort split sqrt square squeeze stack std sub subtract
+sum swapaxes swapdims t take take_along_dim tan tanh tensor tensor_split tile to tolist topk trace
+transpose tril triu true_divide trunc type type_as unbind unflatten unfold unsqueeze var view
+view_as vstack where zero_ zeros zeros_like linalg.cross linalg.norm linalg.vector_norm
+"""
+LAYERS = """
+adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d
+batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu channel_shuffle conv1d conv2d
+conv3d cosine_similarity cross_entropy dropout elu embedding gelu glu group_norm hardsigmoid
+hardswish hardtanh huber_loss interpolate l1_loss layer_norm leaky_relu linear log_softmax
+logsigmoid max_pool1d max_pool2d max_pool3d mish mse_loss nll_loss normalize pad pairwise_distance
+pixel_shuffle pixel_unshuffle relu relu6 selu sigmoid silu smooth_l1_loss softmax softplus softsign
+tanh unfold
+"""
+NUMPY = """
+abs absolute acos acosh add all amax amin any arccos arccosh arcsin arcsinh arctan arctan2 arctanh
+argmax argmin array array_split asarray ascontiguousarray asin asinh atan atan2 atanh atleast_1d
+atleast_2d bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
+broadcast_to ceil clip concatenate copy cos cosh cumprod cumsum deg2rad diag diagonal diff divide
+dot dstack einsum equal exp exp2 expand_dims expm1 fabs fix flip fliplr flipud floor floor_divide
+fmod full_like greater greater_equal hstack hypot invert isfinite isinf isnan left_shift less
+less_equal log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor matmul max
+maximum mean min minimum mod moveaxis multiply negative not_equal ones_like outer pad pow power prod
+rad2deg ravel reciprocal remainder repeat reshape right_shift rint roll rot90 round sign sin sinc
+sinh split sqrt square squeeze stack std subtract sum swapaxes take take_along_axis tan tanh tile
+transpose tril triu true_divide trunc var vstack where zeros_like linalg.norm
+lib.stride_tricks.sliding_window_view
+"""
+MATH = """
+atan atan2 ceil cos cosh erf exp expm1 fabs floor hypot log log10 log2 sin sinh sqrt tan tanh trunc
+"""
+
+_PAGE = """\
 # Operations in a compiled loop
 
 <!-- Written by docs/list_operations.py. -->
 
-[`lg.compile`](compile.md) has [three ways](compile.md#three-ways) to compile, each with its list.
-The first sections are the tracer's. Then come [the recorder's](#in-a-recorded-loop) and
-[the vectoriser's](#in-a-vectorised-loop).
+Outside its loops, a function under [`lg.compile`](compile.md) may use any operation. Inside one it may
+use Python's operators, indexing, views, constructors, in-place forms such as `add_`, loopgrad's own
+ops, `from_jax` functions, and the functions below, all with their gradients. A loop with any other
+operation runs as plain Python, and the warning names the operation.
 
-The tracer takes these with their gradients, along with Python's operators, indexing, `abs`, `sum`,
-`max`, `min`, `float` and `int`. Elementwise arithmetic also has its in-place forms, such as `add_`.
+## `torch` and tensor methods
+
+{torch}
+## `torch.nn.functional`
+
 A layer works if its `forward` calls only these, as `nn.Linear`, `nn.Conv2d` and `nn.LSTMCell` do.
-An option that it does not support, such as `out=`, leaves the function to the recorder.
 
-Any other torch or NumPy function runs on the host while the loop is traced, provided that no
-gradient passes through it and it changes nothing in place.
-So `torch.arange` and `np.searchsorted` work, but new values in their arguments are
-[traced again](compile.md#control-from-data).
-"""
+{layers}
+## NumPy and array methods
 
+Any other pure function of NumPy or SciPy works on values that come from no tensor.
 
-_RECORDED = """
-## In a recorded loop
+{numpy}
+## `math`
 
-Outside its loops, a recorded function may use any operation. Inside one it may use all views,
-in-place forms, constructors such as `zeros_like`, and random draws, and whatever comes down to
-the following ATen operations. So `einsum`, `F.normalize`, `nn.GRU` and `torch.distributions` work,
-though they are not listed. A loop with any other operation stays in torch, and
-`lg.explain` names it.
+{math}
+## ATen operations
 
-"""
+Any other function works if torch breaks it down into these, as it does `torch.distributions`.
 
-_VECTORISED = """
-## In a vectorised loop
+{aten}
+## Places and lengths from data
 
-The vectoriser takes the torch functions that are named after those ATen operations, views,
-constructors, and common ones that come down to them, such as `matmul`, `einsum`, `norm` and `pad`.
-Of NumPy it takes elementwise functions, reshapes and the usual reductions.
-
-These also take or give a place that comes from data:
+These take or give a place that comes from data:
 
 {placed}
 A slice whose length comes from data can go to any elementwise operation, and to these:
@@ -66,45 +102,22 @@ A slice whose length comes from data can go to any elementwise operation, and to
 {padded}"""
 
 
-def _handled(handlers: Handlers) -> set[str]:
-    targets = {name: ALIASES.get(name, name) for name in {*handlers, *ALIASES}}
-    return {name for name, target in targets.items() if target in handlers}
-
-
-def _in(names: Iterable[str], *owners: object) -> set[str]:
-    return {name for name in names if any(hasattr(owner, name) for owner in owners)}
-
-
-def _replaced(module: object) -> set[str]:
-    replaced = substitutes.REPLACED
-    return {fn.__name__ for fn in replaced if getattr(module, fn.__name__, None) is fn}
-
-
-def _listed(names: set[str]) -> str:
-    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100) + "\n"
+def _listed(names: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted({*names})), 100) + "\n"
 
 
 def page() -> str:
     """The text of the page."""
-    in_torch, in_numpy = _handled(torch_calls.HANDLERS), _handled(numpy_calls.HANDLERS)
-    layers = _in((name.replace("log_sigmoid", "logsigmoid") for name in in_torch), F)
-    plain = _in(in_torch, torch, torch.Tensor) - (layers - _in(layers, torch.Tensor))
-    linalg = {name.removeprefix("linalg_") for name in in_torch if name.startswith("linalg_")}
-    sections = {
-        "`torch` and tensor methods": plain | _replaced(torch),
-        "`torch.nn.functional`": layers,
-        "`torch.linalg`": linalg,
-        "NumPy and array methods": _in(in_numpy, np, np.ndarray, np.linalg, np.lib.stride_tricks)
-        | _replaced(np),
-        "`math`, on traced floats": _replaced(math),
-    }
-    traced = "".join(f"\n## {title}\n\n{_listed(names)}" for title, names in sections.items())
-    recorded = _in({name.partition(".")[0] for name in RULES}, torch.ops.aten)
-    vectorised = _VECTORISED.format(
-        placed=_listed({*placed.HANDLERS, *pools.HANDLERS}),
-        padded=_listed({*padded.HANDLERS, *PADDINGS, *pools.HANDLERS}),
+    ops = (name.partition(".")[0] for name in RULES)
+    return _PAGE.format(
+        torch=_listed(TORCH.split()),
+        layers=_listed(LAYERS.split()),
+        numpy=_listed(NUMPY.split()),
+        math=_listed(MATH.split()),
+        aten=_listed(name for name in ops if hasattr(torch.ops.aten, name)),
+        placed=_listed([*placed.HANDLERS, *pools.HANDLERS]),
+        padded=_listed([*padded.HANDLERS, *PADDINGS, *pools.HANDLERS]),
     )
-    return _HEAD + traced + _RECORDED + _listed(recorded) + vectorised
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Compile every benchmark row for a GPU, with no GPU, and hold it to its budget.
 
 A row takes a training step on the CPU, and each kernel that the bridge ran in it is compiled again
-for the card. `ptxas` assembles each fused kernel. Nothing runs on a card, and matmuls are not
+for the GPU. `ptxas` assembles each fused kernel. Nothing runs on a GPU, and matmuls are not
 autotuned.
 """
 
@@ -63,7 +63,7 @@ def _jobs(name: str) -> list[Job]:
 
 
 def _report(job: Job, costs: list[Cost] | str) -> int:
-    """Print a line for each card, and count the failures."""
+    """Print a line for each GPU, and count the failures."""
     heads = [f"{job.name:28}{job.dtype:10}{card:6}" for card in job.cards]
     if isinstance(costs, str):
         print(f"{heads[0]}FAILED: {costs}", flush=True)

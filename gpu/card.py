@@ -1,6 +1,6 @@
-"""Test and time loopgrad on this machine's card, within eight minutes and with no network.
+"""Test and time loopgrad on this machine's GPU, within eight minutes and with no network.
 
-With no card, the same runs on the CPU. It writes one report.
+With no GPU, the same runs on the CPU. It writes one report.
 """
 
 import argparse

@@ -16,7 +16,7 @@ import torch
 from loopgrad.bench.measure import Row, prepare, time_forms
 from loopgrad.bench.workloads import WORKLOADS
 
-# A process holds some gigabytes of the host's memory and of the card's.
+# A process holds some gigabytes of the host's memory and of the GPU's.
 _MOST_AT_ONCE = 16
 
 # The share of the time that a wave's compiling may take, and the least that a wave needs.

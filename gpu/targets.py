@@ -1,4 +1,4 @@
-"""Compile a kernel of the bridge for a card that is not there, and count its work."""
+"""Compile a kernel of the bridge for a GPU that is not there, and count its work."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from loopgrad.ops.pieces.jax_internals import cuda_folder
 
 @dataclass(frozen=True)
 class Card:
-    """What XLA's compiler reads of a card. The figures are those of NVIDIA's SXM models."""
+    """What XLA's compiler reads of a GPU. The figures are those of NVIDIA's SXM models."""
 
     name: str
     capability: str

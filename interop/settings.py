@@ -37,7 +37,7 @@ def matmul_precision() -> str:
 
 
 def autocast_dtypes() -> tuple[torch.dtype | bool, ...]:
-    """The dtype that autocast picks on the CPU and on a card, or False where it is off."""
+    """The dtype that autocast picks on the CPU and on a GPU, or False where it is off."""
     return (
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),

@@ -38,7 +38,7 @@ def from_tensorflow(model: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tensorflow() -> Any:
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it takes the whole card
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it takes the whole GPU
     try:
         import tensorflow
     except ModuleNotFoundError as error:

@@ -49,7 +49,7 @@ class _Price:
 
 
 @dataclass(eq=False)
-class _Tab:
+class _CallStats:
     """The calls that have one signature."""
 
     spent: float = 0  # seconds, on plain runs
@@ -58,12 +58,12 @@ class _Tab:
 
 
 _prices: collections.defaultdict[Op, _Price] = collections.defaultdict(_Price)
-_compiled: collections.OrderedDict[_Tab, None] = collections.OrderedDict()  # the latest last
+_compiled: collections.OrderedDict[_CallStats, None] = collections.OrderedDict()  # the latest last
 
 
 @functools.lru_cache(_MOST_SIGNATURES)
-def _tab(signature: Hashable) -> _Tab:
-    return _Tab()
+def _stats_of(signature: Hashable) -> _CallStats:
+    return _CallStats()
 
 
 def call(op: Op, arguments: Arguments) -> Tensor:
@@ -91,13 +91,13 @@ def _call(op: Op, _: Sequence[Any], arguments: Arguments) -> Tensor:
     if mode != "auto" and checkpoint is None:
         return _as_told(op, arguments, mode)
     try:
-        tab = _tab((op, *[_summary(x) for x in arguments.values()]))
+        stats = _stats_of((op, *[_summary(x) for x in arguments.values()]))
     except (TypeError, RuntimeError):  # The bridge says what is wrong with it.
         return call_with_tensors(op, (), arguments)
-    is_plain = mode == "plain" or (mode == "auto" and _prefers_plain(op, arguments, tab))
+    is_plain = mode == "plain" or (mode == "auto" and _prefers_plain(op, arguments, stats))
     if checkpoint is not None:
-        is_plain = _as_in_forward(tab, checkpoint, is_plain)
-    return _timed_plain(op, arguments, tab) if is_plain else _timed_kernel(op, arguments, tab)
+        is_plain = _as_in_forward(stats, checkpoint, is_plain)
+    return _timed_plain(op, arguments, stats) if is_plain else _timed_kernel(op, arguments, stats)
 
 
 def _as_told(op: Op, arguments: Arguments, mode: Mode) -> Tensor:
@@ -157,13 +157,13 @@ def _has_dynamic_image(tensors: list[Tensor]) -> bool:
     return any(internals.is_dynamic(size) for x in tensors for size in x.shape[1:])
 
 
-def _prefers_plain(op: Op, arguments: Arguments, tab: _Tab) -> bool:
+def _prefers_plain(op: Op, arguments: Arguments, stats: _CallStats) -> bool:
     if is_quicker(op.__name__, arguments):
         return True
-    if tab in _compiled or torch.are_deterministic_algorithms_enabled():
+    if stats in _compiled or torch.are_deterministic_algorithms_enabled():
         return False
     price = _prices[op]
-    return price.count >= _AT_ONCE and tab.spent < price.seconds and _fits(op, arguments)
+    return price.count >= _AT_ONCE and stats.spent < price.seconds and _fits(op, arguments)
 
 
 def _fits(op: Op, arguments: Arguments) -> bool:
@@ -178,16 +178,16 @@ def _fits(op: Op, arguments: Arguments) -> bool:
     return size < _SHARE_OF_FREE_MEMORY * (torch.cuda.mem_get_info(first.device)[0] + cached)
 
 
-def _as_in_forward(tab: _Tab, checkpoint: Any, is_plain: bool) -> bool:
+def _as_in_forward(stats: _CallStats, checkpoint: Any, is_plain: bool) -> bool:
     """A checkpoint runs the op again in backward, and must find the same tensors saved."""
-    if tab.was_checkpointed_plain is None or not (tab.checkpoints or internals.in_backward()):
-        tab.was_checkpointed_plain = is_plain
+    if stats.was_checkpointed_plain is None or not (stats.checkpoints or internals.in_backward()):
+        stats.was_checkpointed_plain = is_plain
     if not internals.in_backward():
-        tab.checkpoints.add(checkpoint)
-    return tab.was_checkpointed_plain
+        stats.checkpoints.add(checkpoint)
+    return stats.was_checkpointed_plain
 
 
-def _timed_plain(op: Op, arguments: Arguments, tab: _Tab) -> Tensor:
+def _timed_plain(op: Op, arguments: Arguments, stats: _CallStats) -> Tensor:
     start = time.perf_counter()
     if internals.is_profiling() and current_mode() == "auto":
         with internals.profiled(f"loopgrad::{op.__name__} (plain)"):
@@ -195,14 +195,14 @@ def _timed_plain(op: Op, arguments: Arguments, tab: _Tab) -> Tensor:
     else:
         y = _run_plain(op, arguments)
     # Neither clock sees backward, which adds more to a plain step than to a compile.
-    tab.spent += (1 + y.requires_grad) * (time.perf_counter() - start)
+    stats.spent += (1 + y.requires_grad) * (time.perf_counter() - start)
     return y
 
 
-def _timed_kernel(op: Op, arguments: Arguments, tab: _Tab) -> Tensor:
-    start, is_new = time.perf_counter(), _compiled.pop(tab, True)
+def _timed_kernel(op: Op, arguments: Arguments, stats: _CallStats) -> Tensor:
+    start, is_new = time.perf_counter(), _compiled.pop(stats, True)
     y = call_with_tensors(op, (), arguments)
-    _compiled[tab] = None
+    _compiled[stats] = None
     if is_new:
         price, seconds = _prices[op], time.perf_counter() - start
         # A kernel from a cache must not make the next one look cheap.

@@ -3,7 +3,7 @@
 Built in, its backward is a gather, but each table compiles kernels of its own. An index is known
 by its content, since neither identity nor torch's version counter sees every change.
 
-An index that lies on the card is always passed, because to read it would be to wait for the card.
+An index that lies on the GPU is always passed, because to read it would be to wait for the GPU.
 """
 
 import functools

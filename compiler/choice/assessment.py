@@ -108,7 +108,7 @@ def are_trusted(call: Invocation, state: State, plan: Plan, outputs: list[Any]) 
 
 
 def keeps_buffer(plan: Plan, state: State) -> bool:
-    """Whether it gives a history to a tensor of the caller's, which a later call may have to drop."""
+    """Whether it gives a history to a tensor of the caller's, which a later call may drop."""
     targets = (state.arrays[write.position] for write in plan.writes if write.has_gradient)
     return not all(x.requires_grad for x in targets) or bool(plan.stale(state))
 

@@ -98,7 +98,7 @@ def _is_recordable(call: Invocation, subject: Subject, reach: Reach) -> bool:
 
 
 def _suits_recorder(reading: Reading) -> bool:
-    """Whether the loop steps through whole tensors, which the recorder leaves as torch lays them."""
+    """Whether the loop steps through whole tensors, whose layout the recorder keeps."""
     steps, in_turn = max(1, reading.steps), reading.steps_in_turn
     grain, statements = reading.values / steps, len(reading.program.statements)
     if steps > MOST_RECORDED_STEPS or reading.is_indexed_by_data:

@@ -1,4 +1,4 @@
-"""The cache of a loop's variants. Calls belong to one variant if the guards give them equal keys."""
+"""The cache of a loop's variants. Calls with equal keys from the guards belong to one variant."""
 
 import collections
 import copy

@@ -1,1 +1,1 @@
-"""What both front ends speak in: values, calls of ATen ops and of our own primitives, and graphs."""
+"""What both front ends share: values, calls of ATen ops and of our own primitives, and graphs."""

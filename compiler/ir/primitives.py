@@ -323,7 +323,7 @@ class Loop(Op):
 
     @functools.cached_property
     def device(self) -> torch.device:
-        """Where it runs. Numbers and scalars may lie on the CPU beside a card's tensors."""
+        """Where it runs. Numbers and scalars may lie on the CPU beside a GPU's tensors."""
         results = [y for call in self.body.calls for y in call.outs if y is not None]
         devices = [x.meta.device for x in (*results, *self.body.inputs)]
         return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))

@@ -59,7 +59,7 @@ def run_lifted(loops: Loops, call: Invocation) -> Any:
 
 
 class Run:
-    """One call of a compiled function. The rewritten code uses `callee`, `enter` and the next two."""
+    """One call of a compiled function, to which its rewritten code reports each call and region."""
 
     locals, unbound = locals, Unbound.VALUE
 
@@ -119,7 +119,7 @@ class Run:
         return copy
 
     def _checkpoint(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Torch calls what it is given again in backward, where the same loops have to be lifted."""
+        """Torch calls its argument again in backward, where the same loops must be lifted."""
         if not args:
             return fn(**kwargs)
         first, *rest = args
@@ -158,7 +158,7 @@ class Run:
     def _entry(
         self, key: Hashable, judge: Judge, call: Invocation, is_own: bool, is_whole: bool
     ) -> "Entry":
-        """`is_own` says that the loop stands in the compiled function, and `is_whole` that it is all."""
+        """`is_own`: the loop stands in the compiled function. `is_whole`: it is all of that."""
         self._is_judging = True
         try:
             answer = judge.call(call, may_be_rare=bool(self.open) and not judge.subject.strict)
@@ -192,7 +192,7 @@ class Run:
 
 
 def _is_leaf_layer(x: Any) -> bool:
-    """Whether it is one of torch's own layers, which calls nothing of the user's and has no loop."""
+    """Whether it is one of torch's own layers, with no loop and no call of the user's code."""
     if not isinstance(x, torch.nn.Module) or not is_library(type(x).__module__):
         return False
     has_more = internals.sublayers_of(x) or "forward" in vars(x) or has_hooks(x)
@@ -200,7 +200,7 @@ def _is_leaf_layer(x: Any) -> bool:
 
 
 class Entry:
-    """How a region is run: it `is_done`, or its Python `descends` to the loops inside it, or not."""
+    """How a region is run: it `is_done`, or else its Python runs, and `descends` or not."""
 
     def __init__(
         self, run: Run, answer: Done | PlainRun | None = None, descends: bool = False
@@ -224,7 +224,7 @@ class Entry:
 
 
 class RefusedEntry(Entry):
-    """Libraries are full of loops over settings, so a refusal is reported only after `least` torch calls."""
+    """Libraries often loop over settings, so it is reported only after `least` torch calls."""
 
     def __init__(self, run: Run, answer: PlainRun, key: Hashable, name: str, least: int) -> None:
         super().__init__(run, answer, descends=True)

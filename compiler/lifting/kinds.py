@@ -79,7 +79,7 @@ def uses_up(call: ast.Call) -> bool:
 
 
 def is_light(x: ast.AST) -> bool:
-    """Whether a statement or a test has only light calls, and sets nothing but variables and items."""
+    """Whether a statement or a test has only light calls, and sets only variables and items."""
     if isinstance(x, ast.FunctionDef):
         return not x.decorator_list
     kinds = ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Assert, ast.Return, ast.Expr, ast.If

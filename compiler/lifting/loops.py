@@ -29,7 +29,7 @@ class Loops:
         return self.judge(None)
 
     def report(self, name: str, refusal: CompileError) -> None:
-        """Raise it under `strict`. Otherwise warn, once for each line, since a cause may hold sizes."""
+        """Raise it under `strict`. Otherwise warn once for each line, as a cause may hold sizes."""
         if self.subject.strict:
             raise CompileError(f"a loop in `{name}` cannot be compiled, because {refusal}")
         self.warn(f"a loop in `{name}` runs as plain Python, because {refusal}")

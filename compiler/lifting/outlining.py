@@ -1,4 +1,4 @@
-"""A region as a function of the variables that it reads, which returns those that are used later."""
+"""Turn a region into a function of the variables that it reads, which returns those used later."""
 
 import ast
 import enum

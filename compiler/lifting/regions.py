@@ -122,7 +122,7 @@ def _lists_of(region: Block) -> v.Names:
 
 
 def _last_use(block: Block, start: int, lists: v.Names, filled: v.Names) -> int | None:
-    """The last statement that uses a list which a loop has filled, or that joins or loops over any."""
+    """The last statement that uses a list which a loop has filled, or joins or loops over any."""
     last = None
     for j, x in enumerate(block[start:], start):
         used = v.reads(x) & lists

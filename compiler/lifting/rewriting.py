@@ -1,4 +1,4 @@
-"""Compile a function again, so that it asks before each region whether to run it, and follows calls.
+"""Compile a function again, so that it follows calls and asks before each region how to run it.
 
 With `run` for the `following.Run` of the call, a region `for ...: y = f(x)` becomes:
 
@@ -48,7 +48,7 @@ class Rewritten(NamedTuple):
 
 
 def rewritten(fn: FunctionType, lifts: bool) -> Rewritten | None:
-    """None if it has no source, or has to keep its own code. Unless it `lifts`, it has no regions."""
+    """None if it has no source, or must keep its own code. Unless it `lifts`, it has no regions."""
     code = fn.__code__
     if code.co_flags & _SUSPENDS or (home := definition_of(fn)) is None:
         return None

@@ -1,4 +1,4 @@
-"""Copy outputs into the caller's tensors, and let a kept buffer forget an earlier call's history."""
+"""Copy outputs into the caller's tensors, and let a kept buffer drop an earlier call's history."""
 
 from typing import NamedTuple
 

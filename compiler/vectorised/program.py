@@ -129,7 +129,7 @@ class VectorisedProgram:
         return [outputs[i] for i in range(len(outputs))]
 
     def _marker(self, device: torch.device) -> list[Tensor]:
-        """A last input where the bridge needs one, since it takes 64 bits and its device from those."""
+        """A last input, if the others do not show the bridge its device or a need for 64 bits."""
         if not self.has_64_bits and self.routine.inputs:
             return []
         if device in self._markers:

@@ -188,7 +188,7 @@ def _finished(b: Builder, result: Any, changes: list[effects.Change], start: Sit
 
 
 def _check_gradients(b: Builder, live: set[Name]) -> None:
-    """A write that autograd does not see is read as an ordinary one, which holds without gradients."""
+    """Refuse a write that autograd does not see, unless no gradient passes through it anyway."""
     for name, site, detached_at in b.gradientless:
         if name in live:
             if detached_at is not None and detached_at not in b.hints.copied:

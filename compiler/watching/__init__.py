@@ -1,1 +1,1 @@
-"""Run the user's Python for a front end: note what it reads, stop side effects, undo its changes."""
+"""Run the user's Python for a front end: note its reads, stop side effects, undo its changes."""

@@ -34,7 +34,7 @@ _describe = operator.attrgetter("shape", "dtype", "device", "layout")
 
 
 class _Interceptor(threading.local):
-    """While the compiler reads a loop, it is handed each call, which it makes with its own `apply`."""
+    """While the compiler reads a loop, it gets each call, and makes it with its own `apply`."""
 
     intercept: Callable[[Callable[..., Any]], Any] | None = None
 

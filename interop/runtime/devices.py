@@ -18,7 +18,7 @@ _failures: list[str] = []  # of a back end, when the runtime started
 def start(device: torch.device) -> None:
     """Start the runtime for a first call on this device, unless the program has started it.
 
-    JAX starts all its back ends at once, opens every card, and raises if any back end is broken.
+    JAX starts all its back ends at once, opens every GPU, and raises if any back end is broken.
     """
     if runtime_has_started():
         return
@@ -35,7 +35,7 @@ def start(device: torch.device) -> None:
 
 
 def _cards_of_rank(device: torch.device) -> set[int]:
-    """The cards of this process, if it is one of so many ranks that each can have just one."""
+    """The GPUs of this process, if it is one of so many ranks that each can have just one."""
     ranks, count = os.environ.get("LOCAL_WORLD_SIZE", ""), torch.cuda.device_count()
     if not ranks.isdecimal() or count < 2 or 2 * int(ranks) <= count:
         return set()

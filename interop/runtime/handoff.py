@@ -35,7 +35,7 @@ _LOOP_OPTIONS: dict[str, Any] = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     )
 }
-# A card's scatters add in any order, and its matmuls are chosen by timing them.
+# A GPU's scatters add in any order, and its matmuls are chosen by timing them.
 _REPEATABLE_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
 
 # An XLA thread lets go of a call's inputs just after the call returns, and needs the GIL for

@@ -11,7 +11,7 @@ _forked_from_runtime = False
 
 
 def prepare() -> None:
-    """Leave the card's memory to torch, watch for forks, and tell torch of our operator."""
+    """Leave the GPU's memory to torch, watch for forks, and tell torch of our operator."""
     wrapt.register_post_import_hook(_load_operators, "torch")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if hasattr(os, "register_at_fork"):

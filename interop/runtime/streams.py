@@ -1,4 +1,4 @@
-"""Order torch's work on a card and XLA's, without making the host wait for either.
+"""Order torch's work on a GPU and XLA's, without making the host wait for either.
 
 XLA computes on a stream of its own, which is made to wait for torch's at two points. Before a call,
 the inputs may still be being written. And when torch drops an output, kernels that read it may not
@@ -26,7 +26,7 @@ _DEFAULT_STREAM = 1
 
 @dataclass(frozen=True)
 class Link:
-    """One of torch's streams, and XLA's on the same card."""
+    """One of torch's streams, and XLA's on the same GPU."""
 
     torchs: Any
     xlas: Any
@@ -45,7 +45,7 @@ class Link:
         return owner.new_empty(0).set_(storage, 0, owner.shape, owner.stride())
 
     def _give_back(self, owners: list[Tensor]) -> None:
-        # A wait would draw XLA's stream into the capture, which began on an idle card anyway.
+        # A wait would draw XLA's stream into the capture, which began on an idle GPU anyway.
         if not torch.cuda.is_current_stream_capturing():
             self.hold_back_xla()
         owners.clear()
@@ -53,7 +53,7 @@ class Link:
 
 
 def current(index: int) -> Link:
-    """The link for the stream that torch now uses on a card."""
+    """The link for the stream that torch now uses on a GPU."""
     return _link(index, raw_cuda_stream(index))
 
 

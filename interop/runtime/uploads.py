@@ -1,4 +1,4 @@
-"""Move tensors from the host to a card without waiting for the card."""
+"""Move tensors from the host to a GPU without waiting for the GPU."""
 
 import torch
 from torch import Tensor

@@ -63,7 +63,7 @@ def _block(x: Tensor, start: int, step: int) -> Tensor:
 
 
 def _room_for(block: Tensor, rows: int) -> Tensor:
-    room = block.new_empty(rows, block.shape[1])
-    if room.is_cpu and room.nbytes > _OWN_MAPPING_BYTES:
-        ask_for_huge_pages(room.data_ptr(), room.nbytes)
-    return room
+    padded = block.new_empty(rows, block.shape[1])
+    if padded.is_cpu and padded.nbytes > _OWN_MAPPING_BYTES:
+        ask_for_huge_pages(padded.data_ptr(), padded.nbytes)
+    return padded

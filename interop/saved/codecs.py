@@ -29,7 +29,7 @@ class _Packed(NamedTuple):
     parts: tuple[Tensor, ...]
     size: int
     dtype: torch.dtype
-    marks: Marks | None = None  # on a card, in place of a last part
+    marks: Marks | None = None  # on a GPU, in place of a last part
 
 
 @dataclass(frozen=True)

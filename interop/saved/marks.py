@@ -1,11 +1,11 @@
-"""Find out whether a saved tensor on a card is finite, without waiting for the card."""
+"""Find out whether a saved tensor on a GPU is finite, without waiting for the GPU."""
 
 import torch
 from torch import Tensor
 
 
 class Marks:
-    """Says which values are not finite. It lets go of that once the card reports that none is."""
+    """Says which values are not finite. It lets go of that once the GPU reports that none is."""
 
     nbytes = 0  # They are counted by `settle`.
 

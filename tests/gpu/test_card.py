@@ -30,7 +30,7 @@ def stall(cycles=20_000_000):
 
 @contextlib.contextmanager
 def no_wait():
-    """The block must end while the card is still busy with what came before it."""
+    """The block must end while the GPU is still busy with what came before it."""
     torch.cuda.synchronize()
     stall(4_000_000_000)
     before = torch.cuda.current_stream().record_event()

@@ -80,7 +80,7 @@ def test_containers_indices_and_sparse_gradients(wrap):
 
 
 def test_every_cotangent_is_kept_until_a_gradient_has_been_read(monkeypatch):
-    """On a card, that read is the first wait for TensorFlow's kernels."""
+    """On a GPU, that read is the first wait for TensorFlow's kernels."""
     x, copies, kept = randn(3), [], []
     outputs = lg.from_tensorflow(lambda x: (2 * x, 3 * x))(x)
     to_tensorflow, to_torch = tape._to_tensorflow, tape._to_torch

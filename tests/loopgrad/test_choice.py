@@ -22,7 +22,7 @@ def auto(monkeypatch):
     monkeypatch.setattr(choice, "time", clock)
     monkeypatch.setattr(choice, "_prices", collections.defaultdict(lambda: choice._Price(0, 10)))
     monkeypatch.setattr(choice, "_compiled", collections.OrderedDict())
-    choice._tab.cache_clear()
+    choice._stats_of.cache_clear()
     with lg.mode("auto"):
         yield
 
@@ -44,7 +44,7 @@ def test_two_shapes_compile_at_once_and_a_third_when_it_has_paid(auto):
 def test_thousands_of_shapes_compile_nothing_and_are_forgotten(auto):
     assert is_compiled(3) and is_compiled(4)
     assert not any(map(is_compiled, range(5, choice._MOST_SIGNATURES + 100)))
-    assert choice._tab.cache_info().currsize == choice._MOST_SIGNATURES
+    assert choice._stats_of.cache_info().currsize == choice._MOST_SIGNATURES
 
 
 def test_a_kernel_that_may_have_been_dropped_has_to_pay_again(auto, monkeypatch):

@@ -79,7 +79,7 @@ def _glu(x: Array, dim: int) -> Array:
 
 @rule("_thnn_fused_lstm_cell")
 def _lstm_cell(given: Array, hidden: Array, c: Array, given_bias: Any, hidden_bias: Any) -> Any:
-    """`nn.LSTMCell` after its two products, as a card runs it."""
+    """`nn.LSTMCell` after its two products, as a GPU runs it."""
     gates = _affine(given, None, given_bias) + _affine(hidden, None, hidden_bias)
     i, f, g, o = jnp.split(gates, 4, -1)
     c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * exact.tanh(g)
@@ -225,7 +225,7 @@ def _logistic(x: Array, target: Array, weight: Any, positive: Any, reduction: in
 def _correlate(
     moving: Array, still: Array, channels: int, window: Any, scale: float, *, out: Any
 ) -> Array:
-    """`window` has, for each of the last dimensions, a count of shifts, their step and the padding."""
+    """For each of the last dimensions, `window` has a count of shifts, their step and a padding."""
     counts, steps, padding = window
     cells = still.shape[-len(counts) :]
     shifts = Displacements(cells, counts, (1,) * len(counts), steps, padding)

@@ -78,7 +78,7 @@ def as_draw(
 def as_dropout(
     op: Aten, call: Call, x: Value, log: Log, memory: Memory, grad: bool
 ) -> tuple[Value, Value]:
-    """The result and the mask of the fused dropout that a card runs."""
+    """The result and the mask of the fused dropout that a GPU runs."""
     (source, rate, _), (out, mask) = call.args, call.outs
     drawing = p.Drawing(op, call.args[1:], source.meta, log.strides[source])
     mask = memory.emit(p.DRAW, (drawing,), mask.meta)

@@ -247,7 +247,7 @@ def changing(b: Builder, x: Any, name: str | None = None) -> Any:
 
 
 def changing_once(b: Builder, loops: tuple[Axis, ...], mask: tuple[Any, ...]) -> None:
-    """A change to what was made under these loops and this mask must be seen to happen just once."""
+    """Require that a change to what was made under these loops and this mask happens just once."""
     if loops != b.loops or not is_same_mask(mask, b.mask):
         axes = b.loops[len(loops) :] or s.axes_of(b.mask[len(mask) :])
         cause = "a loop or a branch on data changes a list, a dict or an attribute"

@@ -28,7 +28,8 @@ _FACTORIES = dispatch.UNIFORM | {"arange", "linspace", "eye"}
 _TAKE_NUMBERS = frozenset((
     "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq",
     "ne", "and", "or", "xor", "iadd", "isub", "imul", "itruediv", "lerp", "fill", "remainder",
-    "rsub", "fmod", "floor_divide", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill", "where",
+    "rsub", "fmod", "floor_divide", "clamp", "clip", "clamp_min", "clamp_max", "masked_fill",
+    "where",
 ))  # fmt: skip
 # None of these looks at a size, so each may get a slice that is padded.
 _TAKE_PADDED = frozenset((

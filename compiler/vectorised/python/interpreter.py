@@ -180,7 +180,7 @@ class Statements(Calls):
         frames.join(b, frame, entry, paths, since)
 
     def _perhaps(self, key: Hashable, side: Sequence[ast.stmt]) -> None:
-        """A side that data may never reach. If it cannot be read, each call checks that it has not."""
+        """Read a side that data may never reach. If that fails, each call checks it has not."""
         b = self.b
         if key in b.hints.unreached:
             s.require(b, False, assumption=b.hints.unreached[key])

@@ -35,7 +35,7 @@ class LoopReader:
         self._is_in_order = False  # whether a position is the number of its iteration
 
     def run(self, series: Series, is_open_ended: bool = False) -> Any:
-        """Read the loop, and say where it has not met a `break`. An open-ended one has to meet it."""
+        """Read the loop, and say where it has met no `break`. An open-ended one has to meet it."""
         b, length, (size, laid_out, is_real) = self.b, series.length, self._laid_out(series)
         self._is_in_order, series = laid_out is series, laid_out
         is_axis = size > 1 and (self.node not in b.hints.unrolled or size > MOST_UNROLLED)

@@ -8,7 +8,7 @@ Take a loop that numbers things as it meets them:
                 slots[q - k] = len(slots)
             out[q, k] += bias[slots[q - k]]
 
-Python first runs the loop's *slice*: those of its statements that use no tensor. That fills `slots`,
+Python first runs the loop's *slice*: the statements in it that use no tensor. That fills `slots`,
 and notes each value of `q - k not in slots` and of `slots[q - k]`. The loop is then read with a
 table in the place of each such expression, and without the assignment to `slots`.
 """

@@ -114,7 +114,7 @@ def bare(x: Any) -> Any:
 
 
 def note_span(b: Builder, name: str, args: Sequence[Any], out: Value) -> None:
-    """Keep what an op shows of the range of an integer. It only sizes a capacity, which is checked."""
+    """Note the range of an integer that an op gives. It only sizes a capacity, which is checked."""
     if out.meta.dtype.is_floating_point or not all(
         x is None or isinstance(x, (Value, *s.NUMBERS)) for x in args
     ):

@@ -94,7 +94,7 @@ class Builder:
         self.positions: dict[Hashable, Any] = {}  # in each open loop, unless its items are shifted
         self.copies = 1  # of the running statement, that unrolled loops make
         self.has_gradients = True  # False under `no_grad`
-        # In a `try`: it gets the condition for an index to be in range, and says if that is dealt with.
+        # In a `try`, it is given the condition that an index fits, and says if it deals with that.
         self.catch: Callable[[Any], bool] | None = None
         # What it has met:
         self.has_widened = False  # whether an int has become a float, to stand beside one

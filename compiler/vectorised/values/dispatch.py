@@ -61,7 +61,7 @@ def run(
 def run_users(
     b: Builder, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device
 ) -> Any:
-    """As `run`, for any Python. It may reach tensors of its own, switch the grad mode, or call JAX."""
+    """As `run`, for any Python, which may reach other tensors, switch the grad mode or call JAX."""
     session = _Session(b, device, leaves((args, kwargs), Traced))
     args, kwargs = replace((args, kwargs), session.stand_in)
     is_on, failures = torch.is_grad_enabled() and b.has_gradients, list[Unfit]()

@@ -79,7 +79,7 @@ def viewed(
 
 
 def _as_tensor(b: Builder, item: Any, device: torch.device, is_wanted: bool) -> Any:
-    """One part of an index. A list or an array of indices becomes a tensor, if it changes or is wanted."""
+    """One part of an index. A list or an array becomes a tensor if it changes, or on request."""
     if isinstance(item, np.ndarray) and item.ndim and item.dtype.kind in "biu":
         whole = item if item.dtype == bool else item.astype(np.int64)
         return tensors.constant(b, whole, Tensor).but(device=device)

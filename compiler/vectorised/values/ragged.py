@@ -25,7 +25,7 @@ PADDINGS = {
 
 
 def matched(b: Builder, parts: Sequence[Traced]) -> list[Traced]:
-    """Views that broadcast. Lengths that meet must be equal, so the least capacity holds them all."""
+    """Views that broadcast. Lengths that meet must be equal, so the least capacity holds all."""
     parts = [*parts]
     for dim in range(-max(len(x.shape) for x in parts), 0):
         having = [i for i, x in enumerate(parts) if len(x.shape) >= -dim and x.shape[dim] > 1]

@@ -20,7 +20,7 @@ def rows_of(x: Traced) -> list[Traced]:
 
 
 def row_at(items: Sequence[Any], position: Formula) -> Traced | None:
-    """The item at a position that is in range, if the items are evenly spaced views of one buffer."""
+    """The item at a position in range, if the items are evenly spaced views of one buffer."""
     first = items[0]
     if not all(isinstance(x, Traced) and x.storage is first.storage for x in items):
         return None

@@ -33,7 +33,7 @@ from loopgrad.compiler.recorded.record.runs import record
 from loopgrad.compiler.recorded.replay import Replay
 
 DEVICE, AMOUNT, WAY, *NAMES = sys.argv[1:]
-# The passes' own ops, and those that torch has no sample of or runs only on a card.
+# The passes' own ops, and those that torch has no sample of or runs only on a GPU.
 NOT_SAMPLED = {
     "correlate",
     "rows",

@@ -1,4 +1,4 @@
-"""The rules for ops that only a card runs, beside the layers that they are part of."""
+"""The rules for ops that only a GPU runs, beside the layers that they are part of."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""What can be checked of the CUDA path without a card. The rest is in `tests/gpu`."""
+"""What can be checked of the CUDA path without a GPU. The rest is in `tests/gpu`."""
 
 import copy
 import re
@@ -19,7 +19,7 @@ CARD = torch.device("cuda", 0)
 
 @pytest.fixture
 def link(monkeypatch):
-    """Torch's CUDA calls, mocked so that the card's hand-off can run on CPU tensors."""
+    """Torch's CUDA calls, mocked so that the GPU's hand-off can run on CPU tensors."""
     link = streams.Link(Mock(), Mock(), Mock(), None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(streams, "current", lambda index: link)
@@ -84,7 +84,7 @@ def test_a_card_that_jax_cannot_use_gets_the_cure(monkeypatch):
     [
         ("8", "cuda:5", "all", "5"),
         ("8", "cpu", "all", "3"),
-        ("4", "cuda:5", "all", "all"),  # A rank may have two cards.
+        ("4", "cuda:5", "all", "all"),  # A rank may have two GPUs.
         ("", "cuda:5", "all", "all"),
         ("8", "cuda:5", "4,5", "4,5"),
     ],
