@@ -66,10 +66,10 @@ _PAGE = """\
 
 <!-- Written by docs/list_operations.py. -->
 
-Outside its loops, a function under [`lg.compile`](compile.md) may use any operation. Inside one it may
-use Python's operators, indexing, views, constructors, in-place forms such as `add_`, loopgrad's own
-ops, `from_jax` functions, and the functions below, all with their gradients. A loop with any other
-operation runs as plain Python, and the warning names the operation.
+Outside its loops, a function under [`lg.compile`](compile.md) may use any operation. Inside one it
+may use Python's operators, indexing, views, constructors, in-place forms such as `add_`, loopgrad's
+own ops, `from_jax` functions, and the functions below, all with their gradients. A loop with any
+other operation runs as plain Python, and the warning names the operation.
 
 ## `torch` and tensor methods
 

@@ -6,7 +6,7 @@ compile.
 
 from loopgrad.compiler.runtime.plan import Size
 
-BRIDGE_SECONDS = 1e-4  # No compiled step is quicker.
+BRIDGE_SECONDS = 2.5e-4  # No compiled step is quicker.
 
 _SECONDS_PER_STATEMENT, _SECONDS_PER_ENTRY = 0.01, 2.5e-7  # to compile
 _SECONDS_PER_VALUE = 3e-9  # to run

@@ -1,5 +1,6 @@
 """Ask the front ends for a plan, each in its turn."""
 
+import collections
 import copy
 
 from loopgrad.compiler.budget import Budget
@@ -76,8 +77,10 @@ def _ask(
         report_suspects(variant)
         if plan.reads_numbers and subject.through_numpy:
             return None
-        is_worse = plan.reads_numbers and FrontEnd.VECTORISER in variant.front_ends
-        return None if is_worse else (plan, state)
+        # Branches that go both ways would need a new recording for nearly each call.
+        outcomes = collections.Counter(plan.path.values())
+        is_narrow = plan.reads_numbers or outcomes.total() - max(outcomes.values(), default=0) > 1
+        return None if is_narrow and FrontEnd.VECTORISER in variant.front_ends else (plan, state)
     about = subject.through_numpy, subject.has_caller, subject.is_written_after
     task = Task(call, reach, variant.hints, budget, *about)
     with working_on("reading its source"):
@@ -101,11 +104,12 @@ def _suits_recorder(reading: Reading) -> bool:
     """Whether the loop steps through whole tensors, whose layout the recorder keeps."""
     steps, in_turn = max(1, reading.steps), reading.steps_in_turn
     grain, statements = reading.values / steps, len(reading.program.statements)
-    if steps > MOST_RECORDED_STEPS or reading.is_indexed_by_data:
+    if steps > MOST_RECORDED_STEPS:
         return False
     if in_turn:
         return steps < _WIDE * in_turn and grain >= _COARSE_IN_TURN
-    return statements > max(_LONG, steps) or (grain >= _COARSE and steps < _MANY)
+    is_coarse = statements > max(_LONG, steps) or (grain >= _COARSE and steps < _MANY)
+    return is_coarse and not reading.is_indexed_by_data
 
 
 def refusal_of(variant: Variant) -> CompileError:

@@ -69,6 +69,11 @@ class Judge:
         self._deferred: set[int] = set()  # the hashes of keys
         self._cuts: set[Site] = set()  # that have been reported
 
+    @property
+    def is_promising(self) -> bool:
+        """Whether a later call may well run compiled, or has to."""
+        return self._must_look or self._has_pinned or self.variants.has_promising
+
     def call(self, call: Invocation, may_be_rare: bool = False) -> Done | PlainRun:
         """It raises `CompileError` only where the plain loop is no way out.
 

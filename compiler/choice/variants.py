@@ -85,6 +85,10 @@ class Variants:
     def latest(self) -> Variant | None:
         return self._kept[0] if self._kept else None
 
+    @property
+    def has_promising(self) -> bool:
+        return any(x.plans and (x.status is not Status.SLOWER or x.price) for x in self._kept)
+
     def look_up(self, call: Invocation) -> tuple[State, Variant]:
         """Walk the guards. A variant that is new is not kept until `store` is called."""
         with LOCK:

@@ -7,8 +7,8 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from types import CellType, CodeType, FrameType, FunctionType, MethodType
+from typing import Any, cast
 
 import torch
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -28,12 +28,13 @@ from loopgrad.compiler.recorded.plan import FEWEST_CALLS
 from loopgrad.compiler.source import with_code
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.op import is_transformed
-from loopgrad.interop.python_internals import has_loop
+from loopgrad.interop.python_internals import frame_at, has_loop
 
 _MOST_FUNCTIONS = 4096
 
 # By the id of a function's code: that code, which keeps the id its own, and what it has become.
 _rewritten: dict[int, tuple[CodeType, Rewritten | None]] = {}
+_originals: dict[int, int] = {}  # the id of that code, by the id of what it has become
 
 
 def run_lifted(loops: Loops, call: Invocation) -> Any:
@@ -47,7 +48,7 @@ def run_lifted(loops: Loops, call: Invocation) -> Any:
                 f"NumPy or Python\n{loops.start}\nLeave that mode before you train."
             )
         return call.run()
-    run = Run(loops)
+    run = Run(loops, None if loops.is_due_to_search(call) else loops.ways)
     # Under a transform and on JAX arrays, the code around the loops has to be compiled too.
     if is_transformed() or call.has_jax_arrays:
         return run.whole(loops.whole(), call)
@@ -63,8 +64,9 @@ class Run:
 
     locals, unbound = locals, Unbound.VALUE
 
-    def __init__(self, loops: Loops) -> None:
-        self.loops = loops
+    def __init__(self, loops: Loops, ways: frozenset[int] | None) -> None:
+        """It follows only the code with the ids in `ways`, or else all."""
+        self.loops, self._ways = loops, ways
         self.served = 0  # the loops that have run compiled, or plain by choice, or been reported
         self.unfolded: list[tuple[str, CompileError]] = []  # They are reported if none is served.
         self.open: list[Hashable] = []  # the refused loops that are running
@@ -89,6 +91,8 @@ class Run:
 
     def _function(self, fn: FunctionType, owner: Any) -> Callable[..., Any]:
         module, code = fn.__globals__.get("__name__") or "", fn.__code__
+        if self._ways is not None and id(code) not in self._ways and "checkpoint" not in module:
+            return fn
         is_users = not is_library(module)
         if not is_users:
             if inspect.unwrap(fn) in (inspect.unwrap(checkpoint), checkpoint_sequential):
@@ -102,7 +106,9 @@ class Run:
         if id(code) not in _rewritten:
             if len(_rewritten) >= _MOST_FUNCTIONS:
                 _rewritten.clear()
-            _rewritten[id(code)] = code, rewritten(fn, lifts=is_users)
+                _originals.clear()
+            _rewritten[id(code)] = code, (new := rewritten(fn, lifts=is_users))
+            _originals[id(new and new.code)] = id(code)
         if (found := _rewritten[id(code)][1]) is None:
             is_loop = code is self.loops.start.code or has_loop(code)
             is_recorded = is_users and is_loop and not inspect.isgeneratorfunction(fn)
@@ -164,6 +170,8 @@ class Run:
             answer = judge.call(call, may_be_rare=bool(self.open) and not judge.subject.strict)
         finally:
             self._is_judging = False
+        if self._ways is None and judge.is_promising:
+            self._note_way(call.fn)
         if isinstance(answer, Done) or answer.refusal is None:
             self.served += 1
             return Entry(self, answer, descends=judge.subject.through_numpy)
@@ -178,6 +186,14 @@ class Run:
         least = 1 if is_own or judge.subject.strict else FEWEST_CALLS
         least = 0 if is_whole and call.has_jax_arrays else least
         return RefusedEntry(self, answer, key, judge.subject.name, least)
+
+    def _note_way(self, fn: Callable[..., Any]) -> None:
+        """Of the followed functions that are running, which have led to a loop."""
+        found, frame = {id(getattr(fn, "__code__", None))}, cast(FrameType | None, frame_at())
+        while frame is not None:
+            found.add(_originals.get(id(frame.f_code), 0))
+            frame = frame.f_back
+        self.loops.ways |= found
 
     def observing(self, notice: Callable[[str, Any], None]) -> detours.Observer:
         """The mode that shows `notice` each torch call of the plain Python."""

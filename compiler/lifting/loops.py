@@ -1,12 +1,20 @@
 """What a compiled function keeps from call to call: a judge for each of its loops."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from loopgrad.compiler.choice.judge import Judge
+from loopgrad.compiler.choice.signature import signature
 from loopgrad.compiler.choice.terms import Subject
 from loopgrad.compiler.errors import CompileError, CompileWarning, start_of, warn
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.modes import current_mode
 from loopgrad.interop.naming import name_of
+from loopgrad.interop.torch_internals import checkpoint_hook
+
+_FIRST_SEARCHES, _CALLS_BETWEEN_SEARCHES, _MOST_SIGNATURES = 2, 32, 256
 
 
 class Loops:
@@ -16,6 +24,9 @@ class Loops:
         self.start = start_of(fn)
         self.judges: dict[Hashable, Judge] = {}
         self.weighed: set[Hashable] = set()  # the refusals that have been reported, or passed over
+        # The ids of the code on the way to each loop that is worth compiling.
+        self.ways: frozenset[int] = frozenset()
+        self._calls = functools.lru_cache(_MOST_SIGNATURES)(lambda _: itertools.count())
         self._warned: set[str] = set()
 
     def judge(self, key: Hashable, **about: Any) -> Judge:
@@ -23,6 +34,15 @@ class Loops:
         if key not in self.judges:
             self.judges[key] = Judge(self.subject._replace(**about))
         return self.judges[key]
+
+    def is_due_to_search(self, call: Invocation) -> bool:
+        """Following every call costs time, so most calls in "auto" take only the known `ways`."""
+        if self.subject.strict or self.subject.through_numpy or current_mode() != "auto":
+            return True
+        if checkpoint_hook() is not None:  # Backward has to find the same loops again.
+            return True
+        number = next(self._calls(signature(call)))
+        return number < _FIRST_SEARCHES or not number % _CALLS_BETWEEN_SEARCHES
 
     def whole(self) -> Judge:
         """The one for calls in which the function is compiled as a whole."""

@@ -1,5 +1,6 @@
 """Read a function's source into a program, again and again until no new hint comes of it."""
 
+import ast
 import functools
 import traceback
 from collections.abc import Sequence
@@ -87,12 +88,14 @@ class Reading:
     @property
     def steps(self) -> int:
         """About as many reads and writes as the plain function makes."""
-        return sum(count(x.loops) for x in self._accesses)
+        return sum(count(a for a in x.loops if isinstance(a.loop, ast.AST)) for x in self._accesses)
 
     @property
     def values(self) -> int:
-        """About as many as its loops read and write."""
-        return sum(count(x.loops) * count(x.place.axes) for x in self._accesses if x.loops)
+        """About as many as its loops read and write, or as it computes if they are all unrolled."""
+        looped = sum(count(x.loops) * count(x.place.axes) for x in self._accesses if x.loops)
+        applied = (x for x in self.program.statements if isinstance(x, ir.Apply))
+        return looped or sum(y.size for x in applied for y in x.call.outs if y)
 
     @property
     def steps_in_turn(self) -> int:

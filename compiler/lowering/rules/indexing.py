@@ -74,9 +74,14 @@ def _index_copy(x: Array, dim: int, index: Array, new: Array, *, checks: Checks)
     return _written(x, _on_axis(x, dim, index, checks), new)
 
 
-@rule("index_fill.int_Scalar")
+@rule("index_fill")
 def _index_fill(x: Array, dim: int, index: Array, number: Any, *, checks: Checks) -> Array:
-    return _written(x, _on_axis(x, dim, index, checks, wraps=True), number)
+    """An index that comes twice gives the number its gradient once."""
+    rows = jnp.atleast_1d(x)
+    is_new = (
+        jnp.zeros(rows.shape, bool).at[_on_axis(rows, dim, index, checks, wraps=True)].set(True)
+    )
+    return jnp.where(is_new, jnp.asarray(number).astype(x.dtype), rows).reshape(x.shape)
 
 
 @rule("take")

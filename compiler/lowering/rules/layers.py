@@ -1,5 +1,6 @@
 """Norms, convolutions, pools, attention and losses."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -111,14 +112,14 @@ def _lstm(xs: Array, *args: Any) -> Any:
 
 @rule("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 def _nearest(x: Array, _size: Any, *scales: Any, out: Any) -> Array:
-    unless(
-        any(new % old for old, new in zip(x.shape, out.shape, strict=True)),
-        "a factor that is not whole",
-    )
     for axis, scale in enumerate(scales, 2):
-        factor = out.shape[axis] // x.shape[axis]
-        unless(scale not in (None, factor), "a factor that is not whole")
-        x = jnp.repeat(x, factor, axis)
+        old, new = x.shape[axis], out.shape[axis]
+        if new % old == 0 and scale in (None, new // old):
+            x = jnp.repeat(x, new // old, axis)
+        else:  # Torch finds each source in float32.
+            step = np.float32(1 / scale) if scale else np.float32(old) / np.float32(new)
+            sources = (np.arange(new, dtype=np.float32) * step).astype(np.int32)
+            x = jnp.take(x, np.minimum(sources, old - 1), axis)
     return x
 
 
@@ -144,34 +145,45 @@ def _convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> 
     return _affine(y, None, bias, rank)
 
 
-def _windows(x: Array, out: Any, filler: Any, kernel: Any, stride: Any, *more: Any) -> list[Array]:
+def _windows(
+    rank: int, x: Array, out: Any, filler: Any, kernel: Any, stride: Any, *more: Any
+) -> list[Array]:
     """For each cell of the kernel, what it sees at each place of the result."""
-    sizes = [_each(size, 2) for size in (kernel, stride or kernel, *more)]
-    axes = [*zip(x.shape[-2:], out.shape[-2:], *sizes, strict=True)]
+    sizes = [_each(size, rank) for size in (kernel, stride or kernel, *more)]
+    axes = [*zip(x.shape[-rank:], out.shape[-rank:], *sizes, strict=True)]
     pads = [(p, max(0, (m - 1) * s + (k - 1) * d + 1 - n - p)) for n, m, k, s, p, d in axes]
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + pads, constant_values=filler)
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - rank) + pads, constant_values=filler)
     cuts = [
         [slice(i * d, i * d + (m - 1) * s + 1, s) for i in range(k)] for _, m, k, s, _, d in axes
     ]
-    return [x[..., rows, columns] for rows, columns in itertools.product(*cuts)]
+    return [x[..., *cut] for cut in itertools.product(*cuts)]
 
 
-@rule("max_pool2d_with_indices")
-def _max_pool(x: Array, kernel: Any, stride: Any, padding: Any, *more: Any, out: Any) -> Any:
+def _max_pool(
+    rank: int, x: Array, kernel: Any, stride: Any, padding: Any, *more: Any, out: Any
+) -> Any:
     unless(not jnp.issubdtype(x.dtype, jnp.floating), "integers")
-    best, *others = _windows(x, out, -jnp.inf, kernel, stride, padding, more[0])
+    best, *others = _windows(rank, x, out, -jnp.inf, kernel, stride, padding, more[0])
     for other in others:
         best = jnp.where((other > best) | jnp.isnan(other), other, best)
     return best, None
 
 
-@rule("avg_pool2d")
-def _avg_pool(x: Array, kernel: Any, stride: Any, padding: Any, *options: Any, out: Any) -> Array:
+def _avg_pool(
+    rank: int, x: Array, kernel: Any, stride: Any, padding: Any, *options: Any, out: Any
+) -> Array:
     is_ceiled, counts_padding, divisor = options
     unless(is_ceiled or not jnp.issubdtype(x.dtype, jnp.floating), "ceil_mode, or integers")
-    ones = jnp.ones(x.shape[-2:], x.dtype)
-    counts = divisor or sum(_windows(ones, out, int(counts_padding), kernel, stride, padding, 1))
-    return jnp.divide(sum(_windows(x, out, 0, kernel, stride, padding, 1)), counts)
+    ones = jnp.ones(x.shape[-rank:], x.dtype)
+    counts = divisor or sum(
+        _windows(rank, ones, out, int(counts_padding), kernel, stride, padding, 1)
+    )
+    return jnp.divide(sum(_windows(rank, x, out, 0, kernel, stride, padding, 1)), counts)
+
+
+for _rank in (2, 3):
+    rule(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
+    rule(f"avg_pool{_rank}d")(functools.partial(_avg_pool, _rank))
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")

@@ -135,7 +135,11 @@ def _pad(x: Array, pads: tuple[int, ...], value: Any) -> Array:
 
 
 def _padding(mode: str) -> Any:
-    return lambda x, pads: jnp.pad(x, _by_axis(x, pads), mode)
+    def pad(x: Array, pads: tuple[int, ...]) -> Array:
+        unless(min(pads) < 0, "a negative padding")
+        return jnp.pad(x, _by_axis(x, pads), mode)
+
+    return pad
 
 
 def _roll(x: Array, shifts: tuple[int, ...], dims: tuple[int, ...]) -> Array:

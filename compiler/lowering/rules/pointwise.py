@@ -124,8 +124,12 @@ def _nan_to_num(x: Array, nan: Any, high: Any, low: Any) -> Array:
 
 
 def _round(x: Array, *, decimals: int = 0) -> Array:
-    unless(decimals, "decimals")
-    return jnp.round(x)
+    scale = 10.0 ** abs(decimals)
+    if decimals > 0:
+        return _quotient(jnp.round(x * scale), jnp.asarray(scale, x.dtype))
+    return (
+        jnp.round(_quotient(x, jnp.asarray(scale, x.dtype))) * scale if decimals else jnp.round(x)
+    )
 
 
 def _elu(x: Array, alpha: Any, scale: Any = 1, input_scale: Any = 1) -> Array:

@@ -104,7 +104,18 @@ def function(b: Builder, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return pointwise(b, fn, args)
     if isinstance(x, Traced) and x.is_ragged and name.removeprefix("a") in _ON_PADDED:
         return _reduced(b, x, name.removeprefix("a"), *args[1:], **kwargs)
-    mode = (*args[2:3], kwargs.get("mode"))[0]
+    if fn is np.outer and len(args) == 2 and not kwargs:
+        return _in_torch(b, fn, [_in_torch(b, np.ravel, [y], {}) for y in args], {})
+    if fn is np.reshape and len(args) == 2 and s.is_integer(args[1]):
+        return _in_torch(b, fn, (x, (args[1],)), kwargs)
+    mode = (*args[2:3], kwargs.get("mode", "constant"))[0]
+    if fn is np.pad and isinstance(x, Traced) and mode == "constant":
+        widths = (*args[1:2], kwargs.get("pad_width"))[0]
+        filled = fn(np.zeros(x.shape, JAX_DTYPES[x.dtype]), *args[1:], **kwargs)
+        is_inside = fn(np.ones(x.shape, bool), widths)
+        return _in_torch(
+            b, np.where, (is_inside, function(b, fn, (x, widths, "edge"), {}), filled), {}
+        )
     if fn in _PICKING and isinstance(x, Traced) and (fn is not np.pad or mode in _PICKING_MODES):
         cells = fn(np.arange(np.prod(x.shape)).reshape(x.shape), *args[1:], **kwargs)
         return _in_torch(b, np.take, (x, np.array(cells)), {})

@@ -92,6 +92,10 @@ def _unique(b: Builder, x: Traced, /, sorted: bool = True) -> Any:
     return indexing.get(b, *dispatch.run(b, with_firsts, [x], {}, x.device))
 
 
+def _masked_select(b: Builder, x: Traced, /, mask: Traced) -> Any:
+    return indexing.get(b, *dispatch.run(b, torch.broadcast_tensors, (x, mask), {}, x.device))
+
+
 HANDLERS: dict[str, Callable[..., Any]] = {
     "select": _select,
     "narrow": _narrow,
@@ -100,4 +104,5 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "nonzero": _nonzero,
     "where": lambda b, x, /: _nonzero(b, x, as_tuple=True),
     "unique": _unique,
+    "masked_select": _masked_select,
 }

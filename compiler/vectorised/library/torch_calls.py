@@ -144,7 +144,7 @@ def _moved(b: Builder, x: Traced, name: str, args: Sequence[Any], kwargs: dict[s
             dtype = part
         elif isinstance(part, str | torch.device):
             device = part
-        elif part is not None:
+        elif part is not None and part is not False:  # `non_blocking` or `copy`
             options["other"] = part
     if options:
         _cannot(name)

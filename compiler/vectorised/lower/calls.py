@@ -54,16 +54,17 @@ def pointwise(call: Call, args: Sequence[Lanes], has_masked_gradient: bool) -> l
 
 
 def general(call: Call, args: Sequence[Lanes], has_masked_gradient: bool) -> list[Any]:
-    """One result for each of the call's, and then whether torch would raise."""
+    """Each of the call's results, or None if its rule lacks it, and whether torch would raise."""
     axes = [label for label in lanes.layout(args) if isinstance(label, Axis)]
-    outs = [out for out in call.outs if out is not None]
+    outs, missing = [out for out in call.outs if out is not None], set[Value]()
 
     def one(*arrays: Any) -> list[Any]:
         if call.op.name == "mv" and not args[0].axes:  # This way round, the rows stay rows.
             return [arrays[1] @ arrays[0].T, False]
         *results, checks = _rule(call, *arrays)
         fails = ~functools.reduce(jnp.logical_and, map(jnp.all, checks), jnp.array(True))
-        pairs = zip(results, call.outs, strict=True)
+        pairs = [*zip(results, call.outs, strict=True)]
+        missing.update(out for y, out in pairs if y is None)
         return [*(jnp.zeros(out.shape) if y is None else y for y, out in pairs if out), fails]
 
     args = [_own_dims_in_order(x) for x in args]
@@ -75,8 +76,8 @@ def general(call: Call, args: Sequence[Lanes], has_masked_gradient: bool) -> lis
         results[0] = _with_masked_gradient(
             call.op.name, lambda *xs: one(*xs)[0], args, axes, len(outs[0].shape)
         )
-    found = iter(results)
-    return [*(out and next(found) for out in call.outs), results[-1]]
+    found = {out: y for out, y in zip(outs, results, strict=False) if out not in missing}
+    return [*map(found.get, call.outs), results[-1]]
 
 
 def _own_dims_in_order(x: Lanes) -> Lanes:

@@ -78,6 +78,8 @@ class Machine:
         self._steps: dict[Axis, Array] = {}  # the running iteration of each open scan
 
     def __getitem__(self, name: Name) -> Lanes:
+        if name not in self._held:
+            raise Unfit("loopgrad has no rule for a second result, such as indices", ir.LISTED)
         if isinstance(held := self._held[name], Product):
             has_masked_gradient = held.statement in self._routine.masked
             self[name] = held = calls.pointwise(
@@ -169,7 +171,7 @@ class Machine:
             for y, result in zip(
                 (*call.outs, x.fault), lower(call, args, has_masked_gradient), strict=True
             ):
-                if y is not None:
+                if y is not None and result is not None:
                     self[y] = result
 
     def _reduced(self, x: ir.Apply) -> Lanes:

@@ -30,7 +30,8 @@ OPS: dict[Any, str] = {
     op.truediv: "div", op.floordiv: "floor_divide", op.mod: "remainder", op.and_: "bitwise_and",
     op.or_: "bitwise_or", op.xor: "bitwise_xor", op.invert: "bitwise_not", op.not_: "logical_not",
     op.lshift: "bitwise_left_shift", op.rshift: "bitwise_right_shift", np.abs: "abs",
-    np.rint: "round", math.fabs: "abs", math.pow: "pow", pow: "pow", int: "trunc",
+    np.rint: "round", np.fix: "trunc",
+    math.fabs: "abs", math.pow: "pow", pow: "pow", int: "trunc",
 }  # fmt: skip
 _TESTS = frozenset((*COMPARISONS.values(), "isnan", "isinf", "logical_not"))
 _ROUNDINGS = frozenset(("floor", "ceil", "trunc", "round"))

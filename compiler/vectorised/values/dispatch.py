@@ -157,7 +157,7 @@ class _Session:
 
     def traced(self, x: Any) -> Any:
         if id(x) not in self._known:
-            raise Unfit("a tensor is made or reached where its origin cannot be followed")
+            raise Unfit("a tensor is empty, or is reached where its origin cannot be followed")
         return self._known[id(x)][1]
 
     def _note(self, tensor: Tensor, x: Any) -> Tensor:
@@ -189,7 +189,8 @@ class _Session:
             raise _no_rule(op)
         if is_constant:
             result = op.run(*given)
-            return self._note(result, self._constant(op, result))
+            # Batch norm makes an empty tensor that it never uses.
+            return self._note(result, self._constant(op, result)) if result.numel() else result
         traced = tuple(map(self._operand, given))
         if op.is_view:
             result = op.run(*given)
@@ -229,8 +230,6 @@ class _Session:
 
     def _constant(self, op: Aten, result: Tensor) -> Traced:
         b, shape = self._b, tuple(result.shape)
-        if not isinstance(result, Tensor) or not result.numel():
-            raise Unfit("a tensor is empty")
         if op.name in UNIFORM:
             source = (
                 torch.zeros((), device="cpu") if "empty" in op.name else result[(0,) * len(shape)]
@@ -293,6 +292,8 @@ class _Session:
 
     def _compute(self, op: Aten, args: tuple[Any, ...], results: list[Tensor]) -> list[Any]:
         b, targets = self._b, written(op, args)
+        if op.name == "native_batch_norm" and targets:
+            return self._batch_norm(op, args, targets, results)
         if targets not in ((), (0,)) or not all(isinstance(y, Tensor) for y in results):
             raise _no_rule(op)
         if targets and op.name in ("copy", "fill", "zero"):
@@ -329,6 +330,17 @@ class _Session:
             x and tensors.new(b, x, axes, strides=y.stride(), **about)
             for x, y in zip(values, results, strict=True)
         ]
+
+    def _batch_norm(
+        self, op: Aten, args: tuple[Any, ...], targets: tuple[int, ...], results: list[Tensor]
+    ) -> list[Any]:
+        """In training, its rule also gives the running statistics."""
+        b, kept = self._b, [args[i] for i in targets]
+        outs = tuple(ir.value(y.dtype, y.shape) for y in (*results, *kept))
+        values = b.apply(Call(op, replace(args, self._value), outs)).call.outs
+        for x, new in zip(kept, values[len(results) :], strict=True):
+            tensors.write(b, x, b.op("detach", new))
+        return [tensors.new(b, x, device=self._device) for x in values[: len(results)]]
 
     def _value(self, x: Any) -> Any:
         if isinstance(x, Traced):

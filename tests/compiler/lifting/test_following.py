@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import sys
 import threading
 import traceback
 import warnings
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, strict
+from loopgrad.compiler.choice.trial import Trial
 
 
 def smooth(xs, rate=0.5):
@@ -131,13 +133,14 @@ def test_a_helpers_list_of_states_is_compiled_with_the_stack_of_it(served):
     assert len(served) == 1
 
 
-def test_the_loops_inside_a_refused_one_are_compiled_without_a_warning(served):
+def test_the_loops_inside_a_refused_one_are_compiled_without_a_warning(served, monkeypatch):
     def epochs(xs):
         for i in range(3):
             print(i)
             xs = smooth(xs)
         return xs
 
+    monkeypatch.setattr(Trial, "plain_seconds", lambda *_, **__: 100)  # There the clock decides.
     with warnings.catch_warnings(action="error"):
         assert_like_loop(epochs, randn(20, 3), op=lg.compile(epochs))
     assert served
@@ -225,3 +228,23 @@ def test_a_detour_that_through_numpy_cannot_reach_is_refused():
 
     with pytest.raises(lg.CompileError, match=r"(?s)would cut the gradient.*value = property"):
         lg.compile(lambda box: box.x * box.value, through_numpy=True)(Box(randn(3)))
+
+
+def test_in_auto_only_the_calls_that_lead_to_a_loop_are_still_followed(monkeypatch, served):
+    def own_code():
+        return sys._getframe().f_code, len([])
+
+    def helper():
+        return own_code()[0], sys._getframe().f_code
+
+    def run(xs):
+        codes.append(helper()[1])
+        return smooth(xs)
+
+    monkeypatch.setattr(Trial, "plain_seconds", lambda *_, **__: 100)
+    codes, op = [], lg.compile(run)
+    with lg.mode("auto"):
+        for _ in range(4):
+            assert_same(op, smooth, randn(20, 3))
+    assert [code is helper.__code__ for code in codes] == [False, False, True, True]
+    assert len(served) == 4

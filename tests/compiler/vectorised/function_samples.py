@@ -22,7 +22,18 @@ from loopgrad.compiler.lifting import following
 DEVICE, AMOUNT, *NAMES = sys.argv[1:]
 LISTED = runpy.run_path(Path(__file__).parents[3] / "docs/list_operations.py")
 # Random, not initialised, or a variant that is refused on purpose.
-LEFT_OUT = ("dropout", "empty", "complex", "without_cudnn", "norm_nuc", "norm_inf", "norm_fro")
+LEFT_OUT = (
+    "dropout",
+    "empty",
+    "complex",
+    "without_cudnn",
+    "norm_nuc",
+    "norm_inf",
+    "norm_fro",
+    "item",
+    "negative",
+)
+TOLERANCES = {"rtol": 1e-5, "atol": 1e-5, "equal_nan": True}
 
 
 def apply(fn, args, kwargs):
@@ -36,6 +47,8 @@ def tree_clone(result):
 
 def function_of(info):
     """The function itself, where a sample would call it through a lambda."""
+    if info.name in ("einsum", "where", "zero_", "nn.functional.embedding"):  # by other signatures
+        return info.op
     found = torch
     for part in info.name.split("."):
         found = getattr(found, part, None)
@@ -46,7 +59,7 @@ def function_of(info):
     )
 
 
-def agrees(fn, args, kwargs, tol):
+def agrees(fn, args, kwargs):
     """False if the sample is refused."""
     try:
         got = lg.compile(apply, strict=True)(fn, args, kwargs)
@@ -54,7 +67,7 @@ def agrees(fn, args, kwargs, tol):
         print(*[str(error).splitlines()[0]] * bool(NAMES), end="\n" * bool(NAMES))
         return False
     want = apply(fn, args, kwargs)
-    torch.testing.assert_close(got, want, equal_nan=True, rtol=tol, atol=tol)
+    torch.testing.assert_close(got, want, **TOLERANCES)
     pairs = [
         (a, b) for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True) if b.requires_grad
     ]
@@ -66,7 +79,7 @@ def agrees(fn, args, kwargs, tol):
             for outputs in zip(*pairs, strict=True)
         )
         ours = [a.where(b.isfinite(), b) for a, b in zip(ours, theirs, strict=True)]
-        torch.testing.assert_close(ours, [*theirs], equal_nan=True, rtol=tol, atol=tol)
+        torch.testing.assert_close(ours, [*theirs], **TOLERANCES)
     return True
 
 
@@ -75,12 +88,12 @@ def agreeing_samples(info, dtype):
         *info.sample_inputs(DEVICE, dtype, dtype.is_floating_point and info.supports_autograd)
     ]
     count, most = 0, 1 if AMOUNT == "few" else 8
-    for sample in samples[::-1][:: len(samples) // 12 + 1]:
+    for sample in samples[::-1] if most == 1 else samples[:: len(samples) // 12 + 1]:
         call = (sample.input, *sample.args), sample.kwargs
         call = tree_map_only(
             torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), call
         )
-        count += count < most and agrees(function_of(info), *call, 1e-5)
+        count += count < most and agrees(function_of(info), *call)
     return count
 
 

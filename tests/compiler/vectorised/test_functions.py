@@ -10,15 +10,16 @@ import torch
 from hypothesis import settings
 
 import checks
+import loopgrad as lg
 from checks import assert_like_loop, strict
 
 LISTED = runpy.run_path(Path(__file__).parents[3] / "docs/list_operations.py")
 PLACES = np.array([[2, 0, 1]] * 3)
 # The arguments of each NumPy function that takes more than one matrix alone.
 ARGUMENTS = {
-    "(a, b)": "add arctan2 atan2 divide dot equal floor_divide fmod greater greater_equal hypot less "
-    "less_equal logaddexp logical_and logical_or logical_xor matmul maximum minimum mod multiply "
-    "not_equal outer pow power remainder subtract true_divide",
+    "(a, b)": "add arctan2 atan2 divide dot equal floor_divide fmod greater greater_equal hypot "
+    "less less_equal logaddexp logical_and logical_or logical_xor matmul maximum minimum mod "
+    "multiply not_equal outer pow power remainder subtract true_divide",
     "((9 * a).astype(int), 2)": "bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift "
     "bitwise_xor left_shift right_shift",
     "((9 * a).astype(int))": "bitwise_not invert",
@@ -84,3 +85,13 @@ def test_a_cost_volume(shape, step, served):
 
     assert_like_loop(costs, *checks.doubles(shape, shape))
     assert "correlate" in str(served[0].program)
+
+
+def test_a_result_that_a_rule_lacks_is_refused():
+    def places(x):
+        return torch.stack(
+            [torch.nn.functional.max_pool2d(y, 2, return_indices=True)[1] for y in x]
+        )
+
+    with pytest.raises(lg.CompileError, match="no rule for a second result"):
+        strict(places)(torch.rand(8, 1, 4, 4))
