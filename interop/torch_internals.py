@@ -75,7 +75,7 @@ without_torch_function = torch._C.DisableTorchFunction
 # Where torch's ops say that they come from: the classes that own them, and the modules in C.
 OP_OWNERS = "_VariableFunctionsClass.", "TensorBase."
 OP_MODULES = "torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"
-TENSOR_METHODS, TRANSFORMS = "torch._tensor", (
+TRANSFORMS = (
     "torch._functorch.apis", "torch._functorch.vmap", "torch._functorch.eager_transforms",
 )  # fmt: skip
 
@@ -265,11 +265,6 @@ def every_sample(tensor: Tensor) -> Tensor:
     if not torch._C._functorch.is_batchedtensor(tensor):
         return inner
     return inner.movedim(inner.ndim - wrapped.ndim + torch._C._functorch.maybe_get_bdim(tensor), 0)
-
-
-def is_stand_in_class(kind: type) -> bool:
-    """Whether this is a class of tensor with which torch traces, such as the fake one."""
-    return kind.__module__.startswith("torch._subclasses")
 
 
 def has_global_hooks() -> bool:

@@ -46,7 +46,11 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("--quick") and collection_path.name == NEEDS_TENSORFLOW) or None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.name == NEEDS_TENSORFLOW:
+            item.add_marker("slow")
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
         items[:] = [x for x in items if not x.get_closest_marker("slow")]

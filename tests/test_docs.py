@@ -76,17 +76,12 @@ def test_the_list_of_operations_is_current():
 def test_the_architecture_page_shows_what_the_passes_give(no_xla):
     page = ROOT / "docs/architecture.md"
     (example,) = Sybil([PythonCodeBlockParser()]).parse(page)
-    call = (
-        run_source(str(example.parsed), {"__name__": "page"})["fold"],
-        torch.ones(4),
-        torch.ones(()),
-    )
-    for lines in (
-        passes.log_lines(passes.trace_of(*call)),
-        passes.graph_lines(passes.graph_of(*call))[2:],
-        passes.stage_lines(passes.program_of(*call)),
-    ):
-        assert "\n".join(["```text", *lines, "```"]) in page.read_text()
+    fn, x = run_source(str(example.parsed), {"__name__": "page"})["fold"], torch.ones(8)
+    reading = passes.reading_of(fn, x, x[0])
+    for program in reading.as_read, reading.program:
+        lines = passes.program_text(program).splitlines()
+        loop = "\n".join(line for line in lines if line.startswith(("for", " ")))
+        assert f"```text\n{loop}\n```" in page.read_text()
 
 
 def test_the_files_that_the_docs_name_exist():

@@ -21,11 +21,14 @@ _MAKERS = frozenset((
     "fill_", "zero_", "FloatTensor", "LongTensor",
 ))  # fmt: skip
 _QUESTIONS = frozenset(("size", "dim", "numel", "len", "device", "finfo", "isinstance"))
+_VIEWS = frozenset((
+    "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t",
+    "movedim", "expand", "expand_as", "contiguous", "unbind", "chunk", "split", "detach",
+))  # fmt: skip
 _LIGHT = frozenset((
     *(name for name, rule in RULES.items() if rule.promotes), *_MAKERS, *_QUESTIONS, *JOINS,
-    *LEAVING, "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute",
-    "transpose", "t", "movedim", "expand", "expand_as", "contiguous", "unbind", "chunk", "split",
-    "flip", "repeat", "to", "type", "type_as", "cpu", "detach", "float", "double", "half", "long",
+    *LEAVING, *_VIEWS, "flip", "repeat", "to", "type", "type_as", "cpu",
+    "float", "double", "half", "long",
     "int", "bool", "where", "masked_fill", "square", "mean", "max", "min", "amax", "amin",
     "logsumexp", "softmax", "log_softmax", "pad", "einsum", "append", "reverse", "range", "list",
     "tuple", "dict", "set", "zip", "enumerate", "reversed", "sorted", "iter", "divmod", "slice",
@@ -167,6 +170,16 @@ def makes_function(x: ast.stmt) -> bool:
     value = getattr(x, "value", x)
     is_lazy = isinstance(value, ast.FunctionDef | ast.Lambda | ast.GeneratorExp)
     return is_lazy or (isinstance(x, ast.Assign) and called(value) in _ITERATORS)
+
+
+def viewed(x: ast.stmt) -> frozenset[str]:
+    """The variables of which an assignment may bind a view, as `y = x.view(-1)[1:]` does of `x`."""
+    value, names = getattr(x, "value", None), set[str]()
+    for part in getattr(value, "elts", [value]) if isinstance(x, ast.Assign) else ():
+        while isinstance(part, ast.Subscript | ast.Attribute) or called(part) in _VIEWS:
+            part = part.func if isinstance(part, ast.Call) else part.value
+        names |= {part.id} if isinstance(part, ast.Name) else set()
+    return frozenset(names)
 
 
 def leaves_torch(x: ast.stmt) -> bool:

@@ -60,16 +60,16 @@ def _is_seed(block: Block, floor: int, i: int, is_narrow: bool) -> bool:
 
 
 def _first_needed(block: Block, floor: int, i: int, loops: Sequence[ast.stmt]) -> int:
-    """The earliest statement that makes Python data for these loops which stands for tensors."""
+    """The earliest statement whose results could not be passed into these loops as they are."""
     read, changed, first = v.reads(*loops), v.changed(*loops), i
     for j in reversed(range(floor, i)):
         x, made = block[j], v.writes(block[j])
-        is_needed = (kinds.leaves_torch(x) and made & read) or (
-            kinds.makes_container(x) and made & changed
-        )
-        if is_needed or (
-            kinds.makes_function(x) and made & read and not isinstance(x, ast.FunctionDef)
-        ):
+        bases = kinds.viewed(x) - made & read
+        is_lazy = kinds.makes_function(x) and not isinstance(x, ast.FunctionDef)
+        is_overlap = bool(bases and (bases | made) & changed)
+        if made & read and (kinds.leaves_torch(x) or is_lazy or is_overlap):
+            first = j
+        if made & changed and kinds.makes_container(x):
             first = j
         read, changed = read - made, changed - made
     return first

@@ -84,22 +84,3 @@ class Displacements(Window):
     @property
     def margins(self) -> tuple[tuple[int, int], ...]:
         return tuple((p, span - 1 - p) for p, span in zip(self.padding, self.spans, strict=True))
-
-
-@dataclass(frozen=True)
-class Band(Window):
-    """Along one axis, each of `count` positions reads at the listed distances from itself."""
-
-    count: int
-    distances: Ints
-
-    @classmethod
-    def along(cls, size: int, count: int, distances: Ints) -> "Band":
-        return cls((size,), (len(distances),), (1,), (1,), (0,), count, distances)
-
-    @property
-    def positions(self) -> Ints:
-        return (self.count,)
-
-    def offsets(self) -> np.ndarray:
-        return np.array(self.distances)[:, None]

@@ -220,3 +220,8 @@ def test_doctor_reads_the_preallocation_switch_as_jaxlib_does(monkeypatch, setti
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", setting)
     assert any("XLA_CLIENT_MEM_FRACTION" in note for note in doctor._notes()) != is_off
+
+
+def test_the_doctor_loads_neither_the_benchmark_nor_matplotlib():
+    script = "import sys, loopgrad.cli; print({'matplotlib', 'loopgrad.bench'} & {*sys.modules})"
+    assert checks.run_python("-c", script).strip() == "set()"

@@ -6,7 +6,7 @@ from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.guards.reach import Reach
 from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.invocation import Invocation
-from loopgrad.compiler.vectorised.ir.printer import program_text
+from loopgrad.compiler.vectorised.ir.printer import body_text
 from loopgrad.compiler.vectorised.reading import read
 from loopgrad.compiler.vectorised.values.builder import Hints, Task
 
@@ -17,6 +17,10 @@ def state_of(fn, *args):
 
 def reading_of(fn, *args):
     return read(Task(Invocation(fn, args, {}), Reach(), Hints(), Budget()))
+
+
+def program_text(program):
+    return body_text(program.statements, program.outputs, program.checks)
 
 
 def text_after(step, fn, *args):

@@ -12,14 +12,10 @@ from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.ir.printer import Names, call_text, type_text
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
-from loopgrad.compiler.vectorised.ir.statements import Check, Place, Program, Scan, Statement
+from loopgrad.compiler.vectorised.ir.statements import Check, Place, Scan, Statement
 
 _ASSIGNMENTS = {"set": "=", "add": "+=", "max": "max=", "min": "min="}
 _MOST_SHOWN = 8
-
-
-def program_text(program: Program) -> str:
-    return body_text(program.statements, program.outputs, program.checks)
 
 
 def body_text(

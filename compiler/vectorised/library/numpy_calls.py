@@ -110,7 +110,7 @@ def function(b: Builder, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return _in_torch(b, fn, (x, (args[1],)), kwargs)
     mode = (*args[2:3], kwargs.get("mode", "constant"))[0]
     if fn is np.pad and isinstance(x, Traced) and mode == "constant":
-        widths = (*args[1:2], kwargs.get("pad_width"))[0]
+        widths: Any = (*args[1:2], kwargs.get("pad_width"))[0]
         filled = fn(np.zeros(x.shape, JAX_DTYPES[x.dtype]), *args[1:], **kwargs)
         is_inside = fn(np.ones(x.shape, bool), widths)
         return _in_torch(

@@ -28,18 +28,18 @@ class _Shift(NamedTuple):
     offset: int = 0
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return 1 if self.loop is None else self.loop.size
 
     @property
     def least(self) -> int:
-        return self.offset + min(0, self.stride * (self.count - 1))
+        return self.offset + min(0, self.stride * (self.size - 1))
 
     @property
     def tap(self) -> Formula:
         """Its number, counting from the least shift."""
         steps = Formula() if self.loop is None else Formula.of(self.loop)
-        return steps if self.stride > 0 else Formula(self.count - 1) - steps
+        return steps if self.stride > 0 else Formula(self.size - 1) - steps
 
 
 def with_correlations(program: Program) -> Program:
@@ -69,7 +69,7 @@ def _correlation(
     if not (rank and is_plain and is_kept) or _taps(shifts) < _FEWEST_SHIFTS:
         return []
     shifts, dtype = shifts[-rank:], out.meta.dtype
-    counts = tuple(x.count for x in shifts)
+    counts = tuple(x.size for x in shifts)
     window = counts, tuple(abs(x.stride) for x in shifts), tuple(-x.least for x in shifts)
     batch, cells = out.shape[: len(terms.shape) - rank - 1], out.shape[-rank:]
     volume = Buffer((*batch, *counts, *cells), dtype, ())
@@ -92,7 +92,7 @@ def _correlation(
 
 
 def _taps(shifts: list[_Shift]) -> int:
-    return math.prod(x.count for x in shifts)
+    return math.prod(x.size for x in shifts)
 
 
 def _before_reshape(x: Value, makers: dict[Any, Statement], written: set[Any]) -> Value:

@@ -241,7 +241,12 @@ class Calls(Expressions):
         self._run(frame, [last] if is_lambda else [*node.body, last])
         paths = frames.take_exits(frame, 0, ast.Return)
         if not paths:
-            raise Unfit("a helper always raises")
+            unread = [*b.hints.unreached.values()]
+            raise (
+                Unfit(*unread[-1])
+                if unread
+                else Unfit("it always raises", "Mend what leads there.")
+            )
         if len(paths) > 1:  # With one, a function that it returns may still read its variables.
             paths = [x._replace(variables={RETURNED: x.variables[RETURNED]}) for x in paths]
         frames.join(b, frame, entry, paths, 0)

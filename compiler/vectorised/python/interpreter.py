@@ -233,7 +233,7 @@ class Statements(Calls):
         entry, since, outer = b.mask, len(frame.exits), b.catch
         handler = next(filter(self._takes_index_errors, node.handlers), None)
         if node.handlers:
-            b.catch = functools.partial(self._catch, handler and (frame, b.loops))
+            b.catch = functools.partial(self._catch, (frame, b.loops) if handler else None)
         try:
             self.block(node.body)
         except Exception as error:

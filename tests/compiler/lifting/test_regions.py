@@ -102,3 +102,13 @@ def test_a_variable_that_an_outer_closure_reads_makes_the_whole_body_one_region(
 def test_a_function_that_looks_at_its_variables_is_not_rewritten():
     source = "def f(x):\n    for row in x:\n        x = x + row\n    return locals()\n"
     assert rewritten(run_source(source, {})["f"], lifts=True) is None
+
+
+def test_a_view_is_made_inside_if_the_loop_writes_to_it_and_reads_its_base():
+    statements = regions("""
+        flat = x.view(-1)
+        self.check(flat)
+        for i in range(1, 8):
+            flat[i] = x[0, i - 1]
+    """)[-1][1]
+    assert statements[0] == "flat = x.view(-1)"

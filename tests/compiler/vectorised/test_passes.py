@@ -7,7 +7,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from checks import run_source
-from loopgrad.compiler.vectorised.ir.printer import body_text, program_text
+from loopgrad.compiler.vectorised.ir.printer import body_text
 from loopgrad.compiler.vectorised.passes import (
     contests,
     correlations,
@@ -17,7 +17,7 @@ from loopgrad.compiler.vectorised.passes import (
     sums,
     taps,
 )
-from passes import reading_of, text_after
+from passes import program_text, reading_of, text_after
 
 pytestmark = pytest.mark.usefixtures("no_xla")
 
