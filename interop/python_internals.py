@@ -3,6 +3,7 @@
 Code is recognised by its identity where that is possible, since private names change.
 """
 
+import ctypes
 import dis
 import functools
 import gc
@@ -100,3 +101,25 @@ def _sole_variable(code: CodeType, offset: int) -> str | None:
         if step.opname == "CALL" and step.offset != offset:
             return None
     return None
+
+
+# A profiler that is written in C, as torch's is, cannot be put back by `sys.setprofile`. A call of
+# this raises no event, so the profiler's calls and returns stay in pairs.
+set_profiler = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyEval_SetProfile", ctypes.pythonapi)
+)
+_thread_state = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p))(
+    ("PyThreadState_Get", ctypes.pythonapi)
+)
+_MOST_WORDS = 24
+
+
+def current_profiler() -> tuple[int | None, int | None, Any]:
+    """The arguments for `set_profiler`, and then the object that the second is the address of.
+
+    In a thread's state, the C function lies two words before its object.
+    """
+    if (profiler := sys.getprofile()) is None:
+        return None, None, None
+    words = _thread_state()[:_MOST_WORDS]
+    return words[words.index(id(profiler)) - 2], id(profiler), profiler

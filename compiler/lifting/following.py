@@ -91,7 +91,8 @@ class Run:
 
     def _function(self, fn: FunctionType, owner: Any) -> Callable[..., Any]:
         module, code = fn.__globals__.get("__name__") or "", fn.__code__
-        if self._ways is not None and id(code) not in self._ways and "checkpoint" not in module:
+        is_on_way = self._ways is None or id(code) in self._ways
+        if not is_on_way and fn.__module__ != checkpoint.__module__:
             return fn
         is_users = not is_library(module)
         if not is_users:

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import Context, copy_context
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -64,14 +64,16 @@ class Watch:
         return result
 
     def _watched(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        before: Any = sys.getprofile()
+        if isinstance(fn, BuiltinFunctionType):
+            self._check_c_call(fn)
+        theirs = cpython.current_profiler()
+        cpython.set_profiler(None, None)
         sys.setprofile(self._on_event)
         try:
             return fn(*args, **kwargs)
         finally:
             sys.setprofile(None)
-            if before is not None:  # That of `cProfile` cannot be called.
-                sys.setprofile(before) if callable(before) else before.enable()
+            cpython.set_profiler(*theirs[:2])
 
     @contextlib.contextmanager
     def in_backward(self, kind: type) -> Iterator[None]:
@@ -127,20 +129,23 @@ class Watch:
             if entry[1] is not None:
                 entry[1](frame)
         elif event == "c_call" and id(frame.f_code) not in self._ours:
-            owner = permitted.owner_of(arg)
-            key = arg if owner is None else (type(owner), arg.__qualname__)
-            if key not in self._permitted:
-                if internals.is_unseen_apply(owner):
-                    cause = "this torch hides a call of an `apply` that was kept under another name"
-                    self.stop(cause, f"Call it as `{owner.__name__}.apply(...)`.")
-                if not permitted.may_call(arg, owner):
-                    self._refuse(arg.__name__)
-                self._permitted.add(key)
-                if owner is None and internals.QUESTIONS.match(arg.__name__):
-                    self.questions.add(arg)
+            self._check_c_call(arg)
             if (arg is id or arg is hash) and id(frame.f_code) in self._users:
                 self._note_identity(frame)
-            self._sandbox.note_call(arg, owner)
+
+    def _check_c_call(self, fn: Any) -> None:
+        owner = permitted.owner_of(fn)
+        key = fn if owner is None else (type(owner), fn.__qualname__)
+        if key not in self._permitted:
+            if internals.is_unseen_apply(owner):
+                cause = "this torch hides a call of an `apply` that was kept under another name"
+                self.stop(cause, f"Call it as `{owner.__name__}.apply(...)`.")
+            if not permitted.may_call(fn, owner):
+                self._refuse(fn.__name__)
+            self._permitted.add(key)
+            if owner is None and internals.QUESTIONS.match(fn.__name__):
+                self.questions.add(fn)
+        self._sandbox.note_call(fn, owner)
 
     def _note_identity(self, frame: FrameType) -> None:
         """If the object cannot be told, all count, and then a new tensor needs a new recording."""

@@ -190,13 +190,14 @@ def test_doctor_on_a_sound_installation(capsys):
     assert "make the round trip, and loops compile" in capsys.readouterr().out
 
 
-def test_doctor_fails_where_a_loop_does_not_compile(monkeypatch, capsys):
+def test_doctor_fails_where_a_loop_does_not_compile(monkeypatch, capsys, faults):
     def broken(*_):
         raise TypeError("JAX has changed")
 
     monkeypatch.setattr("loopgrad.compiler.lowering.scans.staged._bind", broken)
     assert cli.main(["doctor"]) == 1
     assert "JAX has changed" in capsys.readouterr().out
+    faults.clear()
 
 
 def test_doctor_reports_a_failure_and_a_driver_without_a_card(monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import cProfile
 import functools
 import sys
 import threading
@@ -248,3 +249,34 @@ def test_in_auto_only_the_calls_that_lead_to_a_loop_are_still_followed(monkeypat
             assert_same(op, smooth, randn(20, 3))
     assert [code is helper.__code__ for code in codes] == [False, False, True, True]
     assert len(served) == 4
+
+
+def test_a_checkpointed_loop_is_found_on_every_call_in_auto(served):
+    op = lg.compile(lambda xs: checkpoint(smooth, xs, use_reentrant=False))
+    with lg.mode("auto"):
+        for _ in range(5):
+            served.clear()
+            op(randn(600, 3)).sum().backward()
+    assert served
+
+
+def afterwards():
+    return torch.ones(3).sum()
+
+
+def drawing(xs):
+    return torch.stack([torch.dropout(x, 0.5, True) for x in xs])
+
+
+def test_a_first_call_leaves_torchs_profiler_on(served):
+    with torch.profiler.profile(with_stack=True) as profile:
+        strict(drawing)(randn(20, 3))
+        afterwards()
+    assert served and any("afterwards" in x.name for x in profile.events())
+
+
+def test_a_first_call_leaves_cprofile_on(served):
+    with cProfile.Profile() as profile:
+        strict(drawing)(randn(20, 3))
+        afterwards()
+    assert served and any(x.code is afterwards.__code__ for x in profile.getstats())

@@ -226,9 +226,11 @@ def test_bad_input(call, error, message):
 @both
 def test_a_compiled_loop_refuses_it(sine):
     def loop(x):
-        return sine(x)
+        for _ in range(8):
+            x = sine(x)
+        return x
 
-    with pytest.raises(lg.CompileError, match="outside"):
+    with pytest.raises(lg.CompileError, match=r"out of the loop|outside"):
         strict(loop)(randn(2))
 
 
