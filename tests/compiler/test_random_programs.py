@@ -21,9 +21,11 @@ def compare(source, compile, seed):
         log.clear()
         try:
             assert_same_step(op, program, args, log)
-        except lg.CompileError:
-            # Where its backward raises, the plain function is nothing to fall back on.
-            assume(compile is strict or not eager_backward_raises(program, *args))
+        except lg.CompileError as error:
+            # The vectoriser may refuse a program, but not find its own result wrong. Where backward
+            # raises, the plain function is nothing to fall back on.
+            is_allowed = compile is strict or eager_backward_raises(program, *args)
+            assume("bug" in str(error) or not is_allowed)
             raise
 
 

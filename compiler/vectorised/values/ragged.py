@@ -18,10 +18,12 @@ from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
 
 PADDINGS = {
-    **dict.fromkeys(("sum", "mean"), 0.0),
+    **dict.fromkeys(("sum", "mean", "any"), 0.0),
+    "all": True,
     **dict.fromkeys(("max", "amax", "argmax", "logsumexp"), -math.inf),
     **dict.fromkeys(("min", "amin", "argmin"), math.inf),
 }
+_OF_ANY_DTYPE = "sum", "any", "all"  # These also have a result for an empty slice.
 
 
 def matched(b: Builder, parts: Sequence[Traced]) -> list[Traced]:
@@ -58,7 +60,7 @@ def reduce(
     x, named = args[0], op.bind(args)
     dim = named.get("dim")
     is_flat_index = op.name.startswith("arg") and dim is None and len(x.shape) > 1
-    has_padding = op.name in (PADDINGS if x.dtype.is_floating_point else ["sum"])
+    has_padding = op.name in (PADDINGS if x.dtype.is_floating_point else _OF_ANY_DTYPE)
     if not has_padding or is_flat_index:
         lengths = [n for part in leaves(args, Traced) for n in part.lengths]
         b.needs_unrolled(s.axes_of(lengths), f"`{op.name}` gets a slice whose length changes")
@@ -75,6 +77,6 @@ def reduce(
         terms = product(b, lengths)
         (total,) = b.apply(call).call.outs
         return (b.op("div", total, s.value_of(b, terms), dtype=total.meta.dtype),), axes
-    for length in lengths if op.name != "sum" else ():
+    for length in lengths if op.name not in _OF_ANY_DTYPE else ():
         s.require(b, compute(b, operator.gt, length, 0))
     return b.apply(Call(op, (values, *args[1:]), outs)).call.outs, axes

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+import loopgrad as lg
 from checks import assert_like_loop, randn, strict
 
 pytestmark = pytest.mark.usefixtures("way")
@@ -174,11 +175,24 @@ HOLDERS = {
 }
 
 
+UNREAD = {  # The vectoriser refuses these.
+    *("int enum", "UserDict", "UserList", "attrgetter", "cached property", "fallback", "mask"),
+    *("dict that makes up attributes", "deque's limit"),
+    *(f"{name} subclass" for name in ("int", "float", "str", "fraction")),
+    *(f"attribute of {name}" for name in ("tuple", "function", "tensor", "compiled function")),
+    *(f"attribute of {name}" for name in ("partial", "thread local", "ordered dict")),
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", HOLDERS)
-def test_another_value_gives_another_result(name):
+def test_another_value_gives_another_result(name, way):
     make, fn = HOLDERS[name]
     op, x = strict(fn), randn(3)
+    if way == "vectoriser" and name in UNREAD:
+        with pytest.raises(lg.CompileError):
+            op(x, make(1))
+        return
     for n in (0, 1, 2, 0):
         assert_like_loop(fn, x, make(n), op=op)
 

@@ -55,6 +55,7 @@ NOT_SAMPLED |= {
 NOT_SAMPLED |= {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell", "cudnn_batch_norm"}
 # The few samples miss these, and the tests of whole loops have them.
 NOT_SAMPLED |= {"_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu", "clamp_max"}
+NOT_SAMPLED |= {"max_pool3d_with_indices"}
 NOT_SAMPLED |= {"detach", "unfold", "write_through", *(f"upsample_nearest{n}d" for n in (1, 2, 3))}
 LEFT_OUT = ("empty", "sparse", "jiterator", "to_sparse", "resize")
 TOLERANCES = {torch.float32: 2e-4, torch.complex64: 2e-4, torch.bfloat16: 3e-2}

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from hypothesis import given, note, settings
+from hypothesis import given, note, reject, settings
 from hypothesis import strategies as st
 
 import checks
@@ -86,7 +86,8 @@ def contests(draw):
         body8=indented(body, 8),
         result=RESULT,
     )
-    function = f"results, kept = [], []\n{nest}\nreturn torch.cat(results + kept)"
+    end = "torch.stack(kept)" if "kept" in body else "None"
+    function = f"results, kept = [], []\n{nest}\nreturn torch.cat(results), {end}"
     return f"def program(x, cells):\n{indented(function)}\n"
 
 
@@ -101,7 +102,12 @@ def test_values_and_gradients_are_the_eager_loops(source, seed):
     torch.manual_seed(seed)
     for _ in range(2):
         cells = torch.randint(CELLS, (CELLS, 10), device=checks.DEVICE)
-        checks.assert_like_loop(program, *checks.doubles(cells.shape), cells, op=op)
+        (x,) = checks.doubles(cells.shape)
+        try:
+            program(x, cells)
+        except RuntimeError:  # Nothing was kept.
+            reject()
+        checks.assert_like_loop(program, x, cells, op=op)
 
 
 def list_records(x, cells):

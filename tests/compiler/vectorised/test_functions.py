@@ -95,3 +95,10 @@ def test_a_result_that_a_rule_lacks_is_refused():
 
     with pytest.raises(lg.CompileError, match="no rule for a second result"):
         strict(places)(torch.rand(8, 1, 4, 4))
+
+
+def test_a_maximum_over_windows_of_a_volume():
+    def pooled(xs):
+        return torch.stack([torch.nn.functional.max_pool3d(x, 2, padding=1) for x in xs])
+
+    assert_like_loop(pooled, checks.randn(6, 2, 4, 5, 3))
