@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import torch
 
-from loopgrad.compiler.choice.variants import Status
+from loopgrad.compiler.choice.assessment import has_lost
 from loopgrad.compiler.compiled import Compiled, compile
 from loopgrad.compiler.errors import CompileError, Raises, Site
 from loopgrad.compiler.invocation import Invocation
@@ -82,7 +82,7 @@ def _explanation(plans: list[Plan], objections: list[str]) -> Explanation:
 def _objections(loops: Loops) -> Iterable[str]:
     """What each loop's latest call has found against compiling it."""
     for judge in loops.judges.values():
-        if (variant := judge.variants.latest) is not None and variant.status is Status.SLOWER:
+        if (variant := judge.variants.latest) is not None and has_lost(variant):
             name, why = judge.subject.name, variant.why_slower
             yield f"A loop in `{name}` runs as plain Python, because {why}"
 

@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -76,6 +77,39 @@ def has_loop(code: CodeType) -> bool:
     return any("BACKWARD" in x.opname for x in dis.get_instructions(code)) or any(
         map(has_loop, inner)
     )
+
+
+@functools.lru_cache(1024)
+def read_after_loops(code: CodeType) -> frozenset[str]:
+    """The variables that a loop sets, and that the code after it reads before it sets them."""
+    steps, names = [*dis.get_instructions(code)], set[str]()
+    uses = [(x.offset, verb, name) for x in steps for verb, name in _variables_in(x)]
+    ends = {x.argval: x.offset for x in steps if "BACKWARD" in x.opname}
+    for start, end in ends.items():
+        stored = {name for at, verb, name in uses if start <= at <= end and verb == "STORE"}
+        firsts = {name: verb for at, verb, name in reversed(uses) if at > end}
+        names |= {name for name in stored if firsts.get(name) == "LOAD"}
+    return frozenset(names)
+
+
+def _variables_in(step: dis.Instruction) -> Iterator[tuple[str, str]]:
+    """Since Python 3.13, one instruction may load or store two."""
+    verbs = re.findall("(LOAD|STORE)_(?:FAST|DEREF)(?!_AND_CLEAR)", step.opname)
+    return zip(verbs, step.argval if len(verbs) > 1 else [step.argval], strict=False)
+
+
+def is_counting(frame: FrameType) -> bool:
+    """Whether the running instruction is a call of `range`, or a multiplication."""
+    return frame.f_lasti in _counting(frame.f_code)
+
+
+@functools.lru_cache(1024)
+def _counting(code: CodeType) -> frozenset[int]:
+    """A call's source begins where that of the function's name does."""
+    steps = [(x, x.positions) for x in dis.get_instructions(code) if x.positions]
+    names = {at[::2] for x, at in steps if (x.opname, x.argval) == ("LOAD_GLOBAL", "range")}
+    calls = {x.offset for x, at in steps if "CALL" in x.opname and at[::2] in names}
+    return frozenset(calls | {x.offset for x, _ in steps if x.argrepr in ("*", "*=")})
 
 
 def cached_answers(cache: Any) -> list[Any]:

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from loopgrad import nn
     from loopgrad.compiler.compiled import compile
     from loopgrad.compiler.explain import explain
+    from loopgrad.compiler.report import report
     from loopgrad.interop.bridge.op import from_jax
     from loopgrad.interop.saved.store import saved_activations
     from loopgrad.interop.tape import from_tensorflow
@@ -76,6 +77,7 @@ __all__ = [
     "pixel_shuffle",
     "pixel_unshuffle",
     "remap",
+    "report",
     "saved_activations",
     "space_to_depth",
     "splat",
@@ -90,6 +92,7 @@ _NEED_TORCH = {
     "explain": "loopgrad.compiler.explain",
     "from_jax": "loopgrad.interop.bridge.op",
     "from_tensorflow": "loopgrad.interop.tape",
+    "report": "loopgrad.compiler.report",
     "saved_activations": "loopgrad.interop.saved.store",
 }
 

@@ -13,6 +13,7 @@ from loopgrad.compiler.choice.variants import LOCK, FrontEnd, Status, Variant, V
 from loopgrad.compiler.errors import CompileError, Missed
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.records import Record
 from loopgrad.compiler.runtime.plan import Plan
 from loopgrad.compiler.runtime.surprises import surprise
 from loopgrad.interop.bridge.op import is_transformed, is_untraced
@@ -21,6 +22,12 @@ from loopgrad.interop.runtime.progress import working_on
 _WORTH = 0.9  # A plan must be this much quicker, or the gain is within the noise.
 _WORTH_IF_COARSE = 0.5  # A plain step of large tensors is often twice as quick once it is warm.
 _PRICE = 10  # times the length of a doubtful compile
+# A step that takes less than this share of a compile runs plain once, since its sizes may change.
+_SHORT_STEP = 0.25
+# Calls without gradients may be a short validation. They wait for this many, and for this share.
+_FEW_CALLS, _SMALL_SHARE = 2.5, 0.1
+_ONCE = "it has not come again at this size yet"
+_FEW = "it has had few calls without gradients yet"
 
 
 def assess(
@@ -32,6 +39,10 @@ def assess(
     if not can_try(state):
         variant.checked.add(plan)
         variant.status = Status.COMPILED if is_timed else variant.status
+        return
+    answers = [answer for _, answer in plan.probes.values()]
+    record = Record(Status, variant.key, answers, str(plan.program), subject.through_numpy)
+    if _is_recalled(record.load(), variant, plan, terms):
         return
     with LOCK, working_on("running the plain loop to compare"):
         trial = Trial(call, state, plan, subject.through_numpy, variants.seconds_per_step)
@@ -51,32 +62,64 @@ def assess(
             start = time.perf_counter()
             variants.look_up(call)
             _time(trial, variant, walk_seconds=time.perf_counter() - start)
+    if not (is_transformed() or keeps_buffer(plan, state)):
+        record.save([variant.status.name, variant.why_slower, variant.gain])
+
+
+def has_lost(variant: Variant) -> bool:
+    """Whether its plan is slower than the plain loop, or may well be."""
+    return variant.is_plain and variant.why_slower not in (_ONCE, _FEW)
+
+
+def _is_recalled(stored: Any, variant: Variant, plan: Plan, terms: Terms) -> bool:
+    """Take the verdict of an earlier process, which has checked the same plan for the same key."""
+    status = Status[stored[0]] if stored else None
+    if status is None or (
+        terms.for_speed
+        and variant.status is Status.NEW
+        and (status is Status.NEW or variant.price is not None or (terms.is_final and plan.path))
+    ):
+        return False
+    variant.checked.add(plan)
+    if status is Status.PINNED or (terms.for_speed and variant.status is Status.NEW):
+        variant.status, variant.why_slower, variant.gain = status, *stored[1:]
+    if variant.status is status is Status.SLOWER:  # That machine may have been busy.
+        variant.status, variant.price = Status.WAITING, _PRICE * forecast.compile_seconds(plan.size)
+    return True
 
 
 def _is_slower_unseen(
     trial: Trial, state: State, variant: Variant, plan: Plan, terms: Terms
 ) -> bool:
     """Find against a plan before XLA compiles it, where that needs no clock or cannot go wrong."""
-    why: str | None = None
+    why, price = None, None
+    seconds, is_first = forecast.compile_seconds(plan.size), variant.price is None
+    is_brief = trial.is_plain_whole and trial.first_seconds < _SHORT_STEP * seconds
     if terms.is_final and plan.path:
         why = "it branches on data, and a checkpoint must take one way each time"
     elif torch.are_deterministic_algorithms_enabled():
         why = forecast.slower_by_rule(plan.size)
+    elif is_first and is_brief and not (terms.is_final or variant.scheme):
+        why, price = _ONCE, 0.0
+        if not torch.is_grad_enabled():
+            why, price = _FEW, max(_FEW_CALLS * trial.plain_seconds(), _SMALL_SHARE * seconds)
     elif trial.is_plain_whole and (plain := trial.plain_seconds()) < forecast.BRIDGE_SECONDS:
         why, variant.front_ends[1:] = f"a plain step takes only {_shown(plain)}", []
-    elif trial.is_plain_whole and not variant.price and all(x.is_cpu for x in state.arrays):
-        seconds = forecast.compile_seconds(plan.size)
-        if forecast.is_doubtful(plan.size, trial.plain_seconds()):
+    elif trial.is_plain_whole and all(x.is_cpu for x in state.arrays):
+        has_paid = (variant.price or 0) >= _PRICE * seconds
+        if not has_paid and forecast.is_doubtful(plan.size, trial.plain_seconds()):
             why = f"XLA would take about {_shown(seconds)}, for a small gain if any"
-            variant.price = _PRICE * seconds
+            price = _PRICE * seconds
     if why is not None:
-        variant.status, variant.why_slower = Status.SLOWER, why
+        variant.status = Status.SLOWER if price is None else Status.WAITING
+        variant.why_slower, variant.price = why, price
     return why is not None
 
 
 def _time(trial: Trial, variant: Variant, walk_seconds: float) -> None:
     ours = trial.compiled_seconds() + walk_seconds
-    plain, variant.price = trial.plain_seconds(at_least=1.5 * ours), 0
+    plain = trial.plain_seconds(at_least=1.5 * ours)
+    variant.gain = max(0, plain - ours)
     if trial.plain_backward_raises:
         variant.status = Status.PINNED
     elif (

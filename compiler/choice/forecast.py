@@ -8,22 +8,28 @@ from loopgrad.compiler.runtime.plan import Size
 
 BRIDGE_SECONDS = 2.5e-4  # No compiled step is quicker.
 
-_SECONDS_PER_STATEMENT, _SECONDS_PER_ENTRY = 0.01, 2.5e-7  # to compile
-_SECONDS_PER_VALUE = 3e-9  # to run
+_SECONDS_PER_PROGRAM, _SECONDS_PER_STATEMENT, _SECONDS_PER_ENTRY = 1.0, 0.01, 2.5e-7  # to compile
+_SECONDS_PER_VALUE, _SECONDS_PER_PRODUCT = 3e-9, 4e-11  # to run
 # A first call may always take the first, and the second for each time that it should be faster.
 _SHORT_WAIT, _WAIT_PER_GAIN = 2.0, 4.0
 _FEWEST_STEPS, _MOST_VALUES_PER_STEP = 500, 1 << 14
 
 
 def compile_seconds(size: Size) -> float:
-    return size.statements * _SECONDS_PER_STATEMENT + size.table_entries * _SECONDS_PER_ENTRY
+    return (
+        _SECONDS_PER_PROGRAM
+        + size.statements * _SECONDS_PER_STATEMENT
+        + size.table_entries * _SECONDS_PER_ENTRY
+    )
 
 
 def is_doubtful(size: Size, plain_seconds: float) -> bool:
     """Whether XLA would keep a CPU's user waiting for a program that may well gain nothing."""
+    if size.products * _SECONDS_PER_PRODUCT > plain_seconds / 2:
+        return True
     values = size.steps * size.values_per_step + size.table_entries
     gain = plain_seconds / (BRIDGE_SECONDS + values * _SECONDS_PER_VALUE)
-    return compile_seconds(size) > max(_SHORT_WAIT, _WAIT_PER_GAIN * gain)
+    return compile_seconds(size) - _SECONDS_PER_PROGRAM > max(_SHORT_WAIT, _WAIT_PER_GAIN * gain)
 
 
 def slower_by_rule(size: Size) -> str | None:

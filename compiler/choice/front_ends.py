@@ -19,8 +19,9 @@ from loopgrad.compiler.guards.reach import Reach
 from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.invocation import Invocation
-from loopgrad.compiler.recorded.plan import plan_by_recording
+from loopgrad.compiler.recorded.plan import plan_by_probing, plan_by_recording
 from loopgrad.compiler.runtime.plan import Plan
+from loopgrad.compiler.vectorised.padding import padding_for
 from loopgrad.compiler.vectorised.plan import plan_of_reading
 from loopgrad.compiler.vectorised.reading import Reading, read
 from loopgrad.compiler.vectorised.values.builder import Task
@@ -71,6 +72,9 @@ def _ask(
     if variant.front_ends[0] is FrontEnd.RECORDER:
         if not _is_recordable(call, subject, reach):
             return None
+        if variant.scheme is not None:
+            with working_on("recording its calls at a few sizes"):
+                return plan_by_probing(call, reach, budget, for_speed, variant.scheme)
         may_unroll = subject.strict and len(variant.front_ends) == 1  # as the last resort
         with working_on("recording its calls"):
             plan, state = plan_by_recording(call, reach, budget, for_speed, may_unroll)
@@ -82,7 +86,10 @@ def _ask(
         is_narrow = plan.reads_numbers or outcomes.total() - max(outcomes.values(), default=0) > 1
         return None if is_narrow and FrontEnd.VECTORISER in variant.front_ends else (plan, state)
     about = subject.through_numpy, subject.has_caller, subject.is_written_after
-    task = Task(call, reach, variant.hints, budget, *about)
+    scheme = variant.scheme
+    point = scheme and scheme.point_of(capture(call.fn, call.named, reach))
+    padding = padding_for(scheme, point) if scheme and point else None
+    task = Task(call, reach, variant.hints, budget, *about, padding)
     with working_on("reading its source"):
         reading = read(task)
         if variant.front_ends[0] is FrontEnd.VECTORISER_IF_SUITED:

@@ -5,21 +5,25 @@ import contextlib
 import copy
 import functools
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from loopgrad.compiler.budget import OverBudget
-from loopgrad.compiler.choice.assessment import are_trusted, assess, keeps_buffer
+from loopgrad.compiler.choice.assessment import are_trusted, assess, has_lost, keeps_buffer
+from loopgrad.compiler.choice.families import Families, Family, covers, remember
 from loopgrad.compiler.choice.front_ends import make_plan, refusal_of, report_suspects
 from loopgrad.compiler.choice.history import KeptBuffers
 from loopgrad.compiler.choice.plain_runs import CallStats, PlainRun
 from loopgrad.compiler.choice.signature import signature, torch_settings
 from loopgrad.compiler.choice.terms import Subject, Terms
+from loopgrad.compiler.choice.trial_runs import can_try
 from loopgrad.compiler.choice.turns import Turns
 from loopgrad.compiler.choice.variants import FrontEnd, Status, Variant, Variants
 from loopgrad.compiler.errors import (
     CompileError,
+    Idle,
     Missed,
     Outgrown,
     Raises,
@@ -34,6 +38,7 @@ from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.modes import Mode, current_mode
+from loopgrad.compiler.report import Row, row_for
 from loopgrad.compiler.runtime.plan import Plan
 from loopgrad.compiler.runtime.writes import has_our_history
 from loopgrad.interop import torch_internals as internals
@@ -47,6 +52,8 @@ _AT_ONCE = 2  # Further variants wait until their plain runs have taken as long 
 _PATHS_AT_ONCE = 3
 # After a choice of the plain way, it runs for this many times what that cost, before the next.
 _PATIENCE = 50
+_FEWEST_SIZES = 3  # that a loop has had, before it gets a program for many
+_RARE = "calls like this one have been too rare to pay for a compile"
 _WAIT = 'Use `loopgrad.mode("compiled")` to wait for it, or call it on smaller parts.'
 
 
@@ -54,11 +61,15 @@ class Done(NamedTuple):
     """A judge's answer that a call has run compiled."""
 
     result: Any
+    gain: float  # the seconds that this is thought to save
 
 
 class Judge:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.variants = subject, Variants(subject.name)
+        self.families = Families()
+        self._row: Row | None = None  # of the report
+        self._seconds_compiling = 0.0  # in all
         self._stats = functools.lru_cache(_MOST_SIGNATURES)(lambda _: CallStats())
         self._unseen = CallStats()  # what is owed by the signatures that are yet to come
         self._turns = Turns()
@@ -72,13 +83,29 @@ class Judge:
     @property
     def is_promising(self) -> bool:
         """Whether a later call may well run compiled, or has to."""
-        return self._must_look or self._has_pinned or self.variants.has_promising
+        has_sized = any(x.plans for x in self.families.variants)
+        return self._must_look or self._has_pinned or self.variants.has_promising or has_sized
 
     def call(self, call: Invocation, may_be_rare: bool = False) -> Done | PlainRun:
         """It raises `CompileError` only where the plain loop is no way out.
 
         A call that `may_be_rare`, as one inside a plain loop, is always compiled only if that pays.
         """
+        if (row := self._row) is None:
+            start = start_of(call.fn)
+            row = self._row = row_for(self.subject.name, start.code.co_filename, start.line)
+        before = self._seconds_compiling
+        answer = self._answer(call, may_be_rare)
+        row.compile_seconds += self._seconds_compiling - before
+        if isinstance(answer, Done):
+            row.compiled_calls, row.reason = row.compiled_calls + 1, None
+            row.saved_seconds += answer.gain
+        elif not isinstance(answer.refusal, Idle):
+            row.plain_calls += 1
+            row.reason = str(answer.refusal or answer.reason or row.reason or _RARE)
+        return answer
+
+    def _answer(self, call: Invocation, may_be_rare: bool) -> Done | PlainRun:
         stats, asked = self._stats(signature(call)), current_mode()
         mode: Mode = "compiled" if self.subject.strict and asked == "auto" else asked
         mode = "auto" if may_be_rare and mode == "compiled" else mode
@@ -94,14 +121,15 @@ class Judge:
         if owing is not None and owing.owed > 0 and not must_look:
             return PlainRun(stats.refusal, charged=(stats, self._unseen), turns=self._turns)
 
-        start = time.perf_counter()
+        start, before = time.perf_counter(), self._seconds_compiling
         with self._turns.taken() as is_free:
             terms = Terms(mode == "auto", is_final, stats.spent)
             answer = self._choose(call, terms, stats) if is_free else PlainRun()
         if isinstance(answer, Done):
             stats.owed, stats.was_plain, stats.refusal = 0, False, None
         else:
-            self._charge(answer, stats, mode, time.perf_counter() - start)
+            planning = (self._seconds_compiling - before) * answer.is_settled
+            self._charge(answer, stats, mode, time.perf_counter() - start - planning)
         if is_final and (isinstance(answer, Done) or mode == "auto" or stats.mode is None):
             stats.checkpointed = asked, "compiled" if isinstance(answer, Done) else "plain"
         stats.mode = mode
@@ -132,12 +160,13 @@ class Judge:
             is_kept = self._must_look and any(map(has_our_history, state.arrays))
             is_free = self._has_plain_way(state, variant) and not (is_kept or is_transformed())
             terms = terms._replace(for_speed=terms.for_speed and is_free)
-            run = self._serve(call, state, variant, terms, stats)
+            run = self._serve_family(call, state, variant, terms, stats)
+            run = run or self._serve(call, state, variant, terms, stats)
         except OverBudget as over:
             run = PlainRun(refusal(f"compiling it takes {over}", start_of(call.fn), _WAIT))
             stats.owed = _PATIENCE * (time.perf_counter() - start)
         except Raises:
-            run = PlainRun()
+            run = PlainRun(reason="it raises an error")
         except CompileError as error:
             run = self._refused(error, state, variant)
         if isinstance(run, PlainRun) and state is not None and variant is not None:
@@ -148,6 +177,46 @@ class Judge:
             run.afterwards.append(lambda _: self._note_buffers(buffers))
         return run
 
+    def _serve_family(
+        self, call: Invocation, state: State, exact: Variant, terms: Terms, stats: CallStats
+    ) -> Done | PlainRun | None:
+        """Use a variant for many sizes. None if the call is left to that for its own sizes."""
+        if exact.status is Status.REFUSED or (exact.plans and exact.status is not Status.WAITING):
+            return None
+        if is_transformed() or not can_try(state) or state.is_for_a_graph:
+            return None
+        family = self.families.note(call, state)
+        if self.variants.latest is not None and not self.is_promising:
+            return None
+        is_urgent = terms.is_final or self._has_pinned  # It cannot run plain for now.
+        variant = family.variant_for(call, state, terms, _FEWEST_SIZES - is_urgent)
+        if variant is None:
+            is_new = len(family.seen) > 1 and not (exact.plans or family.variants or is_urgent)
+            is_by_rule = torch.are_deterministic_algorithms_enabled()
+            if is_new and terms.for_speed and not is_by_rule and self._is_first_sight(exact):
+                return PlainRun(reason=_RARE, is_deferred=True)
+            return None
+        terms = terms._replace(spent=self._unseen.spent)
+        if not variant.plans and terms.for_speed and not is_urgent and self._waits(family, terms):
+            return PlainRun(reason=_RARE, is_deferred=True)
+        try:
+            answer = self._serve(call, state, variant, terms, stats)
+        except (CompileError, OverBudget, Raises) as error:
+            logger.info(
+                "a loop in `%s` needs a program for each size: %s", self.subject.name, error
+            )
+            variant.status = Status.REFUSED
+            self.families.store(variant, call, self.variants.look_up(call)[0])
+            return None
+        return None if isinstance(answer, PlainRun) and not terms.for_speed else answer
+
+    def _waits(self, family: Family, terms: Terms) -> bool:
+        """Whether a new variant for many sizes is put off. Training gets the first few at once."""
+        if torch.are_deterministic_algorithms_enabled() or len(family.seen) < _FEWEST_SIZES:
+            return False
+        is_free = torch.is_grad_enabled() and len(family.variants) < _PATHS_AT_ONCE
+        return not is_free and terms.spent < max(self._compile_seconds, 1)
+
     def _serve(
         self, call: Invocation, state: State, variant: Variant, terms: Terms, stats: CallStats
     ) -> Done | PlainRun:
@@ -156,19 +225,24 @@ class Judge:
         while True:
             if variant.status is Status.REFUSED:
                 raise refusal_of(variant)
-            if variant.status is Status.SLOWER and 0 < variant.price < terms.spent:
+            if variant.status is Status.WAITING and (variant.price or 0) < terms.spent:
                 variant.status = Status.NEW
-            if variant.status is Status.SLOWER and terms.for_speed:
-                return PlainRun()
+            if variant.is_plain and terms.for_speed:
+                return PlainRun(reason=variant.why_slower, is_settled=True)
             if plan is None or is_forked():
                 _check_runtime(state)
             if is_new := plan is None:
-                if terms.for_speed and self._defers(variant, terms):
-                    return PlainRun(is_deferred=True)
+                if terms.for_speed and not variant.scheme and self._defers(variant, terms):
+                    return PlainRun(reason=_RARE, is_deferred=True)
                 plan, state = self._make(call, variant, terms, is_for_a_path=bool(missed))
-                stats.spent = 0
+                stats.spent = self._unseen.spent = 0
+                terms = terms._replace(spent=0)
+                if variant.scheme is not None:
+                    is_new = False  # It was made from other data than this call's.
+                    if not covers(variant, call, state, terms):
+                        return PlainRun(reason=_RARE)
                 if terms.for_speed and plan.may_not_fit_again and not terms.is_final:
-                    return PlainRun(is_deferred=True)
+                    return PlainRun(reason=_RARE, is_deferred=True)
             assert plan is not None
             plan.check_overlap(state)
             try:
@@ -196,32 +270,35 @@ class Judge:
             else:
                 is_doubted = plan.may_surprise and not self.subject.through_numpy
                 if is_doubted and not are_trusted(call, state, plan, outputs):
-                    return PlainRun()
+                    return PlainRun(
+                        reason="its results would differ from torch's at NaN or infinity"
+                    )
                 variant.misses = 0
                 variant.keep(plan)
-                return Done(plan.finish(state, outputs))
+                return Done(plan.finish(state, outputs), variant.gain)
 
     def _make(
         self, call: Invocation, variant: Variant, terms: Terms, is_for_a_path: bool
     ) -> tuple[Plan, State]:
         """If a plan for one more path through the loop is refused, the others still hold."""
-        start, asked = time.perf_counter(), variant
+        asked, keeper = variant, self.families if variant.scheme else self.variants
         if is_for_a_path:
             asked = Variant(variant.key, front_ends=[FrontEnd.RECORDER])
         try:
-            with working_on(f"compiling a loop in `{self.subject.name}`"):
+            with self._compiling(), working_on(self._task):
                 plan, state = make_plan(
                     call, self.subject, self.variants.reach, asked, terms.budget(), terms.for_speed
                 )
         except CompileError:
             asked.status = Status.REFUSED
-            self.variants.store(variant, call, self.variants.look_up(call)[0])
+            keeper.store(variant, call, self.variants.look_up(call)[0])
             raise
         finally:
-            self._compiles[torch_settings()] += 1
-            self._compile_seconds = time.perf_counter() - start
+            self._compiles[torch_settings()] += variant.scheme is None
         variant.keep(plan)
-        self.variants.store(variant, call, state)
+        keeper.store(variant, call, state)
+        if can_try(state):
+            self.families.note(call, state)
         self._turns.note(bool(plan.changed))
         self._report_cuts(plan)
         return plan, state
@@ -240,9 +317,8 @@ class Judge:
             plan.program.probe(state)
         if is_checked and not (terms.for_speed and variant.status is Status.NEW):
             return True
-        start = time.perf_counter()
         try:
-            with working_on(f"compiling a loop in `{self.subject.name}`"):
+            with self._compiling(is_whole=False), working_on(self._task):
                 assess(call, self.subject, state, self.variants, variant, plan, terms)
         except Missed:
             raise
@@ -250,20 +326,42 @@ class Judge:
             cause = error if isinstance(error, CompileError) else fault(error, start_of(call.fn))
             variant.give_up_front_end(cause)
             return False
-        finally:
-            self._compile_seconds += time.perf_counter() - start
         self._has_pinned |= variant.status is Status.PINNED
-        if variant.status is not Status.SLOWER or not terms.for_speed:
+        if not (variant.is_plain and terms.for_speed):
+            if variant.scheme is not None:
+                remember(call, variant.scheme)
             return True
-        logger.info("a loop in `%s` is slower compiled: %s", self.subject.name, variant.why_slower)
-        self._try_recorder(call, variant, terms)
+        if has_lost(variant):
+            logger.info(
+                "a loop in `%s` is slower compiled: %s", self.subject.name, variant.why_slower
+            )
+            with self._compiling(is_whole=False):
+                self._try_recorder(call, variant, terms)
         return False
+
+    @property
+    def _task(self) -> str:
+        return f"compiling a loop in `{self.subject.name}`"
+
+    @contextlib.contextmanager
+    def _compiling(self, is_whole: bool = True) -> Iterator[None]:
+        """Count the time of a new compile, or else of more work on the last."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - start
+            self._seconds_compiling += seconds
+            self._compile_seconds = seconds + (0 if is_whole else self._compile_seconds)
 
     def _try_recorder(self, call: Invocation, variant: Variant, terms: Terms) -> None:
         """After a vectorised plan has proved slower. It stays, unless the recorder has one."""
         if FrontEnd.RECORDER not in variant.front_ends[1:]:
             return
-        variant.front_ends[1:], other = [], Variant(variant.key, front_ends=[FrontEnd.RECORDER])
+        variant.front_ends[1:], other = (
+            [],
+            Variant(variant.key, front_ends=[FrontEnd.RECORDER], scheme=variant.scheme),
+        )
         try:
             plan, state = make_plan(
                 call, self.subject, self.variants.reach, other, terms.budget(), True
@@ -272,7 +370,7 @@ class Judge:
             state = self.variants.look_up(call)[0]
         else:
             variant.front_ends, variant.plans, variant.status = other.front_ends, [plan], Status.NEW
-        self.variants.store(variant, call, state)
+        (self.families if variant.scheme else self.variants).store(variant, call, state)
 
     def _defers(self, variant: Variant, terms: Terms) -> bool:
         """A variant that never comes again, as one with a counter in it, is never compiled."""
@@ -281,8 +379,11 @@ class Judge:
             return False
         if torch.are_deterministic_algorithms_enabled():
             return bool(variant.plans)
+        return self._is_first_sight(variant) or terms.spent < self._compile_seconds
+
+    def _is_first_sight(self, variant: Variant) -> bool:
         if (hashed := hash(variant.key)) in self._deferred:
-            return terms.spent < self._compile_seconds
+            return False
         if len(self._deferred) >= _MOST_SEEN:
             self._deferred.clear()
         self._deferred.add(hashed)
@@ -306,7 +407,9 @@ class Judge:
                 if variant.misses >= _MOST_MISSES and plan in variant.plans:
                     variant.give_up_front_end(cause)
 
-        return PlainRun(afterwards=[count])
+        return PlainRun(
+            reason=str(cause or "its data has gone where its program does not"), afterwards=[count]
+        )
 
     def _refused(
         self, error: CompileError, state: State | None, variant: Variant | None

@@ -61,6 +61,11 @@ class Trial:
         return not (run.was_stopped or run.error or self.plain_backward_raises)
 
     @property
+    def first_seconds(self) -> float:
+        """The time of the first plain step, which may be well above that of later ones."""
+        return self._plain.seconds
+
+    @property
     def seconds_per_step(self) -> float:
         """At least what the plain forward has taken, if that was long enough to tell."""
         seconds = self._plain.forward_seconds or self._plain.seconds

@@ -16,6 +16,7 @@ from loopgrad.compiler.guards.walk import capture
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.ir.primitives import Outcome
 from loopgrad.compiler.runtime.plan import Plan
+from loopgrad.compiler.sizes import Scheme, Sizes
 from loopgrad.compiler.vectorised.values.builder import Hints
 
 _MOST_VARIANTS = _MOST_PLANS = 32
@@ -28,7 +29,8 @@ LOCK = threading.RLock()
 class Status(Enum):
     NEW = "No plan has been timed."
     COMPILED = "Its plan is faster than the plain loop."
-    SLOWER = "Its plan is not, or is not worth the wait for XLA yet."
+    WAITING = "Its plan goes to XLA once plain runs have taken as long as its `price`."
+    SLOWER = "Its plan is slower than the plain loop."
     REFUSED = "No front end has a plan for it."
     PINNED = "The plain loop would do something else, as when its backward raises."
 
@@ -52,7 +54,15 @@ class Variant:
     checked: weakref.WeakSet[Plan] = field(default_factory=weakref.WeakSet)
     misses: int = 0  # calls in a row that its plan has not covered
     why_slower: str = ""
-    price: float = 0  # If it is SLOWER by forecast, it is timed after this long in plain runs.
+    price: float | None = None  # seconds of plain runs, if it has had to wait
+    gain: float = 0  # seconds, in one step
+    scheme: Scheme | None = None  # if it is for many sizes
+    others: Sizes = field(default_factory=dict)  # the sizes that it then takes to be fixed
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has a plan that is not used for now."""
+        return self.status in (Status.WAITING, Status.SLOWER)
 
     def keep(self, plan: Plan) -> None:
         if not self.plans or self.plans[0] is not plan:
@@ -87,26 +97,27 @@ class Variants:
 
     @property
     def has_promising(self) -> bool:
-        return any(x.plans and (x.status is not Status.SLOWER or x.price) for x in self._kept)
+        return any(x.plans and x.status is not Status.SLOWER for x in self._kept)
 
     def look_up(self, call: Invocation) -> tuple[State, Variant]:
         """Walk the guards. A variant that is new is not kept until `store` is called."""
         with LOCK:
             state = capture(call.fn, call.named, self.reach)
-            key = _key(call, state)
+            key = key_of(call, state.key)
             for variant in self._kept:
                 if variant.key == key:
                     self._keep(variant)
                     variant.plans = [plan for plan in variant.plans if plan.holds()]
                     return state, variant
-            return state, Variant(
-                key, hints=self._kept[0].hints.of_source() if self._kept else Hints()
-            )
+            return state, Variant(key, hints=self.hints())
+
+    def hints(self) -> Hints:
+        return self._kept[0].hints.of_source() if self._kept else Hints()
 
     def store(self, variant: Variant, call: Invocation, state: State) -> None:
         """A front end may have found more for the guards to walk, so the key is taken again."""
         with LOCK:
-            variant.key = key = _key(call, state)
+            variant.key = key = key_of(call, state.key)
             if variant.plans and self.latest not in (None, variant):
                 self._count_compile(self._kept[0].key, key, state)
             self._kept = [x for x in self._kept if x.key != key]
@@ -124,10 +135,10 @@ class Variants:
             ((culprit, _),) = self._changes.most_common(1)
             warn(
                 f"A loop in `{self._name}` has been compiled {_COMPILES_BEFORE_WARNING} times, "
-                f"mostly for a change in {culprit}. Keep shapes fixed, and pass a number that "
+                f"mostly for a change in {culprit}. Keep that fixed, or pass a number that "
                 "changes as a tensor."
             )
 
 
-def _key(call: Invocation, state: State) -> tuple[object, ...]:
-    return (len(call.args), torch_settings()), *state.key
+def key_of(call: Invocation, parts: Sequence[object]) -> tuple[object, ...]:
+    return (len(call.args), torch_settings()), *parts

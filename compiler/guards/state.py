@@ -36,16 +36,20 @@ class State:
     names: set[str]  # grows as code is found; a function keeps it from call to call
     fn: Callable[..., Any]
     reach: Reach | None = None  # Without one, any code that is found is taken to run.
+    arguments: dict[str, Any] = field(default_factory=dict)
     key: list[object] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)  # where each part of the key was found
     arrays: list[Any] = field(default_factory=list)
     described: list[Described] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
+    array_parts: list[int] = field(default_factory=list)  # where each is described in the key
+    argument_parts: list[int] = field(default_factory=list)  # where each begins in the key
     objects: list[Any] = field(default_factory=list)  # those that have an identity
     seen: dict[int, int] = field(default_factory=dict)  # from id to position in `objects`
     positions: dict[int, int] = field(default_factory=dict)  # from id to position in `arrays`
     codes: list[CodeType] = field(default_factory=list)
     owners: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # of NumPy's memory
+    family: Any = None  # what `sizes.family_of` has found
 
     @property
     def has_jax_arrays(self) -> bool:

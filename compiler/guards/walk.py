@@ -93,9 +93,10 @@ def capture(
     names, reach = (seen.names, seen) if isinstance(seen, Reach) else (seen, None)
     names.add("forward")  # Calling a layer reads it, from the instance if it was replaced there.
     while True:
-        known, state = len(names), State(names, fn, reach)
+        known, state = len(names), State(names, fn, reach, arguments)
         for name, value in arguments.items():
             _part(state, name, name)
+            state.argument_parts.append(len(state.key))
             _walk(state, value, name)
         _walk(state, fn, getattr(fn, "__name__", "the function"))
         if reach is not None:
@@ -174,6 +175,7 @@ def _walk_array(state: State, array: Any, path: str) -> None:
     state.arrays.append(array)
     state.described.append(about)
     state.paths.append(path)
+    state.array_parts.append(len(state.key))
     _part(state, (type(array) if isinstance(array, Tensor) else None, about), path)
     if type(array) in (Tensor, torch.nn.Parameter) and (vars(array) or state.reach is not None):
         _walk_added(state, array, path)

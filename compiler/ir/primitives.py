@@ -165,6 +165,9 @@ STACK = Op("stack", torch.stack)
 NUMBERS = Op("numbers", lambda xs, meta: torch.tensor(xs, dtype=meta.dtype, device=meta.device))
 CAT = Op("cat", torch.cat)
 FULL = Op("full", _full, numbers=(0,))
+# A size that changes. Unlike a `FULL`, it does not stay in a loop whose iterations share it.
+SCALAR = Op("full", _full, numbers=(0,))
+AS_NUMBER = Op("as_number", lambda x: x)  # The op that takes it is given Python's number.
 ASSIGN = Op("assign", _assign)  # as `copy_` does, to a tensor of this shape and dtype
 LEAF = Op("requires_grad_", lambda x: x.detach().requires_grad_())
 OVERWRITE = Op("overwrite", lambda old, new: _Overwrite.apply(old, new.detach()))
@@ -320,6 +323,7 @@ class Loop(Op):
     length: int
     has_checks: bool = True
     reverse: bool = False  # It takes and gives its rows from the last to the first.
+    is_padded: bool = False  # Its last row says whether an iteration is real, or is to be skipped.
 
     @functools.cached_property
     def device(self) -> torch.device:

@@ -1,9 +1,8 @@
 """Run a folded graph: its loops in XLA, and all other calls in torch."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
@@ -16,29 +15,36 @@ from loopgrad.compiler.ir.graphs import Graph
 from loopgrad.compiler.ir.printer import graph_text
 from loopgrad.compiler.recorded.fold.loops import Note
 from loopgrad.compiler.recorded.lower.graphs import scan
-from loopgrad.compiler.recorded.lower.kernels import loop_in_xla, specs_of
-from loopgrad.compiler.recorded.pure.program import Block, PureRecording
-from loopgrad.compiler.recorded.record.runs import Recording
-from loopgrad.compiler.recorded.replay import Replay
+from loopgrad.compiler.recorded.lower.kernels import specs_of
+from loopgrad.compiler.recorded.pure.program import Block
+from loopgrad.compiler.recorded.replay import Replay, RunLoop
 from loopgrad.compiler.runtime.plan import InJax
-from loopgrad.interop.naming import name_of
 from loopgrad.interop.runtime.handoff import resizable
 from loopgrad.interop.torch_internals import is_view
+
+
+class Folded(NamedTuple):
+    """All that a program is made of."""
+
+    graph: Graph
+    blocks: list[Block]  # by output
+    views: Graph  # from the inputs and then the blocks, to the tensors that the function gives
+    sizes: tuple[tuple[int, int], ...]  # the numbers that it gives, each after its position
+    positions: list[int]  # in the state, of each input
+    generators: list[torch.Generator]
+    calls: int  # that were recorded
+    has_path: bool  # Python has read from a tensor.
 
 
 class RecordedProgram:
     """The `runtime.plan.Program` that the recorder makes."""
 
-    def __init__(
-        self, recording: Recording, pure: PureRecording, graph: Graph, unfolded: list[Note],
-        has_path: bool,
-    ) -> None:  # fmt: skip
-        self.graph, self._unfolded, self._has_path = graph, unfolded, has_path
-        self._positions, self._blocks = recording.positions, pure.blocks
-        self._generators, self._calls = recording.log.generators, recording.log.count
-        self._replay = Replay(graph, functools.partial(loop_in_xla, name_of(recording.state.fn)))
-        self._views = Replay(pure.views)
-        self._devices = {x.meta.device.type for x in graph.inputs} - {"meta"} | {"cpu"}
+    def __init__(self, folded: Folded, unfolded: list[Note], run_loop: RunLoop) -> None:
+        self.graph, self._unfolded, self._has_path = folded.graph, unfolded, folded.has_path
+        self._positions, self._blocks, self._sizes = folded.positions, folded.blocks, folded.sizes
+        self._generators, self._calls = folded.generators, folded.calls
+        self._replay, self._views = Replay(folded.graph, run_loop), Replay(folded.views)
+        self._devices = {x.meta.device.type for x in folded.graph.inputs} - {"meta"} | {"cpu"}
 
     def __str__(self) -> str:
         return graph_text(self.graph)
@@ -73,7 +79,10 @@ class RecordedProgram:
                 generator.set_state(stream)
 
     def results(self, state: State, outputs: Sequence[Any]) -> list[Any]:
-        return self._views([*(state.arrays[position] for position in self._positions), *outputs])
+        found = self._views([*(state.arrays[position] for position in self._positions), *outputs])
+        for position, size in self._sizes:
+            found.insert(position, size)
+        return found
 
     def notes(self) -> list[tuple[Site | None, str]]:
         notes = [*_scans_in(self.graph)]

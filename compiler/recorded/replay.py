@@ -17,16 +17,18 @@ RunLoop = Callable[[Loop, Sequence[Tensor], tuple[bool, ...]], Sequence[Tensor]]
 
 
 def _iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
-    """A loop's last carries, and the rows of each of its stacks, one iteration after another."""
+    """A loop's last carries, and the rows of each of its stacks. Any padding comes first."""
     replay, first = Replay(loop.body), loop.constants + loop.carries
     carries, rows = [*tensors[loop.constants : first]], []
     pairs = zip(tensors[first:], loop.body.inputs[first:], strict=True)
     columns = [x.tolist() if value.meta.is_number else x.unbind() for x, value in pairs]
     order = slice(None, None, -1 if loop.reverse else 1)
     for i in range(loop.length)[order]:
-        outputs = replay([*tensors[: loop.constants], *carries, *[x[i] for x in columns]])
-        carries = outputs[: loop.carries]
-        rows.append(outputs[loop.carries :])
+        if not loop.is_padded or columns[-1][i]:
+            outputs = replay([*tensors[: loop.constants], *carries, *[x[i] for x in columns]])
+            carries = outputs[: loop.carries]
+            rows.append(outputs[loop.carries :])
+    rows = [[x.detach() for x in rows[0]]] * (loop.length - len(rows)) + rows
     return carries, [list(column) for column in zip(*rows[order], strict=True)]
 
 
@@ -59,6 +61,8 @@ class Replay:
         last = {x: i for i, call in enumerate(graph.calls) for x in operands(call.args)}
         self._done: list[list[Value]] = [[] for _ in graph.calls]
         self._used = {*last, *graph.outputs}
+        numbered = (x for x in graph.calls if any(y.meta.is_number for y in operands(x.args)))
+        self._with_numbers = {x for x in numbered if x.op.numbers}
         for value in last.keys() - {*graph.outputs}:
             self._done[last[value]].append(value)
 
@@ -70,6 +74,8 @@ class Replay:
                 if is_recording != (call.grad and may_record):
                     torch.set_grad_enabled(is_recording := not is_recording)
                 op, args = call.op, substitute(call.args, known.__getitem__)
+                if call in self._with_numbers:
+                    args = tuple(map(_as_declared, call.args, args))
                 if isinstance(op, Loop):
                     result: Any = self._run_loop(
                         op, args, tuple(y in self._used for y in call.outs)
@@ -80,6 +86,11 @@ class Replay:
                 for value in done:
                     del known[value]
         return [None if value is None else known[value] for value in graph.outputs]
+
+
+def _as_declared(declared: Any, given: Any) -> Any:
+    is_number = type(declared) is Value and declared.meta.is_number
+    return given.item() if is_number and isinstance(given, Tensor) else given
 
 
 def _in_torch(op: Op, args: tuple[Any, ...]) -> Any:

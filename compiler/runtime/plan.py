@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import torch
 
+from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import Site
 from loopgrad.compiler.guards import effects
 from loopgrad.compiler.guards.overlap import overlap
 from loopgrad.compiler.guards.state import Probes, State
 from loopgrad.compiler.guards.template import Template
+from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.runtime.writes import Write, is_stale, write_back
 from loopgrad.interop.specs import Spec
 
@@ -55,6 +57,7 @@ class Size(NamedTuple):
     statements: int = 0  # that XLA compiles for all iterations at once
     table_entries: int = 0
     steps_left_in_torch: int = 0
+    products: int = 0  # multiplications in matmuls and convolutions, which XLA cannot speed up
 
 
 @dataclass(eq=False)
@@ -80,6 +83,9 @@ class Plan:
     has_optional_inputs: bool = False  # Data decides whether they get a gradient.
     may_surprise: bool = False  # Its results have to be looked at for NaN and infinities.
     is_right_with: dict[Hashable, bool] = field(default_factory=dict)  # by `surprise`
+    # Of a plan for many sizes: whether it takes a call whose sizes follow its scheme.
+    covers: Callable[[Invocation, State, Budget], bool] | None = None
+    has_capacity: bool = False  # Another plan may take a call that it does not cover.
 
     def holds(self) -> bool:
         """Whether the world outside the guards' walk answers as it did."""

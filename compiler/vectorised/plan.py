@@ -24,7 +24,7 @@ from loopgrad.compiler.vectorised.lower import calls
 from loopgrad.compiler.vectorised.lower.machine import Routine
 from loopgrad.compiler.vectorised.moves import with_joined_moves
 from loopgrad.compiler.vectorised.passes import flow
-from loopgrad.compiler.vectorised.program import VectorisedProgram
+from loopgrad.compiler.vectorised.program import PaddedProgram, VectorisedProgram
 from loopgrad.compiler.vectorised.reading import Reading
 from loopgrad.compiler.vectorised.values.builder import Task
 from loopgrad.interop.specs import Spec
@@ -41,7 +41,11 @@ def plan_of_reading(reading: Reading, task: Task) -> tuple[Plan, State]:
             reading = fitted(reading, task)
             if (joined := with_joined_moves(reading.program)) is not reading.program:
                 reading = dataclasses.replace(reading, program=joined)
-            return _plan(reading), reading.builder.state
+            plan, state = _plan(reading), reading.builder.sandbox.state
+        if task.padding is not None:
+            plan.program = program = PaddedProgram(plan.program, task.padding)
+            plan.covers, plan.has_capacity = program.covers, True
+        return plan, state
     except Unfit as unfit:
         raise unfit.refusal(start_of(task.call.fn)) from None
 

@@ -10,9 +10,11 @@ import jax
 import torch
 from torch import Tensor
 
+from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import Missed, Site
 from loopgrad.compiler.guards.state import State
-from loopgrad.compiler.runtime.plan import InJax
+from loopgrad.compiler.invocation import Invocation
+from loopgrad.compiler.runtime.plan import InJax, Program
 from loopgrad.compiler.runtime.stages import Stage, apply_stage
 from loopgrad.compiler.vectorised import results
 from loopgrad.compiler.vectorised.checks import Probe, as_jax, miss_for, numbers_in, spoilt
@@ -20,6 +22,7 @@ from loopgrad.compiler.vectorised.gradients import Usage
 from loopgrad.compiler.vectorised.ir.printer import body_text
 from loopgrad.compiler.vectorised.ir.statements import CPU, Check
 from loopgrad.compiler.vectorised.lower.machine import Routine
+from loopgrad.compiler.vectorised.padding import Padding
 from loopgrad.compiler.vectorised.values.builder import Hints
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.op import is_untraced
@@ -137,3 +140,33 @@ class VectorisedProgram:
         with torch.inference_mode(False):  # A later call may save it for backward.
             marker = [torch.zeros((), dtype=torch.float64, device=device)]
         return self._markers.setdefault(device, marker) if is_untraced(marker[0]) else marker
+
+
+@dataclass(eq=False)
+class PaddedProgram:
+    """A program for all sizes up to some capacities."""
+
+    inner: Program
+    padding: Padding
+
+    def __str__(self) -> str:
+        return str(self.inner)
+
+    def covers(self, _call: Invocation, state: State, _budget: Budget) -> bool:
+        return self.padding.covers(self.padding.scheme.point_of(state) or ())
+
+    def run(self, state: State, arrays: Sequence[Any]) -> list[Any]:
+        return self.inner.run(state, self.padding.arrays(state, arrays))
+
+    def probe(self, state: State) -> None:
+        """Its checks come with its results."""
+
+    def results(self, state: State, outputs: Sequence[Any]) -> list[Any]:
+        return self.inner.results(state, outputs)
+
+    def notes(self) -> list[tuple[Site | None, str]]:
+        names = ", ".join(f"`{name}`" for name in dict(self.padding.scheme.terms.keys()))
+        return [*self.inner.notes(), (None, f"one program for many sizes of {names}, padded")]
+
+    def in_jax(self) -> InJax:
+        return self.inner.in_jax()

@@ -149,8 +149,12 @@ _MEND = "If plain Python raises this too, mend this line. Otherwise please repor
 
 def _interpreted(b: Builder) -> tuple[Any, list[effects.Change]]:
     """What the function returns, and its changes to objects, which are then undone."""
+    call = b.task.call
+    if (padding := b.task.padding) is not None:
+        tensors.add_sizes(b, padding)
+        call = padding.scheme.call_with(call, b.sizes.__getitem__)
     try:
-        result = interpret(b, b.task.call)
+        result = interpret(b, call)
         results.settle_lists(b)
     finally:
         changes, _ = b.sandbox.undo()

@@ -38,6 +38,7 @@ class Watch:
         self.probes: Probes = {}
         self.questions: set[Callable[[], Any]] = set()  # about torch's state
         self.is_paused = False  # Torch's calls are then none of the front end's business.
+        self.on_return: Action = None  # of a function of the user's
         self._actions: dict[int, tuple[CodeType, Action]] = {}
         self._ours = {id(Watch._watched.__code__)}  # the ids of our own code
         self._users: set[int] = set()
@@ -96,6 +97,10 @@ class Watch:
             frame = frame.f_back
         return None if frame is None else Site(frame.f_code, frame.f_lasti)
 
+    def is_watching(self, frame: FrameType) -> bool:
+        """Whether this is the user's code, in this run."""
+        return id(frame.f_code) in self._users and running_watch() is self
+
     def torch_call(self) -> Site | None:
         """The site of a torch call that is about to run."""
         self._sandbox.note_torch_call(site := self.site())
@@ -132,6 +137,8 @@ class Watch:
             self._check_c_call(arg)
             if (arg is id or arg is hash) and id(frame.f_code) in self._users:
                 self._note_identity(frame)
+        elif event == "return" and self.on_return and id(frame.f_code) in self._users:
+            self.on_return(frame)
 
     def _check_c_call(self, fn: Any) -> None:
         owner = permitted.owner_of(fn)

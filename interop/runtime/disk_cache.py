@@ -5,11 +5,14 @@ ours while we compile, and unset again afterwards.
 """
 
 import contextlib
+import hashlib
+import json
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -27,7 +30,7 @@ from loopgrad.ops.pieces.jax_internals import (
 
 FOLDER_VARIABLE = "LOOPGRAD_CACHE_DIR"
 
-_MOST_BYTES = 128 << 20
+_MOST_BYTES, _MOST_RECORDS = 128 << 20, 4096
 _JAX_DEFAULT_SECONDS, _JAX_DEFAULT_SIZE = 1.0, -1
 
 _lock = threading.RLock()
@@ -58,6 +61,39 @@ def run(compile: Callable[[], Compiled]) -> Compiled:
         except Exception:  # If it was not the cache that raised, the second try raises too.
             _drop_damaged(folder())
         return compile()
+
+
+def read_record(name: str) -> Any:
+    """The plain data that was stored under a name. None if there is none, or it is damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if (path := _record(name)) is not None:
+            checksum, text = json.loads(path.read_bytes())
+            path.touch()
+            return json.loads(text) if checksum == _checksum(name, text) else None
+    return None
+
+
+def write_record(name: str, data: Any) -> None:
+    """Store plain data beside the kernels, and drop the records that have gone unused longest."""
+    with contextlib.suppress(OSError):
+        if (path := _record(name)) is not None:
+            path.parent.mkdir(0o700, exist_ok=True)
+            path.write_text(json.dumps([_checksum(name, text := json.dumps(data)), text]))
+            if len(kept := [*path.parent.glob("*.json")]) > _MOST_RECORDS:
+                for old in sorted(kept, key=os.path.getmtime)[: _MOST_RECORDS // 4]:
+                    old.unlink()
+
+
+def keeps_records() -> bool:
+    return bool(cache_enabled.value) and not _fault_of(folder())
+
+
+def _record(name: str) -> Path | None:
+    return folder() / "loops" / f"{name}.json" if keeps_records() else None
+
+
+def _checksum(name: str, text: str) -> str:
+    return hashlib.sha256(f"{name} {text}".encode()).hexdigest()
 
 
 def _users_setting() -> str | None:

@@ -147,7 +147,7 @@ def _roll(x: Array, shifts: tuple[int, ...], dims: tuple[int, ...]) -> Array:
 
 
 rules({
-    "clone _to_copy": lambda x: x,
+    "clone _to_copy as_number": lambda x: x,
     "detach": lax.stop_gradient,
     "overwrite": lambda old, new: with_slopes_of(old, lax.stop_gradient(new)),
     "reshape": jnp.reshape,

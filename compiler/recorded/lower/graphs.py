@@ -53,7 +53,10 @@ def scan(loop: p.Loop, arrays: Sequence[Array]) -> list[Array]:
     def step(state: Any, rows: Any) -> Any:
         carries, *checks = state
         outputs = evaluate(loop.body, [*arrays[: loop.constants], *carries, *rows], checks)
-        return (outputs[: loop.carries], *[_all(checks)] * loop.has_checks), outputs[loop.carries :]
+        nexts = outputs[: loop.carries]
+        if loop.is_padded:
+            nexts = [jnp.where(rows[-1], *pair) for pair in zip(nexts, carries, strict=True)]
+        return (nexts, *[_all(checks)] * loop.has_checks), outputs[loop.carries :]
 
     state: Any = [*arrays[loop.constants : first_row]], *[jnp.array(True)] * loop.has_checks
     run: Any = scan_in_stretches if loop.device.type == "cpu" else lax.scan

@@ -76,7 +76,7 @@ class _Kernels:
         self.loop, self.wanted, self._used = loop, wanted, used
         varied, pairs = (
             {*compress(range(len(wanted)), wanted)},
-            zip(_sources(loop), used, strict=False),
+            zip(gradient_sources(loop), used, strict=False),
         )
         self.sources = [found & varied if is_used else set() for found, is_used in pairs]
         self.live = (*map(bool, self.sources), False)
@@ -131,7 +131,8 @@ def _total(arrays: Sequence[Array]) -> Array:
     return sum(map(jnp.abs, sums), jnp.zeros((), jnp.float32))
 
 
-def _sources(loop: p.Loop) -> list[set[int]]:
+@functools.lru_cache(CACHE_SIZE)
+def gradient_sources(loop: p.Loop) -> list[set[int]]:
     """By result, the inputs that its gradient reaches."""
     carried: list[set[int]] = [set() for _ in range(loop.carries)]
     while True:
@@ -151,7 +152,7 @@ def _reach(graph: Graph, given: list[set[int]]) -> list[set[int]]:
         if not call.grad or call.op is p.DETACH:
             continue
         if isinstance(call.op, p.Loop):
-            found = [set().union(*[inputs[i] for i in each]) for each in _sources(call.op)]
+            found = [set().union(*[inputs[i] for i in each]) for each in gradient_sources(call.op)]
         elif isinstance(call.op, p.Custom):
             found = [set().union(*inputs * is_live) for is_live in call.op.differentiable]
         else:

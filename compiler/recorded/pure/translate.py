@@ -107,6 +107,8 @@ class Translator:
         return self.memory.emit(_CLONE, (held,), value.meta)
 
     def _is_fixed(self, value: Value) -> bool:
+        if self._log.is_probe:
+            return False
         self._fixed.update(self.graph.constants)
         for call in self.graph.calls[self._looked_at :]:
             if not call.op.is_ordered and self._fixed.issuperset(operands(call.args)):

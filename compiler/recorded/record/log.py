@@ -37,4 +37,5 @@ class Log:
     outcomes: list[Outcome] = field(default_factory=list)
     generators: list[torch.Generator] = field(default_factory=list)  # that it draws from
     unversioned: set[Value] = field(default_factory=set)  # inputs whose version has not changed
+    is_probe: bool = False  # Its sizes, and so its constants, are not those of every call.
     count: int = 0  # of calls, with those inside Functions

@@ -5,14 +5,15 @@ dispatch, so a function mode and an intercept of `autograd.Function` sit above i
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.errors import OUTSIDE, Site
+from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.ir import primitives
 from loopgrad.compiler.ir.aten import Aten, aten, flat_results, written
 from loopgrad.compiler.ir.contexts import Context
@@ -20,8 +21,10 @@ from loopgrad.compiler.ir.graphs import Call, Meta, Op, Value
 from loopgrad.compiler.ir.kernels import JaxCall, intercepting_jax
 from loopgrad.compiler.ir.primitives import Outcome
 from loopgrad.compiler.recorded.record.log import Applied, Log
+from loopgrad.compiler.recorded.record.numbers import Number, Numbers
 from loopgrad.compiler.recorded.record.selections import Selections
 from loopgrad.compiler.recorded.record.tensors import Tensors
+from loopgrad.compiler.sizes import Point, Scheme
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.watching import tensor_uses
 from loopgrad.compiler.watching.modes import DispatchMode, FunctionMode
@@ -33,10 +36,21 @@ _CALLS_BETWEEN_LOOKS = 64
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
+class Probe(NamedTuple):
+    """How to record a call at other sizes than its own."""
+
+    scheme: Scheme
+    point: Point
+    changing: set[Hashable]  # the reads of sizes that are known to differ between probes
+
+
 class Recorder:
-    def __init__(self, watch: Watch, budget: Budget) -> None:
-        self.log, self._watch, self._budget = Log(), watch, budget
-        self.tensors, self._selections = Tensors(self.log), Selections()
+    def __init__(self, watch: Watch, budget: Budget, state: State, probe: Probe | None) -> None:
+        self.log, self._watch, self._budget = Log(is_probe=probe is not None), watch, budget
+        changed = probe.scheme.tensors_at(probe.point, state) if probe else {}
+        resized = {id(state.arrays[position]): about for position, about in changed.items()}
+        self.tensors, self._selections = Tensors(self.log, resized), Selections()
+        self.numbers = probe and Numbers(watch, probe.changing, self._add_here, self._expect)
         self._calls = self.log.calls  # or those of the Function that is running
         self._site: Site | None = None
         self._function: str | None = None  # the name of the torch function that is running
@@ -54,6 +68,7 @@ class Recorder:
             intercepting_jax(self._on_jax),
             FunctionMode(self._on_function),
             DispatchMode(self._on_dispatch),
+            self.numbers.following() if self.numbers else contextlib.nullcontext(),
         ):
             yield
         for tensor, copy, site in self._lent:
@@ -99,6 +114,10 @@ class Recorder:
                 self._stop(cause, "Call it on a part of the sequence at a time.")
         return call
 
+    def _add_here(self, op: Op, args: tuple[Any, ...], outs: tuple[Any, ...]) -> None:
+        self._site = self._watch.site()
+        self._add(op, args, outs)
+
     def _expect(self, op: Op, value: Value, seen: Any) -> Call:
         if self._is_in_function:
             self._stop("a custom autograd.Function reads a tensor's values", "Use torch.where.")
@@ -112,10 +131,19 @@ class Recorder:
         return self._expect(primitives.EXPECT, value, seen)
 
     def _on_function(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        watch = self._watch
-        if watch.is_paused:
+        if self._watch.is_paused:
             return fn(*args, **kwargs)
         name = tensor_uses.name_of(fn)
+        if self.numbers is None:
+            return self._call(name, fn, args, kwargs)
+        with self.numbers.passing((args, kwargs)) as (args, kwargs):
+            if name not in tensor_uses.SIZES:
+                return self._call(name, fn, args, kwargs)
+            answer = self._call(name, fn, replace(args, self.tensors.swap), kwargs)
+            return answer if name == "__len__" else self.numbers.read(name, answer)
+
+    def _call(self, name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        watch = self._watch
         if name in tensor_uses.SIZES or name in tensor_uses.PROPERTIES:
             if name in tensor_uses.SIZES and args and isinstance(args[0], Tensor):
                 self._selections.measure(self.tensors.find(args[0]))
@@ -150,6 +178,7 @@ class Recorder:
         if op.name == "lift_fresh":
             return self._constant(given[0])
         values = self._as_values(given)
+        values = self.numbers.in_operands(op, values) if self.numbers else values
         if op.writes or op.is_ordered or torch.is_inference_mode_enabled():
             self._check_effects(op, given)
         if torch.is_grad_enabled() and not (self._may_record or self._is_in_function):
@@ -293,6 +322,8 @@ class Recorder:
 
     def _context(self, kind: Any, args: Any, returned: Any) -> Context:
         def held(x: Any) -> Any:
+            if self.numbers and leaves([*x] if type(x) is torch.Size else x, Number):
+                self.numbers.give_up("by a custom autograd.Function")
             self._watch.pin(x)
             return self.value_of(self.tensors.swap(x)) if isinstance(x, Tensor) else x
 
@@ -321,6 +352,11 @@ class Recorder:
             given = node.apply(*zeros)
         with LookingAway(), internals.without_torch_function():
             given = given if isinstance(given, tuple | list) else (given,)
+            with internals.outside_transforms():
+                if self.numbers and any(g.any() for g in leaves(given, Tensor)):
+                    self._stop(
+                        "a custom backward makes a gradient of zeros, so it cannot be padded"
+                    )
             pairs = [(x, g) for x, g in zip(args, given, strict=False) if isinstance(x, Tensor)]
             return cotangents, [
                 None if g is None or not x.requires_grad else self.value_of(self._fitted(g, x))

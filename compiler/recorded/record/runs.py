@@ -17,7 +17,8 @@ from loopgrad.compiler.guards.template import Template, make_template
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.ir.graphs import Call, Value, contents, spelled
 from loopgrad.compiler.recorded.record.log import Applied, Log
-from loopgrad.compiler.recorded.record.recorder import Recorder
+from loopgrad.compiler.recorded.record.numbers import Number, Numbers
+from loopgrad.compiler.recorded.record.recorder import Probe, Recorder
 from loopgrad.compiler.watching.sandbox import Sandbox
 from loopgrad.compiler.watching.watch import Watch
 from loopgrad.interop import torch_internals as internals
@@ -34,6 +35,8 @@ class Recording:
     positions: list[int]  # in the state, of each of the log's inputs
     template: Template  # of the result, and the changes to objects
     holes: list[tuple[Value, bool]]  # each with whether it needs a gradient
+    sizes: tuple[tuple[int, int], ...]  # the holes that are no tensors: each position and number
+    numbers: Numbers | None  # of a probe
     changed: dict[int, tuple[Any, ...] | None]
     probes: Probes
     warned: list[warnings.WarningMessage]
@@ -41,12 +44,17 @@ class Recording:
     overwrites_saves: bool  # Eager backward would raise.
 
 
-def record(call: Invocation, reach: Reach, budget: Budget) -> Recording:
+def record(call: Invocation, reach: Reach, budget: Budget, probe: Probe | None = None) -> Recording:
     """Log the ATen calls of a run. It raises `CompileError` or `Raises`, and changes nothing."""
     last: Hashable = None
     for _ in range(_MOST_RUNS):
+        known = reach.size
         with warnings.catch_warnings(record=True, action="always") as warned:
-            run = _Run(call, Sandbox(call, reach), budget)
+            run = _Run(call, Sandbox(call, reach), budget, probe)
+        if probe is not None:  # It is compared with other probes anyway.
+            if run.watch.is_settled and reach.size == known:
+                return run.recording(warned)
+            continue
         is_long = run.recorder.log.count >= _LONG
         calls = None if is_long else _digest(run.recorder.log)
         if run.watch.is_settled and (is_long or calls == last):
@@ -57,9 +65,14 @@ def record(call: Invocation, reach: Reach, budget: Budget) -> Recording:
 
 
 class _Run:
-    def __init__(self, call: Invocation, sandbox: Sandbox, budget: Budget) -> None:
+    def __init__(
+        self, call: Invocation, sandbox: Sandbox, budget: Budget, probe: Probe | None
+    ) -> None:
         self._sandbox, self._start, self.watch = sandbox, sandbox.start, Watch(sandbox)
-        self.recorder, has_gradients = Recorder(self.watch, budget), torch.is_grad_enabled()
+        self.recorder = Recorder(self.watch, budget, sandbox.state, probe)
+        has_gradients, numbers = torch.is_grad_enabled(), self.recorder.numbers
+        if probe and numbers:
+            call = probe.scheme.call_with(call, lambda x: numbers.argument(x.at(probe.point)))
         try:
             with (
                 internals.outside_saved_hooks(),
@@ -92,7 +105,13 @@ class _Run:
     def recording(self, warned: list[warnings.WarningMessage]) -> Recording:
         recorder, log = self.recorder, self.recorder.log
         state, changes = self._sandbox.as_next_call_finds(self._changes)
-        template, tensors = make_template((self._result, changes), state, self._start, Tensor)
+        template, found = make_template(
+            (self._result, changes), state, self._start, (Tensor, Number)
+        )
+        tensors = [x for x in found if isinstance(x, Tensor)]
+        sizes = [(i, x) for i, x in enumerate(found) if isinstance(x, Number)]
+        if any(x.held is not None for _, x in sizes):
+            raise refusal("it gives a number that is computed from a size", self._start, OUTSIDE)
         if any(map(vars, tensors)):
             raise refusal("it sets an attribute of a tensor that it gives", self._start, OUTSIDE)
         holes = [(recorder.result(x), x.requires_grad) for x in tensors]
@@ -110,6 +129,8 @@ class _Run:
             positions=[state.positions[id(x)] for x in log.inputs.values()],
             template=template,
             holes=holes,
+            sizes=tuple((i, x.value) for i, x in sizes),
+            numbers=recorder.numbers,
             changed=effects.keys_of(changes),
             probes=probes,
             warned=warned,

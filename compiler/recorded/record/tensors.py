@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from loopgrad.compiler.errors import stop
+from loopgrad.compiler.guards.state import Described
 from loopgrad.compiler.ir.graphs import Meta, Value
 from loopgrad.compiler.recorded.record.log import Log
 from loopgrad.interop import torch_internals as internals
@@ -15,8 +16,9 @@ from loopgrad.interop import torch_internals as internals
 class Tensors:
     """It keeps alive none but the copies."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, resized: dict[int, Described]) -> None:
+        """`resized` says by a tensor's `id` what its copy is to be like, if it is not the same."""
+        self._log, self._resized = log, resized
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._metas: dict[Meta, Meta] = {}
         self._copies: dict[int, Tensor] = {}  # by the id of the original
@@ -48,7 +50,8 @@ class Tensors:
             if type(x) not in (Tensor, torch.nn.Parameter):
                 stop(f"a tensor is a {type(x).__name__}", None, "Pass a plain tensor.")
             with internals.without_torch_function(), internals.outside_transforms():
-                made = self._copies[id(x)] = _copy(x)
+                about = self._resized.get(id(x))
+                made = self._copies[id(x)] = _copy(x if about is None else _resize(x, about))
                 self._originals[id(made)] = self._log.inputs[value := self.add(made)] = x
                 self._versions[value] = made, internals.version(made)
                 if x.requires_grad:
@@ -61,6 +64,18 @@ class Tensors:
 
     def swap_back(self, x: Any) -> Any:
         return self._originals.get(id(x), x)
+
+
+def _resize(x: Tensor, about: Described) -> Tensor:
+    """Its values, cut or repeated to the new shape."""
+    values = x.detach()
+    for dim, (old, size) in enumerate(zip(x.shape, about.shape, strict=True)):
+        if size != old:
+            values = values.index_select(dim, torch.arange(size, device=x.device) % old)
+    with torch.enable_grad():
+        source = values if x.is_leaf else values.requires_grad_()
+        new = values.new_empty_strided(about.shape, about.strides or ()).copy_(source)
+        return new.requires_grad_(x.requires_grad)
 
 
 def _copy(x: Tensor) -> Tensor:

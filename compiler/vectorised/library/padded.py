@@ -94,6 +94,25 @@ def _cumsum(b: Builder, fn: _Function, x: Traced, dim: int) -> Traced:
     return tensors.with_lengths(b, result, x.place.axes)
 
 
+def _pad(
+    b: Builder, fn: _Function, x: Traced, pad: Any, mode: str = "constant", value: Any = None
+) -> Any:
+    if mode != "constant" or leaves((pad, value), (s.Symbol, Traced)) or min(pad, default=0) < 0:
+        return None
+    fill = bool(value) if x.dtype is torch.bool else value or 0
+    y = dispatch.run(b, fn, (tensors.padded(b, x, fill), pad, mode, value), {}, x.device)
+    axes = [
+        Axis(
+            size,
+            length=None
+            if old.length is None
+            else arithmetic.compute(b, operator.add, old.length, size - old.size),
+        )
+        for size, old in zip(y.shape, x.place.axes, strict=True)
+    ]
+    return tensors.with_lengths(b, y, axes)
+
+
 def _flip(b: Builder, fn: _Function, x: Traced, dims: Any, *more: int) -> Traced:
     result = tensors.padded(b, x, 0)
     dispatch.run(b, fn, (result, dims, *more), {}, x.device)  # It may raise.
@@ -180,4 +199,5 @@ HANDLERS: dict[str, _Function] = {
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("cross_entropy", "nll_loss"), _loss),
     **{"linear": _linear, "norm": _norm, "squeeze": _squeeze, "cumsum": _cumsum, "flip": _flip},
+    "pad": _pad,
 }

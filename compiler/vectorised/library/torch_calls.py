@@ -12,6 +12,7 @@ from torch import Tensor
 from loopgrad.compiler.guards.libraries import module_of
 from loopgrad.compiler.lowering.rules import RULES
 from loopgrad.compiler.trees import leaves, replace
+from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.ir.statements import CPU, LISTED, Unfit
 from loopgrad.compiler.vectorised.library import padded, placed, pools, tensor_makers
 from loopgrad.compiler.vectorised.library.tensor_makers import from_data, named_device
@@ -24,6 +25,7 @@ from loopgrad.interop import torch_internals as internals
 
 _DTYPES = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool", "byte", "char")
 _FACTORIES = dispatch.UNIFORM | {"arange", "linspace", "eye"}
+_SIZED = {x for x in dispatch.UNIFORM if not x.endswith(("like", "tensor"))} | {"arange"}
 # These pass a number on to one pointwise op, where a tensor does as well.
 _TAKE_NUMBERS = frozenset((
     "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq",
@@ -35,6 +37,7 @@ _TAKE_NUMBERS = frozenset((
 _TAKE_PADDED = frozenset((
     *_TAKE_NUMBERS, *ragged.PADDINGS, *_DTYPES, "clone", "contiguous", "square", "unsqueeze",
     "permute", "transpose", "t", "where", "zero", "copy", "to", "zeros_like", "ones_like",
+    "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full",
     *(name for name, rule in RULES.items() if rule.promotes),
 ))  # fmt: skip
 _OP_MODULES = *internals.OP_MODULES, "torch.functional", "torch.nn.functional", "torch.nn.init"
@@ -177,6 +180,8 @@ def function(
     dispatch.check_function(name, *replace((args, kwargs), _as_checked))
     if bare in ("full", "full_like", "new_full") and isinstance(args[-1], s.Symbol):
         return _filled(b, name, fn, args, kwargs)
+    if bare in _SIZED and (made := _of_sizes(b, name, fn, args, kwargs)) is not None:
+        return made
     if any(x.is_ragged for x in given) and bare not in _TAKE_PADDED:
         handler = padded.HANDLERS.get(name.removeprefix("__").removesuffix("__"))
         if handler and (result := _handled(handler, [b, fn], args, kwargs)) is not None:
@@ -216,6 +221,33 @@ def _filled(
     x = function(b, name, fn, (*args[:-1], arithmetic.bare(arithmetic.sample(args[-1]))), kwargs)
     values = b.cast(s.value_of(b, args[-1], x.dtype), x.dtype, x.shape)
     return tensors.new(b, values, x.place.axes, device=x.device)
+
+
+def _of_sizes(
+    b: Builder, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Traced | None:
+    """A factory that is given sizes that change. It makes their capacities."""
+    first = name.startswith("new_")
+    last = first + 1 if name.endswith("full") else len(args)
+    is_nested = last == first + 1 <= len(args) and isinstance(args[first], tuple | list)
+    sizes = args[first] if is_nested else args[first:last]
+    changing = leaves([*sizes], s.Symbol)
+    if (
+        not changing
+        or not all(s.is_of_sizes(b, n) for n in changing)
+        or (name == "arange" and args[1:])
+    ):
+        return None
+    axes = []
+    for i, n in enumerate(sizes):
+        if isinstance(n, s.Symbol):
+            s.require(b, arithmetic.compute(b, operator.ge, n, 0))
+            axes.append(Axis(arithmetic.capacity_for(b, n, (b.path, b.site, i)), length=n))
+        else:
+            axes.append(Axis(n))
+    shape = tuple(axis.size for axis in axes)
+    given = *args[:first], shape[0] if name == "arange" else shape, *args[last:]
+    return tensors.with_lengths(b, function(b, name, fn, given, kwargs), axes)
 
 
 def _handled(handler: Any, first: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -221,7 +221,8 @@ def capacity_for(b: Builder, length: Any, key: Hashable, bound: float = math.inf
         table = s.table_of(length)
         return int(table.values.max(initial=0, where=s.may_be_running(b, table.axes)))
     bound = min(bound, s.span_of(b, length)[1])
-    capacity = guessed_capacity(b, key, bound)
+    is_known = s.is_of_sizes(b, length) and bound < math.inf
+    capacity = max(2, int(bound)) if is_known else guessed_capacity(b, key, bound)
     s.require(
         b, compute(b, op.le, length, capacity), s.value_of(b, length, torch.int64), capacity=key
     )

@@ -16,9 +16,11 @@ from loopgrad.compiler.guards.reach import Reach
 from loopgrad.compiler.guards.state import Probes
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.ir.graphs import Call, Value, operands, spelled
+from loopgrad.compiler.sizes import Term
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula
 from loopgrad.compiler.vectorised.ir.statements import Name, Statement, Unfit
+from loopgrad.compiler.vectorised.padding import Padding
 from loopgrad.compiler.watching.sandbox import Sandbox
 
 MOST_STATEMENTS, MOST_UNROLLED = 4000, 4096
@@ -69,6 +71,7 @@ class Task(NamedTuple):
     through_numpy: bool = False
     has_caller: bool = False  # Plain Python goes on with its results.
     is_written_after: bool = False  # That writes in place to its results or its inputs.
+    padding: Padding | None = None  # if the program is to take many sizes
 
 
 class Tabulated(NamedTuple):
@@ -80,7 +83,8 @@ class Tabulated(NamedTuple):
 
 class Builder:
     def __init__(self, task: Task, sandbox: Sandbox) -> None:
-        self.task, self.sandbox, self.state = task, sandbox, sandbox.state
+        self.task, self.sandbox = task, sandbox
+        self.state = task.padding.state(sandbox.state) if task.padding else sandbox.state
         self.hints, self.budget, self.through_numpy = task.hints, task.budget, task.through_numpy
         self.prologue: list[Statement] = []  # They need nothing, and no retry removes them.
         self.statements: list[Statement] = []
@@ -108,6 +112,8 @@ class Builder:
         self.tabulated: dict[Hashable, Tabulated | None] = {}  # None for a statement that has run
         self.formulas: dict[Value, Formula] = {}
         self.spans: dict[Value, tuple[float, float]] = {}
+        self.sizes: dict[Term, Any] = {}  # the symbols for those that change
+        self.of_sizes: set[Name] = set()  # what follows from the padding's variables alone
         self.capacities: set[Hashable] = set()  # the lengths that come from data, by path and place
         self.capacity_of: dict[Axis, Hashable] = {}
         self.guessed: set[Hashable] = set()  # the capacities that the data has to confirm
@@ -128,6 +134,8 @@ class Builder:
     def add(self, statement: Statement) -> None:
         statement.loops, statement.site = self.loops, self.site
         self.statements.append(statement)
+        if self.of_sizes and isinstance(statement, ir.Apply | ir.Counted | ir.Known):
+            self.of_sizes.update(statement.gives * self.of_sizes.issuperset(statement.uses))
         self.check_size(len(self.statements))
 
     def check_size(self, statements: int) -> None:

@@ -108,6 +108,8 @@ class _Session:
         with internals.outside_transforms():
             args, kwargs = replace((args, kwargs), self._swapped)
         check_function(name, args, kwargs)
+        if name in tensor_uses.SIZES and self.traced(args[0]).is_ragged:
+            raise Unfit("a function that cannot be read asks for a length that changes")
         if self._device.type != "cpu" and torch.is_autocast_enabled(self._device.type):
             raise Unfit(*AUTOCAST)
         return (tensor_uses.one_hot if name == "one_hot" else fn)(*args, **kwargs)
@@ -123,7 +125,10 @@ class _Session:
 
     def handle_jax(self, op: JaxCall, given: Sequence[Tensor]) -> list[Tensor]:
         b, specs = self._b, op.kernel.outputs
-        values = tuple(tensors.read(b, self.traced(self._swapped(x))) for x in given)
+        traced = [self.traced(self._swapped(x)) for x in given]
+        if any(x.is_ragged for x in traced):
+            raise Unfit("a JAX function gets a slice whose length changes")
+        values = tuple(tensors.read(b, x) for x in traced)
         call = Call(op, values, tuple(ir.value(x.dtype, x.shape) for x in specs))
         b.calls_jax = True
         return [

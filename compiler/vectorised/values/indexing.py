@@ -204,9 +204,12 @@ def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Trac
         return x
     if x.kind is not Tensor and type(item.step) is int and item.step < 0:
         return _reversed(x, dim, item)
-    if isinstance(length := x.lengths[dim], s.Symbol):
-        b.needs_unrolled(s.axes_of([length]), "a slice whose length changes is cut again")
-    size, defaults = x.shape[dim], (0, x.shape[dim], 1)
+    size, end = x.shape[dim], x.lengths[dim]
+    if is_padded := isinstance(end, s.Symbol):
+        if s.is_static(end):
+            b.needs_unrolled(s.axes_of([end]), "a slice whose length changes is cut again")
+        x = x.but(place=views.resized(x.place, dim, Axis(size)))
+    defaults = 0, end, 1
     given = zip((item.start, item.stop, item.step), defaults, strict=True)
     start, stop, step = parts = [d if part is None else integer(b, part) for part, d in given]
     if any(part is None for part in parts) or isinstance(step, s.Symbol) or step < 1:
@@ -214,18 +217,21 @@ def _sliced(b: Builder, x: Traced, dim: int, item: slice, key: Hashable) -> Trac
             s.axes_of([step]), "the step of a slice changes or is negative, or an end is no integer"
         )
     length = compute(b, op.sub, stop, start)
-    is_fixed = not s.is_static(start) and type(length) is int and length > 0
+    is_fixed = (is_padded or not s.is_static(start)) and type(length) is int and length > 0
     longest = length if is_fixed and length < size else size
     b.has_clipped |= (
         is_for_a_graph := is_fixed and b.hints.clips is None and b.state.is_for_a_graph
     )
     if is_fixed and not (b.hints.clips or is_for_a_graph):
         # Where the border cuts it short, the loop is read again with `Hints.clips`.
-        start = choose(b, compute(b, op.lt, stop, 0), compute(b, op.add, start, size), start)
-        ends = compute(b, op.ge, start, 0), compute(b, op.le, start, size - length)
+        start = choose(b, compute(b, op.lt, stop, 0), compute(b, op.add, start, end), start)
+        ends = (
+            compute(b, op.ge, start, 0),
+            compute(b, op.le, compute(b, op.add, start, length), end),
+        )
         s.require(b, all_of(b, ends), assumption=WHOLE_SLICE)
     else:
-        start, stop = _clipped(b, start, size), _clipped(b, stop, size)
+        start, stop = _clipped(b, start, end), _clipped(b, stop, end)
         length = extreme(b, max, compute(b, op.sub, stop, start), 0)
     if step > 1:
         length = compute(b, op.floordiv, compute(b, op.add, length, step - 1), step)
@@ -244,12 +250,13 @@ def _reversed(x: Traced, dim: int, item: slice) -> Traced:
     return x.but(place=views.narrow(x.place, dim, Formula(span.start), Axis(len(span)), span.step))
 
 
-def _clipped(b: Builder, end: Any, size: int) -> Any:
+def _clipped(b: Builder, end: Any, size: Any) -> Any:
     """One end of a slice, as Python takes it."""
-    if not _holds(b, op.ge, end, 0):
+    if end is not size and not _holds(b, op.ge, end, 0):
         wrapped = extreme(b, max, compute(b, op.add, end, size), 0)
         end = choose(b, compute(b, op.lt, end, 0), wrapped, end)
-    return end if _holds(b, op.lt, end, size + 1) else extreme(b, min, end, size)
+    is_within = end is size or (type(size) is int and _holds(b, op.lt, end, size + 1))
+    return end if is_within else extreme(b, min, end, size)
 
 
 def _aligned(b: Builder, start: Any, length: Any, size: int) -> Axis | None:

@@ -69,6 +69,12 @@ def is_static(x: Any) -> bool:
     return not (isinstance(form, Value) or (isinstance(form, Formula) and form.values))
 
 
+def is_of_sizes(b: Builder, x: Any) -> bool:
+    """Whether it is an integer that follows from the sizes that change, and not from data."""
+    values = x.form.values if isinstance(x, Symbol) and isinstance(x.form, Formula) else ()
+    return bool(values) and b.of_sizes.issuperset(values)
+
+
 def axes_of(symbols: Iterable[Any]) -> tuple[Axis, ...]:
     """Those that the static ones among them depend on."""
     return in_order(*(x.form.axes for x in symbols if isinstance(x, Symbol) and is_static(x)))

@@ -21,8 +21,9 @@ from loopgrad.compiler.ir.graphs import Call, Value
 from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
 from loopgrad.compiler.vectorised.ir.statements import CPU, Buffer, Place, Unfit
+from loopgrad.compiler.vectorised.padding import Padding
 from loopgrad.compiler.vectorised.values import symbols as s
-from loopgrad.compiler.vectorised.values.arithmetic import compute
+from loopgrad.compiler.vectorised.values.arithmetic import compute, product
 from loopgrad.compiler.vectorised.values.builder import Builder, Restart
 from loopgrad.interop.specs import JAX_DTYPES, dense_strides
 from loopgrad.interop.torch_internals import is_fake
@@ -156,8 +157,33 @@ def lift(b: Builder, x: Any) -> Any:
         b.prologue += ir.Given(given, position), ir.Make(buffer, given)
         strides = about.strides or dense_strides(about.shape)
         storage = Storage(buffer, given, b.state.paths[position] not in b.hints.written, position)
-        b.inputs[position] = Traced(storage, Place.whole(buffer), strides, about.device)
+        terms = b.task.padding.scheme.terms if b.task.padding else {}
+        slots = ((b.state.paths[position], dim) for dim in range(len(about.shape)))
+        lengths = [b.sizes[terms[slot]] if slot in terms else None for slot in slots]
+        axes = [Axis(size, length=n) for size, n in zip(about.shape, lengths, strict=True)]
+        b.inputs[position] = Traced(storage, Place.whole(buffer, axes), strides, about.device)
     return b.inputs[position]
+
+
+def add_sizes(b: Builder, padding: Padding) -> None:
+    """Before anything is read. The variables are the last inputs."""
+    first, variables = len(b.state.arrays) - len(padding.capacities), []
+    for position, capacity in enumerate(padding.capacities, first):
+        given = ir.value(b.state.described[position].dtype)
+        b.prologue.append(ir.Given(given, position))
+        b.of_sizes.add(given)
+        if type(capacity) is int:
+            b.spans[given] = 2, capacity
+        variables.append(s.from_value(b, given, type(capacity)))
+    for term in dict.fromkeys(padding.scheme.terms.values()):
+        size = (
+            product(b, [variables[i] for i in term.factors])
+            if term.factors[1:]
+            else variables[term.factors[0]]
+        )
+        if term[1:] != (1, 0):
+            size = compute(b, operator.add, compute(b, operator.mul, size, term.scale), term.offset)
+        b.sizes[term] = size
 
 
 def contents(b: Builder, x: Traced) -> Value:
@@ -223,6 +249,8 @@ def write(b: Builder, x: Traced, values: Value) -> None:
 
 
 def note_write(b: Builder, storage: Storage) -> None:
+    if storage.position is not None and b.inputs[storage.position].is_ragged:
+        raise Unfit("it writes to a tensor of the caller's whose size changes", "Write to a clone.")
     if storage.is_input and storage.position is not None:
         about = b.state.described[storage.position]
         if not (about.is_leaf or about.overlaps):

@@ -1,0 +1,1 @@
+"""Probes come in, and one program for all their sizes goes out."""
