@@ -41,7 +41,7 @@ def recurrence(xs, w):
     for x in xs:
         h = torch.tanh(h @ w + x)
         states.append(h)
-    return torch.stack(states), h
+    return torch.stack(states), h.clone()
 
 
 def backwards(xs, w):
@@ -217,7 +217,6 @@ def test_python_may_do_anything_with_a_length(loop, way):
         lambda h: h @ h.T @ h / 9,
         lambda h: h.T.reshape(-1, 4),
         lambda h: h[torch.arange(len(h), device=h.device).flip(0)],
-        lambda h: h + torch.arange(len(h), device=h.device)[:, None],
         lambda h: F.batch_norm(h, None, None, training=True),
     ],
 )

@@ -58,8 +58,9 @@ class Number:
 
     def __index__(self) -> int:
         """`range` and `[x] * n` take it, and the log shows what comes of that."""
-        if self.held is not None or not cpython.is_counting(cpython.frame_at(1)):
-            self.numbers.give_up("as an index")
+        with LookingAway():
+            if self.held is not None or not cpython.is_counting(cpython.frame_at(1)):
+                self.numbers.give_up("as an index")
         return self.value
 
     def __reduce_ex__(self, _: Any) -> NoReturn:

@@ -134,9 +134,11 @@ def join(b: Builder, fn: Any, items: Any, dim: int = 0) -> Traced:
 
 
 def _stacked(b: Builder, fn: Any, items: Packed, dim: int) -> Traced:
-    if fn is not torch.stack or items.rows is None or dim != 0:
-        raise Unfit("a list that a branch fills is joined otherwise than along a new first axis")
+    if fn is not torch.stack or items.rows is None:
+        raise Unfit("a list that a branch fills is joined otherwise than by `stack`")
     length, (capacity, *others) = tensors.number(b, items.count), items.rows.shape
     s.require(b, arithmetic.compute(b, operator.gt, length, 0))
-    axes = Axis(capacity, length=length), *map(Axis, others)
-    return tensors.new(b, tensors.read(b, items.rows), axes, device=items.rows.device)
+    moved = dispatch.run(b, Tensor.movedim, (items.rows, 0, dim), {}, items.rows.device)
+    axes = [*map(Axis, others)]
+    axes.insert(dim % len(moved.shape), Axis(capacity, length=length))
+    return tensors.new(b, tensors.read(b, moved), axes, device=moved.device)
