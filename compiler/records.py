@@ -8,7 +8,7 @@ import functools
 import hashlib
 import sys
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
 
 import jax
@@ -51,6 +51,10 @@ def digest(key: Any) -> str:
             part = f"{len(part)} items of {type(part)}"
         elif isinstance(part, ModuleType):
             part = f"module {part.__name__}"
+        elif isinstance(part, BuiltinFunctionType):  # The guards walk the object of a method too.
+            part = f"{part.__module__} {part.__qualname__}"
+        elif type(part) is dict:
+            part = " ".join(sorted(map(digest, part.items())))
         data = part if type(part) is bytes else ascii(part).encode()
         total.update(f"{type(part)} {len(data)} ".encode() + data)
     return total.hexdigest()

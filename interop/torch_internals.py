@@ -292,6 +292,15 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def gradients_of(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`, whose check of the cotangents takes half a second to import SymPy."""
+    return torch.autograd.graph._engine_run_backward(  # type: ignore[return-value]
+        tuple(outputs), tuple(cotangents), False, False, tuple(inputs), True, accumulate_grad=False
+    )
+
+
 def engine_wants(node: Any) -> bool:
     """Whether the running backward pass goes on to this node; `needs_input_grad` cannot tell."""
     try:

@@ -40,7 +40,7 @@ def assess(
         variant.checked.add(plan)
         variant.status = Status.COMPILED if is_timed else variant.status
         return
-    answers = [answer for _, answer in plan.probes.values()]
+    answers = {question: answer for question, (_, answer) in plan.probes.items()}
     record = Record(Status, variant.key, answers, str(plan.program), subject.through_numpy)
     if _is_recalled(record.load(), variant, plan, terms):
         return

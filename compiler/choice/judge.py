@@ -128,8 +128,9 @@ class Judge:
         if isinstance(answer, Done):
             stats.owed, stats.was_plain, stats.refusal = 0, False, None
         else:
-            planning = (self._seconds_compiling - before) * answer.is_settled
-            self._charge(answer, stats, mode, time.perf_counter() - start - planning)
+            self._charge(
+                answer, stats, mode, time.perf_counter() - start, self._seconds_compiling - before
+            )
         if is_final and (isinstance(answer, Done) or mode == "auto" or stats.mode is None):
             stats.checkpointed = asked, "compiled" if isinstance(answer, Done) else "plain"
         stats.mode = mode
@@ -142,12 +143,16 @@ class Judge:
             return variant.plans[0], state
         return self._make(call, variant, Terms(False, False, 0), is_for_a_path=False)
 
-    def _charge(self, run: PlainRun, stats: CallStats, mode: Mode, cost: float) -> None:
+    def _charge(
+        self, run: PlainRun, stats: CallStats, mode: Mode, cost: float, planning: float
+    ) -> None:
         """The first choice is cached, so the second is cheap unless the state has moved on."""
         is_by_rule = mode == "auto" and torch.are_deterministic_algorithms_enabled()
         is_costly = stats.was_plain and (mode == "auto" or run.refusal is not None)
-        stats.owed = max(stats.owed, _PATIENCE * cost if is_costly and not is_by_rule else 0)
-        self._unseen.owed = _PATIENCE * cost if run.is_deferred else 0
+        if is_costly and not is_by_rule:
+            stats.owed = max(stats.owed, _PATIENCE * (cost - planning * run.is_settled))
+        is_endless = run.is_deferred and len(self._deferred) > _FEWEST_SIZES
+        self._unseen.owed = _PATIENCE * (cost - planning) if is_endless else 0
         stats.was_plain, stats.refusal = True, run.refusal
         run.charged, run.turns = (stats, self._unseen), self._turns
         self._turns.note(run.refusal is not None)

@@ -178,9 +178,7 @@ class TrialRuns:
         if live and leaves:
             device = next(iter(live.values())).device.type
             with torch.autocast(device, enabled=False), self._timed(run):
-                gradients = torch.autograd.grad(
-                    [*live.values()], [*leaves.values()], cotangents, allow_unused=True
-                )
+                gradients = internals.gradients_of([*live.values()], [*leaves.values()], cotangents)
         run.seen.gradients = {
             p: g for p, g in zip(leaves, gradients, strict=False) if g is not None
         }

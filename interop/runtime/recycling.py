@@ -71,9 +71,9 @@ def dense_copy(tensor: Tensor) -> Tensor:
     is_large = tensor.is_cpu and tensor.dtype in JAX_DTYPES and is_worthwhile(spec)
     if not (is_large and runtime_has_started()) or is_forked():
         return torch.empty(spec.shape, dtype=spec.dtype, device=tensor.device).copy_(tensor)
-    # Each size needs an allocator of its own, so sizes are rounded up, by an eighth at most.
+    # Each size needs an allocator of its own, so sizes are rounded up, by a quarter at most.
     count = tensor.numel()
-    unit = 1 << (count.bit_length() - 4)
+    unit = 1 << (count.bit_length() - 3)
     with jax.enable_x64(True):
         array = _supply_of(Spec((count + -count % unit,), spec.dtype))()
     watch(array, memory := capsule_to_tensor(array_to_capsule(array)))

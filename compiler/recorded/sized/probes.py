@@ -99,7 +99,7 @@ class Probes:
         self._found = {point: self._found[point] for point in points}
         is_final = self._fit()
         state = first.recording.state
-        answers = [answer for _, answer in first.recording.probes.values()]
+        answers = {question: answer for question, (_, answer) in first.recording.probes.items()}
         about = (
             family_of(state)[0],
             [*self.scheme.others(state).items(), *self.scheme.terms.items()],
