@@ -22,8 +22,6 @@ from loopgrad.interop.runtime.progress import working_on
 _WORTH = 0.9  # A plan must be this much quicker, or the gain is within the noise.
 _WORTH_IF_COARSE = 0.5  # A plain step of large tensors is often twice as quick once it is warm.
 _PRICE = 10  # times the length of a doubtful compile
-# A step that takes less than this share of a compile runs plain once, since its sizes may change.
-_SHORT_STEP = 0.25
 # Calls without gradients may be a short validation. They wait for this many, and for this share.
 _FEW_CALLS, _SMALL_SHARE = 2.5, 0.1
 _ONCE = "it has not come again at this size yet"
@@ -82,7 +80,7 @@ def _is_recalled(stored: Any, variant: Variant, plan: Plan, terms: Terms) -> boo
         return False
     variant.checked.add(plan)
     if status is Status.PINNED or (terms.for_speed and variant.status is Status.NEW):
-        variant.status, variant.why_slower, variant.gain = status, *stored[1:]
+        variant.status, variant.why_slower, variant.gain = status, stored[1], stored[2]
     if variant.status is status is Status.SLOWER:  # That machine may have been busy.
         variant.status, variant.price = Status.WAITING, _PRICE * forecast.compile_seconds(plan.size)
     return True
@@ -94,12 +92,13 @@ def _is_slower_unseen(
     """Find against a plan before XLA compiles it, where that needs no clock or cannot go wrong."""
     why, price = None, None
     seconds, is_first = forecast.compile_seconds(plan.size), variant.price is None
-    is_brief = trial.is_plain_whole and trial.first_seconds < _SHORT_STEP * seconds
+    is_brief = trial.is_plain_whole and trial.first_seconds < forecast.SHORT_STEP * seconds
+    has_waited = terms.is_trained and not torch.is_grad_enabled()  # before it was planned
     if terms.is_final and plan.path:
         why = "it branches on data, and a checkpoint must take one way each time"
     elif torch.are_deterministic_algorithms_enabled():
         why = forecast.slower_by_rule(plan.size)
-    elif is_first and is_brief and not (terms.is_final or variant.scheme):
+    elif is_first and is_brief and not (terms.is_final or variant.scheme or has_waited):
         why, price = _ONCE, 0.0
         if not torch.is_grad_enabled():
             why, price = _FEW, max(_FEW_CALLS * trial.plain_seconds(), _SMALL_SHARE * seconds)

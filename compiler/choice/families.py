@@ -14,6 +14,8 @@ from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.records import Record
 from loopgrad.compiler.sizes import Scheme, Sizes, Term, family_of, scheme_of
 
+FEWEST_SIZES = 3  # that a loop has had, before it gets a program for many
+
 _MOST_FAMILIES, _MOST_SEEN, _MOST_VARIANTS = 32, 16, 8
 _STEADY = 200  # So many calls in a row at one size get a variant of their own, which is faster.
 
@@ -47,7 +49,7 @@ class Family:
             return None
         scheme = None if self.variants else _recalled(call, state)
         scheme = scheme or (scheme_of(self.seen) if len(self.seen) >= fewest else None)
-        return scheme and Variant((), scheme=scheme)
+        return Variant((), scheme=scheme) if scheme else None
 
 
 class Families:

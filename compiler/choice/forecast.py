@@ -7,6 +7,7 @@ compile.
 from loopgrad.compiler.runtime.plan import Size
 
 BRIDGE_SECONDS = 2.5e-4  # No compiled step is quicker.
+SHORT_STEP = 0.25  # A plain step that takes less than this share of a compile may run once more.
 
 _SECONDS_PER_PROGRAM, _SECONDS_PER_STATEMENT, _SECONDS_PER_ENTRY = 1.0, 0.01, 2.5e-7  # to compile
 _SECONDS_PER_VALUE, _SECONDS_PER_PRODUCT = 3e-9, 4e-11  # to run

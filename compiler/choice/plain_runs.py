@@ -31,7 +31,7 @@ class PlainRun:
     refusal: CompileError | None = None  # None if the loop could be compiled
     reason: str | None = None  # for the report, if there is no refusal
     is_deferred: bool = False  # It may be compiled if it comes again.
-    is_settled: bool = False  # Its variant has a plan, so the next choice will be cheap.
+    wait: float | None = None  # If its variant has a plan: the plain seconds until that is used.
     charged: tuple[CallStats, ...] = ()
     turns: Turns | None = None
     afterwards: list[Hook] = field(default_factory=list)  # Each gets what the loop has raised.

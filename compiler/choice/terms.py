@@ -26,6 +26,7 @@ class Terms(NamedTuple):
     for_speed: bool  # The loop may run plain because that is quicker.
     is_final: bool  # A checkpoint will make the call again, and it has to go the same way then.
     spent: float  # seconds, on plain runs of calls like this one
+    is_trained: bool = False  # Some call of the loop has had gradients on.
 
     def budget(self) -> Budget:
         if not self.for_speed or torch.are_deterministic_algorithms_enabled():

@@ -18,15 +18,27 @@ Handler = Callable[["JaxCall", Sequence[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class JaxCall(Op):
-    """It takes the function's tensors, and gives those of its result."""
+class JaxFunction(Op):
+    """It takes the function's arrays, and gives those of its result."""
+
+    function: Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JaxCall(JaxFunction):
+    """One that torch can run too."""
 
     kernel: Kernel
 
 
 @functools.lru_cache(CACHE_SIZE)
 def _op_of(kernel: Kernel) -> JaxCall:
-    return JaxCall(name=kernel.label, run=lambda *xs: apply(kernel, xs), kernel=kernel)
+    return JaxCall(
+        name=kernel.label,
+        run=lambda *xs: apply(kernel, xs),
+        function=kernel.function,
+        kernel=kernel,
+    )
 
 
 @contextlib.contextmanager

@@ -22,6 +22,10 @@ from loopgrad.compiler.watching import tensor_uses
 from loopgrad.interop.python_internals import frame_at
 
 _RETURNING = frozenset(("from_numpy", "as_tensor", "tensor", "new_tensor", "Tensor", "FloatTensor"))
+_CURE = (
+    "To take a tensor through NumPy or numba and keep its gradient, use "
+    "loopgrad.compile(through_numpy=True)."
+)
 _SEEN_LEAVING = frozenset((*LEAVING, "__array__", "__float__"))
 
 
@@ -81,6 +85,14 @@ def check_stays(name: str, args: Any) -> None:
         cause = f"`{name}` would cut the gradient, in code that `through_numpy` does not reach"
         cure = "Move it into a function or a `forward`, or put it under `torch.no_grad()`."
         raise refusal(cause, _users_line(), cure)
+
+
+def add_cure(error: Exception) -> None:
+    """Note on an error of plain Python's that `through_numpy` is there for its cause."""
+    is_of_numba = type(error).__module__.startswith("numba") and "torch" in str(error)
+    is_of_numpy = type(error) is RuntimeError and "numpy() on Tensor that requires" in str(error)
+    if (is_of_numba or is_of_numpy) and _CURE not in getattr(error, "__notes__", ()):
+        error.add_note(_CURE)
 
 
 def goes_through_numpy(code: CodeType) -> bool:

@@ -13,8 +13,9 @@ from typing import Any, cast
 import torch
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from loopgrad.compiler.choice.judge import Done, Judge
+from loopgrad.compiler.choice.judge import Judge
 from loopgrad.compiler.choice.plain_runs import PlainRun
+from loopgrad.compiler.choice.serving import Done
 from loopgrad.compiler.errors import CompileError, Idle, Unfolded, warn_of_cuts
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.guards.walk import has_hooks
@@ -53,7 +54,12 @@ def run_lifted(loops: Loops, call: Invocation) -> Any:
     if is_transformed() or call.has_jax_arrays:
         return run.whole(loops.whole(), call)
     with run.observing(detours.check_stays) if subject.through_numpy else contextlib.nullcontext():
-        result = run.callee(call.fn)(*call.args, **call.kwargs)
+        try:
+            result = run.callee(call.fn)(*call.args, **call.kwargs)
+        except Exception as error:
+            if not subject.through_numpy:
+                detours.add_cure(error)
+            raise
     if run.unfolded and not run.served:
         loops.report(*run.unfolded[0])
     return result

@@ -11,7 +11,7 @@ from jax import Array
 from loopgrad.compiler.ir import primitives as p
 from loopgrad.compiler.ir.aten import Aten
 from loopgrad.compiler.ir.graphs import Call, Meta, Op, Value
-from loopgrad.compiler.ir.kernels import JaxCall
+from loopgrad.compiler.ir.kernels import JaxFunction
 from loopgrad.compiler.lowering import exact
 from loopgrad.compiler.lowering.rules import RULES, NoRule
 from loopgrad.compiler.lowering.rules.table import Rule
@@ -25,8 +25,8 @@ _SCALARS = bool, int, float, complex
 
 
 def rule_for(op: Op) -> Rule | None:
-    if isinstance(op, JaxCall):
-        return Rule(op.kernel.function, frozenset(), promotes=False)
+    if isinstance(op, JaxFunction):
+        return Rule(op.function, frozenset(), promotes=False)
     op = op.inner if isinstance(op, p.OnCopies) else op
     return RULES.get(op.full_name if isinstance(op, Aten) else "") or RULES.get(op.name)
 

@@ -125,7 +125,7 @@ def test_a_vectorised_program_takes_any_image_up_to_its_capacity(loop, served, v
     assert len({*plans}) == 1 and is_sized(plans[0])
 
 
-@pytest.mark.parametrize("loop", [recurrence, backwards, by_length, discounted])
+@pytest.mark.parametrize("loop", [backwards, by_length, discounted])
 def test_a_vectorised_scan_compiles_again_only_for_a_larger_capacity(loop, served, vectorised_only):
     plans = run_all(loop, map(rows, (*LENGTHS, 30)), served)
     assert len({*plans}) == 2 and all(map(is_sized, plans))

@@ -1,7 +1,8 @@
 """Run a function until a run is like the ones that will follow, and leave no trace of any."""
 
+import contextlib
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +79,7 @@ class _Run:
                 internals.outside_saved_hooks(),
                 torch.inference_mode(False),
                 torch.set_grad_enabled(has_gradients),
+                contextlib.nullcontext() if has_gradients else _without_cached_casts(),
                 self.recorder.recording(),
             ):
                 self._result = self.watch.run(call.run)
@@ -137,6 +139,17 @@ class _Run:
             changes_key=self._key_after != state.key,
             overwrites_saves=saves.backward_would_raise(tensors),
         )
+
+
+@contextlib.contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """To cache a weight's cast, autocast turns gradients on."""
+    was_on = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_on)
 
 
 def _digest(log: Log) -> Hashable:

@@ -185,7 +185,8 @@ def _runs(items: Sequence[Any]) -> list[list[Any]]:
     """Each run as its first item, its step and its length. Only integers have a step."""
     runs: list[list[Any]] = []
     for x in items:
-        first, step, count = run = runs[-1] if runs else [Series, 0, 0]
+        run: list[Any] = runs[-1] if runs else [object(), 0, 0]
+        first, step, count = run
         if type(x) is type(first) is int and (count == 1 or x == first + step * count):
             run[1:] = (x - first) // count, count + 1
         elif repr(x) == repr(first) and not step:

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir.statements import Unfit
-from loopgrad.compiler.vectorised.library import containers, numpy_calls, series, torch_calls
+from loopgrad.compiler.vectorised.library import (
+    containers,
+    jax_calls,
+    numpy_calls,
+    series,
+    torch_calls,
+)
 from loopgrad.compiler.vectorised.values import arithmetic, merging, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
@@ -22,6 +28,8 @@ def _is(x: Any, kind: type) -> bool:
 
 def apply(b: Builder, fn: Callable[..., Any], *args: Any) -> Any:
     if any(_is(x, Tensor) for x in args):
+        if b.hints.is_in_jax and not jax_calls.is_as_in_torch(args):
+            return jax_calls.function(b, fn, args, {})
         args = tuple(tensors.constant(b, x, Tensor) if type(x) is np.ndarray else x for x in args)
         if not all(isinstance(x, Traced) or s.is_number(x) for x in args):
             raise Unfit(
@@ -62,7 +70,7 @@ def update(b: Builder, fn: Callable[..., Any], x: Any, y: Any) -> Any:
     """`x += y` and its kin, where `fn` is the plain operator."""
     in_place = getattr(op, f"i{fn.__name__.strip('_')}")
     if _is(x, Tensor):
-        return apply(b, in_place, x, y)
+        return apply(b, fn if b.hints.is_in_jax else in_place, x, y)
     if _is(x, np.ndarray):
         return numpy_calls.update(b, fn, x, y)
     if type(x) is list and type(y) in (list, tuple, int):

@@ -199,5 +199,5 @@ HANDLERS: dict[str, _Function] = {
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("cross_entropy", "nll_loss"), _loss),
     **{"linear": _linear, "norm": _norm, "squeeze": _squeeze, "cumsum": _cumsum, "flip": _flip},
-    "pad": _pad,
+    **{"pad": _pad},
 }

@@ -14,7 +14,13 @@ import torch
 from loopgrad.compiler.guards.libraries import PURE, module_of
 from loopgrad.compiler.guards.names import is_library
 from loopgrad.compiler.vectorised.ir.statements import Unfit
-from loopgrad.compiler.vectorised.library import containers, numpy_calls, operators, torch_calls
+from loopgrad.compiler.vectorised.library import (
+    containers,
+    jax_calls,
+    numpy_calls,
+    operators,
+    torch_calls,
+)
 from loopgrad.compiler.vectorised.python import objects
 from loopgrad.compiler.vectorised.python.frames import UNSET, Frame, Method
 from loopgrad.compiler.vectorised.values import merging
@@ -43,8 +49,11 @@ def attribute(b: Builder, x: Any, name: str, call: Callable[..., Any]) -> Any:
         raise Unfit(f"it reads `.{name}`", "Read it before the loop.")
     if type(x) is super:
         return getattr(x, name)
+    if isinstance(x, jax_calls.Cells):
+        return Method(x, name)
     if isinstance(x, Traced):
-        library = torch_calls if x.kind is torch.Tensor else numpy_calls
+        library: Any = torch_calls if x.kind is torch.Tensor else numpy_calls
+        library = jax_calls if jax_calls.is_attribute(b, x, name) else library
         found = None if x.kind is list else library.attribute(b, x, name)
         return Method(x, name) if found is None else found
     if isinstance(x, ModuleType):

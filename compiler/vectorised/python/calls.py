@@ -21,6 +21,7 @@ from loopgrad.compiler.vectorised.library import (
     appending,
     builtin_calls,
     containers,
+    jax_calls,
     numpy_calls,
     operators,
     series,
@@ -100,14 +101,18 @@ class Calls(Expressions):
             owner = next(iter(self.frame.variables.values()))
             return super(attributes.variable(self.frame, "__class__"), owner)
         self._consumed = first if any(fn is f for f in _CONSUMERS) else None
-        is_join = (fn is torch.stack or fn is torch.cat) and not isinstance(first, ast.Starred)
+        join = next((ours for theirs, ours in jax_calls.JOINS if fn is theirs), fn)
+        if join is not fn and b.state.has_jax_arrays:
+            jax_calls.enter(b)
+        is_join = (join is torch.stack or join is torch.cat) and not isinstance(first, ast.Starred)
+        is_join &= join is fn or (b.hints.is_in_jax and _has_axis_alone(fn, node))
         unseen = [*map(self.unseen, node.args[:is_join])]
         args, kwargs = [*unseen, *self.values(node.args[is_join:])], dict[Any, Any]()
         for keyword in node.keywords:
             x = self.value(keyword.value)
             kwargs |= x if keyword.arg is None and type(x) is dict else {keyword.arg: x}
         if unseen and appending.is_filled_by_loops(b, args[0]):
-            return appending.join(b, fn, *args, *kwargs.values())
+            return appending.join(b, join, *args, *kwargs.values())
         path, b.path = b.path, (*b.path, node)
         result = self._read_or_record(node, fn, [containers.used(b, x) for x in args], kwargs)
         b.path = path
@@ -143,6 +148,8 @@ class Calls(Expressions):
         b = self.b
         if isinstance(fn, Method):
             kind = fn.owner.kind if isinstance(fn.owner, Traced) else None
+            if b.hints.is_in_jax and (kind is torch.Tensor or type(fn.owner) is jax_calls.Cells):
+                return jax_calls.method(b, fn.owner, fn.name, args, kwargs)
             library = _LIBRARIES.get(kind, builtin_calls)
             return library.method(b, fn.owner, fn.name, *self._lifted(args, kwargs, kind))
         if isinstance(fn, Closure):
@@ -193,6 +200,8 @@ class Calls(Expressions):
             return operators.apply(b, fn, *args)
         if (handler := builtin_calls.handler_for(fn)) is not None:
             return handler(b, *args, **kwargs)
+        if jax_calls.is_function(b, fn):
+            return jax_calls.function(b, fn, args, kwargs)
         if torch_calls.is_op(fn):
             return torch_calls.function(
                 b, fn.__name__, fn, *self._lifted(args, kwargs, torch.Tensor)
@@ -251,6 +260,14 @@ class Calls(Expressions):
             paths = [x._replace(variables={RETURNED: x.variables[RETURNED]}) for x in paths]
         frames.join(b, frame, entry, paths, 0)
         return merging.known(frame.variables[RETURNED])
+
+
+def _has_axis_alone(fn: Any, node: ast.Call) -> bool:
+    """Whether one of JAX's joins is given no more than torch's would be."""
+    has_axis = fn.__name__ in ("stack", "concatenate")
+    return len(node.args) <= 1 + has_axis and all(
+        has_axis and x.arg == "axis" for x in node.keywords
+    )
 
 
 def _lists_members(method: MethodType) -> bool:

@@ -7,8 +7,10 @@ import operator as op
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from loopgrad.compiler.vectorised.ir.statements import Unfit
-from loopgrad.compiler.vectorised.library import containers, operators, series
+from loopgrad.compiler.vectorised.library import containers, jax_calls, operators, series
 from loopgrad.compiler.vectorised.python import attributes, frames, objects
 from loopgrad.compiler.vectorised.python.frames import Closure, Frame
 from loopgrad.compiler.vectorised.values import arithmetic, indexing, merging, tensors
@@ -178,6 +180,10 @@ class Expressions(abc.ABC):
         return containers.made(self.b, found, node) if type(index) is slice else found
 
     def item(self, x: Any, index: Any) -> Any:
+        if isinstance(x, jax_calls.Cells):
+            return x._replace(index=[index])
+        if isinstance(x, Traced) and x.kind is Tensor and self.b.hints.is_in_jax:
+            return jax_calls.item(self.b, tensors.definite(self.b, x), index)
         if isinstance(x, Traced):
             return indexing.get(self.b, tensors.definite(self.b, x), index)
         if (method := objects.special_method(x, "__getitem__")) is not None:

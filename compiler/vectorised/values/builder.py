@@ -52,6 +52,7 @@ class Hints:
     # could not plan again.
     clips: bool | None = None
     aligns: bool = True  # A long slice whose ends change may be read as a mask on its whole axis.
+    is_in_jax: bool = False  # It uses JAX's functions or `.at`, so its arrays behave as JAX's do.
     # For a length that comes from data: the longest that could be valid, and the longest so far.
     bounds: dict[Hashable, int] = field(default_factory=dict)
     capacities: dict[Hashable, int] = field(default_factory=dict)
@@ -106,6 +107,7 @@ class Builder:
         self.has_clipped = False  # by the default of `Hints.clips`
         self.has_changed_objects = False  # of the caller's
         self.calls_jax = False
+        self.weak: set[Any] = set()  # the storages that JAX would promote as it does a number
         self.loop_notes: dict[Hashable, tuple[Site | None, str]] = {}
         self.inputs: dict[int, Any] = {}  # by position
         self.owned: dict[int, Any] = {}  # the containers and objects that may change, by id

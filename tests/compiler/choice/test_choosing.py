@@ -22,7 +22,8 @@ from torch.utils.checkpoint import checkpoint
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, scripted, strict
-from loopgrad.compiler.choice import forecast, front_ends, judge, terms, trial
+from loopgrad.compiler.choice import forecast, front_ends, serving, terms, trial
+from loopgrad.compiler.invocation import Invocation
 from loopgrad.interop.runtime import progress
 
 
@@ -45,8 +46,8 @@ def clock(monkeypatch):
 @pytest.fixture
 def plannings(monkeypatch):
     """Grows by one each time that the front ends are asked for a plan."""
-    made, make = [], judge.make_plan
-    monkeypatch.setattr(judge, "make_plan", lambda *args: made.append(1) or make(*args))
+    made, make = [], serving.make_plan
+    monkeypatch.setattr(serving, "make_plan", lambda *args: made.append(1) or make(*args))
     return made
 
 
@@ -139,7 +140,7 @@ def test_an_error_comes_from_the_function_after_its_earlier_writes(clock):
 def test_the_faster_way_is_taken(clock, is_faster, plannings):
     clock.compiled = clock.plain * (0.5 if is_faster else 0.99)
     op, x = lg.compile(decay), randn(20)
-    assert [is_compiled(op(x)) for _ in range(3)] == [is_faster] * 3
+    assert [is_compiled(op(x)) for _ in range(3)] == [False, is_faster, is_faster]
     before = len(plannings)
     with lg.mode("compiled"):
         assert is_compiled(op(x)) and len(plannings) == before
@@ -166,17 +167,81 @@ def test_a_number_that_keeps_changing_stops_being_compiled(clock, plannings):
     assert len(plannings) == 2
 
 
-def test_a_further_shape_is_compiled_once_it_has_paid(clock):
+def test_a_second_shape_is_compiled_once_it_comes_again(clock):
     op = lg.compile(decay)
-    assert [is_compiled(op(randn(n))) for n in (20, 21, 22)] == [True, True, False]
-    assert any(is_compiled(op(randn(22))) for _ in range(100_000))
+    assert [is_compiled(op(randn(n))) for n in (20, 20, 21, 20)] == [False, True, False, True]
+    assert any(is_compiled(op(randn(21))) for _ in range(100))
+
+
+def test_a_third_shape_gets_a_program_for_all_and_none_is_compiled_before(clock, served, plannings):
+    op = lg.compile(decay)
+    for length in (20, 25, 22, 30, 21, 24):
+        assert_like_loop(decay, randn(length), op=op)
+    assert (len(served), len({*served}), len(plannings)) == (4, 1, 2)
+
+
+def test_a_size_that_stays_gets_a_program_of_its_own(clock, served):
+    op = lg.compile(decay)
+    for length in (20, 25, 22, *[23] * 250):
+        op(randn(length))
+    assert served[0].covers and not served[-1].covers
+
+
+@pytest.mark.parametrize("order", ["eetttt", "tteett", "tetett"])
+def test_a_short_validation_neither_compiles_nor_delays_training(order, clock, served):
+    clock.plain, clock.compiled = 0.002, 0.0001
+    op = lg.compile(decay)
+    for kind in order:
+        with torch.set_grad_enabled(kind == "t"):
+            op(randn(20))
+    assert len(served) == 3 and len({*served}) == 1
+
+
+def test_a_long_run_without_gradients_is_compiled(clock, served):
+    clock.plain, clock.compiled = 0.002, 0.0001
+    op, x = lg.compile(decay), randn(300)
+    op(x)
+    with torch.no_grad():
+        assert any(op(x) is not None and served for _ in range(100_000))
+
+
+def test_a_loop_that_is_mostly_matmuls_waits(recorded_only):
+    def mix(x, w):
+        for _ in range(8):
+            x = torch.tanh(x @ w)
+        return x
+
+    size = (
+        lg.compile(mix)
+        .loops.whole()
+        .plan(Invocation(mix, (randn(256, 512), randn(512, 512)), {}))[0]
+        .size
+    )
+    assert size.products == 8 * 256 * 512 * 512
+    assert forecast.is_doubtful(size, 0.03) and not forecast.is_doubtful(size, 1)
+
+
+def test_weights_may_be_cast_without_gradients():
+    plain, xs = Smoother(), torch.randn(20, 3)
+    layer = strict(copy.deepcopy(plain))
+    with torch.no_grad(), torch.autocast("cpu"):
+        torch.testing.assert_close(layer(xs), plain(xs), rtol=0.05, atol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::loopgrad.CompileWarning")
+def test_an_error_on_the_way_to_numpy_names_through_numpy():
+    def scaled(x):
+        return torch.stack([torch.from_numpy(row.numpy() * 2) for row in x])
+
+    with pytest.raises(RuntimeError, match="through_numpy=True"):
+        lg.compile(scaled)(torch.ones(5, 3, requires_grad=True))
 
 
 def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch, vectorised_only):
     monkeypatch.setattr(forecast, "is_doubtful", lambda *_: True)
     monkeypatch.setattr(forecast, "compile_seconds", lambda plan: 0.01)
     op = lg.compile(decay)
-    assert not is_compiled(op(x := randn(20)))
+    assert not is_compiled(op(x := randn(20))) and not is_compiled(op(x))
     assert "XLA would take" in lg.explain(op, x).text
     assert any(is_compiled(op(x)) for _ in range(100_000))
 
@@ -240,7 +305,7 @@ def test_a_device_that_jax_lacks_runs_plain(monkeypatch):
     def lacking(device):
         raise RuntimeError("Install the JAX build")
 
-    monkeypatch.setattr(judge, "jax_device", lacking)
+    monkeypatch.setattr(serving, "jax_device", lacking)
     with pytest.warns(lg.CompileWarning, match="(?s)XLA cannot run it.*Install the JAX build"):
         assert_like_loop(decay, randn(4), op=lg.compile(decay))
 
@@ -269,7 +334,7 @@ def test_through_numpy_never_falls_back(clock, capsys):
 def test_jax_arrays_fall_back_only_in_jaxs_own_terms():
     def smear(x):
         for i in range(1, 8):
-            x = x.at[i].add(jnp.tanh(x[i - 1]))
+            x = x.at[i].add(jax.vmap(lambda y: y * y)(x)[i - 1])
         return x.sum()
 
     x = jnp.linspace(0, 1, 8)

@@ -26,6 +26,7 @@ def clock(monkeypatch):
 
 
 def way_of(op, *args):
+    op(*args)  # A first call may run plain.
     with mock.patch.object(Plan, "finish", autospec=True, side_effect=Plan.finish) as finish:
         op(*args)
     if not finish.called:
@@ -73,7 +74,7 @@ def test_a_function_whose_state_never_comes_again_is_not_compiled(no_xla):
         return x
 
     op, state = lg.compile(fn), types.SimpleNamespace(calls=0)
-    assert {way_of(op, randn(40), state) for _ in range(6)} == {"plain"} and state.calls == 240
+    assert {way_of(op, randn(40), state) for _ in range(6)} == {"plain"} and state.calls == 480
 
 
 def test_a_recurrence_in_place_does_not_wait_for_a_second_call():

@@ -114,10 +114,10 @@ def test_changes_to_containers_are_repeated():
 
 
 def test_repeated_compiling_warns_once_and_names_the_cause():
-    op, x = strict(lambda x, rate: x * rate), randn(2)
+    op, x = strict(lambda x, rate: x * len(rate)), randn(2)
     with pytest.warns(UserWarning, match="compiled 8 times.*`rate`") as caught:
         for rate in range(12):
-            torch.testing.assert_close(op(x, rate), x * rate)
+            torch.testing.assert_close(op(x, "-" * rate), x * rate)
     assert len(caught) == 1
 
 

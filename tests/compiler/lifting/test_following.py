@@ -248,7 +248,7 @@ def test_in_auto_only_the_calls_that_lead_to_a_loop_are_still_followed(monkeypat
         for _ in range(4):
             assert_same(op, smooth, randn(20, 3))
     assert [code is helper.__code__ for code in codes] == [False, False, True, True]
-    assert len(served) == 4
+    assert len(served) == 3
 
 
 def test_a_checkpointed_loop_is_found_on_every_call_in_auto(served):

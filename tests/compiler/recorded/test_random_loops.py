@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import checks
 from later_calls import assert_same_step, later_values
-from loopgrad.compiler.recorded import program as programs
+from loopgrad.compiler.recorded import plan as plans
 from loopgrad.compiler.recorded.replay import loop_in_torch
 from recording import assert_alike, outcome, plan_of, recording_of
 
@@ -92,7 +92,7 @@ def compare(source):
 @given(sources())
 def test_folded_and_run_in_torch(source):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs, "loop_in_xla", lambda name, *loop: loop_in_torch(*loop))
+        patch.setattr(plans, "loop_in_xla", lambda name, *loop: loop_in_torch(*loop))
         patch.setattr("loopgrad.compiler.recorded.fold.loops._FEWEST_TO_NEST", 0)
         compare(source)
 
