@@ -56,3 +56,13 @@ def test_mambas_losses_match(capsys, recwarn):
     first, *_, last = map(float, re.findall(r"([\d.]+) compiled", printed))
     assert last < first / 2 and "The losses match" in printed
     assert not [str(w.message) for w in recwarn if w.category is lg.CompileWarning]
+
+
+@pytest.mark.slow
+def test_the_spiking_network_learns_at_changing_lengths(capsys):
+    with lg.mode("auto"):
+        runpy.run_path(str(EXAMPLES / "spiking_words.py"))["main"](epochs=1)
+    plain, compiled = map(float, re.findall(r"accuracy ([\d.]+)%", capsys.readouterr().out))
+    assert min(plain, compiled) > 80
+    (row,) = [row for row in lg.report().rows if row.name == "Listener.forward"]
+    assert row.compiled_calls > 50

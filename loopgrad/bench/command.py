@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import torch
 
 from loopgrad import machine
-from loopgrad.bench import compare, plot, report
-from loopgrad.bench.measure import measure_in_new_process
+from loopgrad.bench import compare, jobs, plot, report
+from loopgrad.bench.measure import Row, measure_in_new_process
 from loopgrad.bench.workloads import OPS, WORKLOADS
 from loopgrad.interop.runtime.devices import jax_device
+
+_NAMES = [*jobs.JOBS, *WORKLOADS]
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
         nargs="*",
         metavar="NAME",
         type=_workloads,
-        help=f"workloads, the start of their names, or ops (default: {', '.join(WORKLOADS)})",
+        help=f"workloads, the start of their names, or ops (default: {', '.join(_NAMES)})",
     )
     bench.add_argument("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
     bench.add_argument("--json", type=_writable, metavar="FILE", help="also save the results")
@@ -51,20 +54,19 @@ def main(argv: Sequence[str]) -> int:
     names = list(dict.fromkeys(name for group in options.names for name in group))
     if options.plot and options.json and options.plot.resolve() == options.json.resolve():
         bench.error(f"--plot would overwrite --json in {str(options.plot)!r}; name two files")
-    fixed = [name for name in WORKLOADS if options.scale > 1 and not WORKLOADS[name].batched]
+    scalable = [name for name, workload in WORKLOADS.items() if workload.batched]
+    fixed = [name for name in _NAMES if options.scale > 1 and name not in scalable]
     if refused := [name for name in names if name in fixed]:
         bench.error(f"{refused[0]} has one size only; leave out --scale, or that workload")
-    return _bench(names or [name for name in WORKLOADS if name not in fixed], options)
+    return _bench(names or [name for name in _NAMES if name not in fixed], options)
 
 
 def _bench(names: list[str], options: argparse.Namespace) -> int:
     device, file, rows = options.device, options.json, []
     for count, name in enumerate(names, 1):
         print(f"[{count}/{len(names)}] {name}", file=sys.stderr, flush=True)
-        limit_s = options.compile_loops if WORKLOADS[name].is_loop else math.inf
-        compile_s = 0 if options.eager_only else limit_s
         try:
-            rows.append(measure_in_new_process(name, device, compile_s, options.scale))
+            rows.append(_row(name, options))
         except Exception as error:  # Such as a full GPU. The other rows must not be lost.
             print(f"{name} was not timed. {type(error).__name__}: {error}", file=sys.stderr)
     if rows:
@@ -79,13 +81,22 @@ def _bench(names: list[str], options: argparse.Namespace) -> int:
     return 0 if len(rows) == len(names) else 1
 
 
+def _row(name: str, options: argparse.Namespace) -> Row:
+    with tempfile.TemporaryDirectory() as cache:
+        if name in jobs.JOBS:
+            return jobs.measure_twice(name, options.device, cache)
+        limit_s = options.compile_loops if WORKLOADS[name].is_loop else math.inf
+        compile_s = 0 if options.eager_only else limit_s
+        return measure_in_new_process(name, options.device, cache, compile_s, options.scale)
+
+
 def _workloads(text: str) -> list[str]:
     if text == "ops":
         return [workload.name for workload in OPS]
-    names = [text] if text in WORKLOADS else [name for name in WORKLOADS if name.startswith(text)]
+    names = [text] if text in _NAMES else [name for name in _NAMES if name.startswith(text)]
     if not names:
         raise argparse.ArgumentTypeError(
-            f"there is no workload {text!r}; choose from {', '.join(WORKLOADS)}"
+            f"there is no workload {text!r}; choose from {', '.join(_NAMES)}"
         )
     return names
 

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -66,6 +65,7 @@ class Row:
     forms: dict[str, Timing]
     floor_s: float | None = None
     warm_first_call_s: float | None = None  # ours, with its kernels on disk
+    rerun_ratio: float | None = None  # of a whole job, in a process that finds its cache
 
 
 class Prepared(NamedTuple):
@@ -80,33 +80,38 @@ class Prepared(NamedTuple):
     results: dict[str, Tensor]  # of our first call
 
 
-def measure_in_new_process(name: str, device: torch.device, compile_s: float, scale: int) -> Row:
+def measure_in_new_process(
+    name: str, device: torch.device, cache: str, compile_s: float, scale: int
+) -> Row:
     """Measure a workload where no other has warmed a cache or shaped the heap.
 
     A second process then times our first call again, with the kernels that the first one stored.
     """
-    with tempfile.TemporaryDirectory() as cache:
-        row = _in_new_process(cache, measure, name, scale, device, compile_s)
-        warm_s = _in_new_process(cache, _our_first_call, name, scale, device)
+    row = in_new_process(cache, _on_workload, measure, name, scale, device, compile_s)
+    warm_s = in_new_process(cache, _on_workload, _our_first_call, name, scale, device)
     return dataclasses.replace(row, warm_first_call_s=warm_s)
 
 
-def _in_new_process(*job: Any) -> Any:
+def in_new_process(*job: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_run, *job).result()
 
 
-def _run(cache: str, task: Callable[..., Any], name: str, scale: int, *args: Any) -> Any:
+def _run(cache: str, task: Callable[..., Any], *args: Any) -> Any:
     torch.backends.cudnn.allow_tf32 = False  # Every form computes in float32.
     os.environ.update({disk_cache.FOLDER_VARIABLE: cache, "LOOPGRAD_MODE": "compiled"})
     jax.config.update("jax_compilation_cache_dir", None)
     jax.config.update("jax_enable_compilation_cache", True)
+    return task(*args)
+
+
+def _on_workload(task: Callable[..., Any], name: str, scale: int, *args: Any) -> Any:
     return task(WORKLOADS[name].scaled(scale), *args)
 
 
 def _our_first_call(workload: Workload, device: torch.device) -> float:
     first, *batches = draw(workload, device)
-    return _first_call(Stepper(workload.forms(device)[0], batches), first)[0]
+    return first_call(Stepper(workload.forms(device)[0], batches), first)[0]
 
 
 def measure(workload: Workload, device: torch.device, compile_s: float) -> Row:
@@ -128,29 +133,29 @@ def prepare(workload: Workload, device: torch.device, compile_s: float) -> Prepa
 
     steps = {name: stepper(name, form) for name, form in {OURS: ours, **peers}.items()}
     first_calls: dict[str, float] = {}
-    first_calls[OURS], results = _first_call(steps[OURS], first)
+    first_calls[OURS], results = first_call(steps[OURS], first)
     by_form = {OURS: results}
     for name in peers:
-        first_calls[name], by_form[name] = _first_call(steps[name], first)
-        _compare(results, by_form[name], name, workload.is_lossy)
+        first_calls[name], by_form[name] = first_call(steps[name], first)
+        compare(results, by_form[name], name, workload.is_lossy)
     losses = _losses(steps, by_form, first) if workload.is_lossy else {}
     del by_form
     for plain, form in peers.items() if compile_s and workload.compile_peers else ():
         name, step = plain + _COMPILED, stepper(plain, torch.compile(form))
         try:
             with _time_limit(compile_s):
-                first_calls[name], theirs = _first_call(step, first)
+                first_calls[name], theirs = first_call(step, first)
                 for _ in batches:  # New data may compile again.
                     step()
         except (RuntimeError, TimeoutError) as error:  # as on a machine without a C++ compiler
             print(f"  {name} is left out: {str(error).splitlines()[0]}", file=sys.stderr)
             continue
-        _compare(results, theirs, name, workload.is_lossy)
+        compare(results, theirs, name, workload.is_lossy)
         steps[name] = step
     if (native := _native_form(workload, device)) is not None:
         steps[NATIVE] = Stepper(native, batches)
-        first_calls[NATIVE], theirs = _first_call(steps[NATIVE], first)
-        _compare(results, theirs, NATIVE, is_lossy=False)
+        first_calls[NATIVE], theirs = first_call(steps[NATIVE], first)
+        compare(results, theirs, NATIVE, is_lossy=False)
     shapes = [tuple(x.shape) for x in first if torch.is_tensor(x)]
     return Prepared(workload, device, shapes, steps, first_calls, losses, results)
 
@@ -194,13 +199,13 @@ def time_forms(prepared: Prepared) -> Row:
     return Row(workload.name, shapes, timings, floor)
 
 
-def _first_call(step: Stepper, batch: Batch) -> tuple[float, dict[str, Tensor]]:
+def first_call(step: Stepper, batch: Batch) -> tuple[float, dict[str, Tensor]]:
     start = time.perf_counter()
     results = step.run(batch)
     return time.perf_counter() - start, results
 
 
-def _compare(ours: dict[str, Tensor], theirs: dict[str, Tensor], name: str, is_lossy: bool) -> None:
+def compare(ours: dict[str, Tensor], theirs: dict[str, Tensor], name: str, is_lossy: bool) -> None:
     if is_lossy and not _cosine(ours, theirs) >= _LEAST_COSINE:
         raise Disagreement(f"the gradients of {OURS} and {name} point different ways")
     for what, want in theirs.items():

@@ -39,7 +39,13 @@ def show(results: dict[str, Any]) -> None:
         ["workload", "fastest torch form"], ["ratio", "spread", "floor, ms", "warm call, s"]
     )
     lossy = table(["workload", "form"], ["stored, MB", "gradient cosine"])
+    jobs = table(["job"], ["plain step, ms", "first run", "rerun", "first call of the rerun, s"])
     for row in results["workloads"]:
+        if (rerun := row["rerun_ratio"]) is not None:
+            step = milliseconds(step_s(row["forms"][row["fastest_peer"]]["rounds_s"]))
+            ratios = f"{row['ratio']:.2f}x", f"{rerun:.2f}x"
+            jobs.add_row(row["name"], step, *ratios, f"{row['warm_first_call_s']:.2f}")
+            continue
         ours = step_s(row["forms"][OURS]["rounds_s"])
         for name, form in row["forms"].items():
             step, peak = step_s(form["rounds_s"]), form["peak_bytes"]
@@ -59,8 +65,9 @@ def show(results: dict[str, Any]) -> None:
         summary.add_row(row["name"], row["fastest_peer"], f"{row['ratio']:.2f}x", spread, *limits)
 
     out = console()
-    out.print(*(part for part in (details, lossy, summary) if part.row_count))
+    out.print(*(part for part in (jobs, details, lossy, summary) if part.row_count))
     out.print("A ratio is a form's median step over loopgrad's: above 1, loopgrad is faster.")
+    out.print("That of a job is of its whole time, with compiling, in the default mode.")
     out.print("The warm call is loopgrad's first in a process that finds its kernels on disk.")
     out.print(f"{results['device']}: {results['hardware']}")
     out.print(", ".join(f"{name} {version}" for name, version in results["versions"].items()))

@@ -21,17 +21,17 @@ def draw(workload: Workload, device: torch.device) -> list[Batch]:
     A loop gets new tensors on each step, as in training, so that no cached trace flatters it.
     """
     torch.manual_seed(0)
-    first = [_placed(x, device) for x in workload.inputs()]
+    first = [placed(x, device) for x in workload.inputs()]
     if not workload.is_loop:
         return [first, first]
     later = (zip(first, workload.inputs(), strict=True) for _ in range(_LOOP_BATCHES))
     return [
         first,
-        *([_placed(y, device) if torch.is_tensor(y) else x for x, y in pairs] for pairs in later),
+        *([placed(y, device) if torch.is_tensor(y) else x for x, y in pairs] for pairs in later),
     ]
 
 
-def _placed(value: Any, device: torch.device) -> Any:
+def placed(value: Any, device: torch.device) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.to(device).requires_grad_(value.is_floating_point())

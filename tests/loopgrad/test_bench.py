@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import checks
+import loopgrad as lg
 from loopgrad import cli, doctor
-from loopgrad.bench import command, measure, memory, report
+from loopgrad.bench import command, jobs, measure, memory, report
 from loopgrad.bench.loops import CASES
 from loopgrad.bench.stepper import Stepper, draw
 from loopgrad.bench.workload import Workload, normal
@@ -80,7 +81,7 @@ def test_a_lossy_row_has_stored_bytes_and_cosines(capsys):
 
 @pytest.mark.slow
 def test_a_workload_that_fails_loses_no_other(monkeypatch, tmp_path, capsys):
-    def measure_or_fail(name, device, compile_s, scale):
+    def measure_or_fail(name, device, cache, compile_s, scale):
         if name == "kde":
             raise MemoryError("the card is full")
         return measure.measure(against_square(torch.square), device, 0)
@@ -226,3 +227,13 @@ def test_doctor_reads_the_preallocation_switch_as_jaxlib_does(monkeypatch, setti
 def test_the_doctor_loads_neither_the_benchmark_nor_matplotlib():
     script = "import sys, loopgrad.cli; print({'matplotlib', 'loopgrad.bench'} & {*sys.modules})"
     assert checks.run_python("-c", script).strip() == "set()"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", jobs.JOBS)
+def test_a_job_is_right_at_each_of_its_sizes(name, capsys):
+    with lg.mode("auto"):
+        row = jobs.measure(name, checks.DEVICE, seconds=1)
+    row = dataclasses.replace(row, warm_first_call_s=1.0, rerun_ratio=2.0)
+    report.show(report.collect([row], checks.DEVICE))
+    assert name in capsys.readouterr().out and len(row.forms["loopgrad"].rounds_s) == 1
