@@ -16,7 +16,7 @@ from loopgrad.compiler.compiled import compile
 
 SECONDS = 15  # A job has as many steps as the plain loop makes in this time.
 _PLAIN = "eager loop"
-_SCALE = 4
+_SCALE, _MOST_OUTPUTS = 4, 1 << 22
 
 
 class Job(NamedTuple):
@@ -106,11 +106,12 @@ def measure(name: str, device: torch.device, seconds: float) -> Row:
     times: dict[str, list[float]] = {form: [] for form in forms}
     shapes = None
     torch.manual_seed(0)
+    noise = torch.randn(_MOST_OUTPUTS, device=device)
     while sum(times[_PLAIN]) < seconds:
         batch, results = [placed(x, device) for x in inputs()], {}
         shapes = shapes or [tuple(x.shape) for x in batch if torch.is_tensor(x)]
         for form, fn in forms.items():
-            took, results[form] = first_call(Stepper(fn, []), batch)
+            took, results[form] = first_call(Stepper(fn, [], noise), batch)
             times[form].append(took)
         compare(results[OURS], results[_PLAIN], _PLAIN, is_lossy=False)
     timings = {form: Timing(x[0], [sum(x) / len(x)], None) for form, x in reversed(times.items())}

@@ -40,15 +40,16 @@ def placed(value: Any, device: torch.device) -> Any:
 class Stepper:
     """Runs a form forward and backward."""
 
-    def __init__(self, form: Form, batches: Sequence[Batch]) -> None:
-        self.form, self._batches = form, itertools.cycle(batches)
+    def __init__(self, form: Form, batches: Sequence[Batch], noise: Tensor | None = None) -> None:
+        """With `noise`, the cotangents are cut from that, which takes no time."""
+        self.form, self._batches, self._noise = form, itertools.cycle(batches), noise
         self._cotangents: list[Tensor] = []
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
         """The outputs and the gradients, by name."""
         result = self.form(*batch)
         outputs = list(result) if isinstance(result, tuple) else [result]
-        self._cotangents = self._cotangents or [_cotangent(y) for y in outputs]
+        self._cotangents = self._cotangents or [_cotangent(y, self._noise) for y in outputs]
         leaves = {
             f"input {i}": x for i, x in enumerate(batch) if getattr(x, "requires_grad", False)
         }
@@ -69,7 +70,9 @@ class Stepper:
         return time.perf_counter() - start
 
 
-def _cotangent(output: Tensor) -> Tensor:
+def _cotangent(output: Tensor, noise: Tensor | None) -> Tensor:
     """The same for every form."""
+    if noise is not None:
+        return noise[: output.numel()].view(output.shape)
     generator = torch.Generator(output.device).manual_seed(0)
     return torch.randn(output.shape, generator=generator, dtype=output.dtype, device=output.device)

@@ -21,7 +21,7 @@ from loopgrad.compiler.recorded.replay import RunLoop
 from loopgrad.compiler.recorded.sized.lanes import Lane, Lanes
 from loopgrad.compiler.sizes import Point
 
-_SECONDS_PER_TILE, _SECONDS_PER_VALUE = 5e-4, 1e-9  # forward and backward, on a CPU
+_SECONDS_PER_TILE, _SECONDS_PER_VALUE = 2e-3, 2.5e-10  # forward and backward, on two cores
 _LANES_PER_VECTOR = 8
 
 

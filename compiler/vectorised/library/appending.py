@@ -90,7 +90,9 @@ def _pack(b: Builder, items: Packed, x: Traced) -> None:
     key = items.key
     if items.rows is None:
         bound = max(bound, b.hints.capacities.get(key, 0))  # Another `append` may add to it.
-        items.rows = _rows(b, x, (arithmetic.guessed_capacity(b, key, bound),), items.loops)
+        is_dense = b.of_sizes and all(s.is_static(y) or y.form in b.of_sizes for y in b.mask)
+        capacity = max(2, bound) if is_dense else arithmetic.guessed_capacity(b, key, bound)
+        items.rows = _rows(b, x, (capacity,), items.loops)
     if (x.shape, x.dtype) != (items.rows.shape[1:], items.rows.dtype):
         raise Unfit("a branch appends tensors of different shapes")
     fits = arithmetic.compute(b, operator.le, more, items.rows.shape[0])
