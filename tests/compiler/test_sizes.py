@@ -63,7 +63,7 @@ def by_length(xs, w):
 def discounted(xs, w):
     h = xs[0] * 0
     for t in range(xs.size(0)):
-        h = torch.sin(h * w[1]) + 0.97**t * xs[t]
+        h = torch.sin(h * w[1]) + 0.97**t * xs[t] / math.sqrt(len(xs))
     return h
 
 

@@ -32,8 +32,9 @@ _ARITHMETIC = {
 }  # fmt: skip
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 _UNFOLLOWED = "int", "float", "complex", "hash", "repr", "str", "format", "round", "trunc"
+_LARGEST_EXPONENT = 700
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_len = len
+_len, _MATH = len, {name: getattr(math, name) for name in ("sqrt", "exp", "log")}
 
 
 class Number:
@@ -130,7 +131,7 @@ class Numbers:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """Python's own `len` would make an `int` of a `Number`, so it is replaced for the while."""
+        """`len` and the functions of `math` give plain numbers, so they are replaced meanwhile."""
 
         def length(x: Any, /) -> Any:
             if not self._watch.is_watching(cpython.frame_at(1)):
@@ -140,10 +141,12 @@ class Numbers:
                 return self.read("len", count)
 
         builtins.len, self._watch.on_return = length, self._note_counters
+        vars(math).update({name: _following(fn) for name, fn in _MATH.items()})
         try:
             yield
         finally:
             builtins.len, self._watch.on_return = _len, None
+            vars(math).update(_MATH)
 
     def _note_counters(self, frame: FrameType) -> None:
         """A loop's variable, or a count of its iterations, tells later code a size too."""
@@ -169,6 +172,15 @@ class Numbers:
                 self.give_up(f"in a `{name}` that torch may compute in another way")
             given = [self._value_of(x, type(value)) for x in (a, b)]
             return self._number(value, self._emit(of(_ARITHMETIC[name], 2), given, type(value)))
+
+    def apply(self, fn: Callable[[float], float], x: Number) -> Number:
+        """One of `_MATH`. At a size for which it would raise, the comparison fails."""
+        value = fn(x.value)
+        name, limit = ("lt", _LARGEST_EXPONENT) if fn is _MATH["exp"] else ("gt", 0)
+        self.compare(name, x, limit)
+        with LookingAway():
+            op = of(getattr(_ops, fn.__name__).default, 1)
+            return self._number(value, self._emit(op, [self._value_of(x, float)], float))
 
     def compare(self, name: str, a: Number, b: Any) -> Any:
         if not _is_number(b):
@@ -229,6 +241,14 @@ class Numbers:
     def _emit(self, op: Op, args: list[Any], kind: Any) -> Value:
         self._add(op, tuple(args), (out := Value(_meta(kind)),))
         return out
+
+
+def _following(fn: Callable[..., float]) -> Callable[..., Any]:
+    def follow(*args: Any) -> Any:
+        is_ours = _len(args) == 1 and isinstance(args[0], Number)
+        return args[0].numbers.apply(fn, args[0]) if is_ours else fn(*args)
+
+    return follow
 
 
 def _meta(kind: Any) -> Meta:
