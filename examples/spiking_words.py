@@ -9,6 +9,7 @@ times are those of the whole job, with validation and compiling. Run it twice to
 
 import copy
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,12 +27,12 @@ class Fire(torch.autograd.Function):
     """A step function, with the slope of a fast sigmoid."""
 
     @staticmethod
-    def forward(ctx, margin: Tensor) -> Tensor:
+    def forward(ctx: Any, margin: Tensor) -> Tensor:
         ctx.save_for_backward(margin)
         return (margin > 0).float()
 
     @staticmethod
-    def backward(ctx, gradient: Tensor) -> Tensor:
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient / (1 + 5 * ctx.saved_tensors[0].abs()) ** 2
 
 

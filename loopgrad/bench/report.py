@@ -42,9 +42,9 @@ def show(results: dict[str, Any]) -> None:
     jobs = table(["job"], ["plain step, ms", "first run", "rerun", "first call of the rerun, s"])
     for row in results["workloads"]:
         if (rerun := row["rerun_ratio"]) is not None:
-            step = milliseconds(step_s(row["forms"][row["fastest_peer"]]["rounds_s"]))
+            plain = milliseconds(step_s(row["forms"][row["fastest_peer"]]["rounds_s"]))
             ratios = f"{row['ratio']:.2f}x", f"{rerun:.2f}x"
-            jobs.add_row(row["name"], step, *ratios, f"{row['warm_first_call_s']:.2f}")
+            jobs.add_row(row["name"], plain, *ratios, f"{row['warm_first_call_s']:.2f}")
             continue
         ours = step_s(row["forms"][OURS]["rounds_s"])
         for name, form in row["forms"].items():

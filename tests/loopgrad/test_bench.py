@@ -169,7 +169,7 @@ def test_the_command_prints_and_saves(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["tilling"], "no workload 'tilling'; choose from tiling"),
+        (["tilling"], "no workload 'tilling'; choose from job_state_space"),
         (["--compile-loops", "nan"], "'nan' is no time limit"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),
         (["--plot", "ratios.txt"], "cannot draw into 'ratios.txt'"),
