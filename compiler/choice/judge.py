@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import functools
+import math
 import time
 
 import torch
 
 from loopgrad.compiler.budget import OverBudget
+from loopgrad.compiler.choice.forecast import BRIDGE_SECONDS
 from loopgrad.compiler.choice.front_ends import report_suspects
 from loopgrad.compiler.choice.history import KeptBuffers
 from loopgrad.compiler.choice.plain_runs import CallStats, PlainRun
@@ -46,11 +48,16 @@ class Judge:
         self.variants, self.families = self._server.variants, self._server.families
         self._stats = functools.lru_cache(_MOST_SIGNATURES)(lambda _: CallStats())
         self._row: Row | None = None  # of the report
-        self._is_trained = False
+        self._is_trained = self._has_served = False
 
     @property
     def is_promising(self) -> bool:
-        return self._server.is_promising
+        """Whether it pays to follow calls to this loop. A short one that runs plain does not."""
+        server = self._server
+        is_short = (server.unseen.usual or math.inf) < BRIDGE_SECONDS
+        is_by_rule = torch.are_deterministic_algorithms_enabled()
+        may_be_left = not (self._has_served or server.must_look or server.has_pinned or is_by_rule)
+        return server.is_promising and not (is_short and may_be_left)
 
     def call(self, call: Invocation, may_be_rare: bool = False) -> Done | PlainRun:
         """It raises `CompileError` only where the plain loop is no way out.
@@ -66,6 +73,7 @@ class Judge:
         if isinstance(answer, Done):
             row.compiled_calls, row.reason = row.compiled_calls + 1, None
             row.saved_seconds += answer.gain
+            self._has_served = True
         elif not isinstance(answer.refusal, Idle):
             row.plain_calls += 1
             row.reason = str(answer.refusal or answer.reason or row.reason or RARE)

@@ -20,6 +20,7 @@ class CallStats:
     refusal: CompileError | None = None  # that it has found
     owed: float = 0  # to be run plain before the next choice
     spent: float = 0  # on plain runs since the last compile
+    usual: float | None = None  # of one plain run, as a mean in which the latest weighs half
     was_plain: bool = False
     checkpointed: tuple[Mode, Mode] | None = None  # the mode that was asked for, and the way taken
 
@@ -44,6 +45,7 @@ class PlainRun:
         seconds = time.perf_counter() - self._start
         for stats in self.charged:
             stats.owed, stats.spent = stats.owed - seconds, stats.spent + seconds
+            stats.usual = (seconds + (stats.usual or seconds)) / 2
         if self.turns is not None and self._has_turn:
             self.turns.stop_plain()
         while self.afterwards:

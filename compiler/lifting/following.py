@@ -178,7 +178,7 @@ class Run:
         finally:
             self._is_judging = False
         if self._ways is None and judge.is_promising:
-            self._note_way(call.fn)
+            self._note_way(judge, call.fn)
         if isinstance(answer, Done) or answer.refusal is None:
             self.served += 1
             return Entry(self, answer, descends=judge.subject.through_numpy)
@@ -194,13 +194,13 @@ class Run:
         least = 0 if is_whole and call.has_jax_arrays else least
         return RefusedEntry(self, answer, key, judge.subject.name, least)
 
-    def _note_way(self, fn: Callable[..., Any]) -> None:
+    def _note_way(self, judge: Judge, fn: Callable[..., Any]) -> None:
         """Of the followed functions that are running, which have led to a loop."""
         found, frame = {id(getattr(fn, "__code__", None))}, cast(FrameType | None, frame_at())
         while frame is not None:
             found.add(_originals.get(id(frame.f_code), 0))
             frame = frame.f_back
-        self.loops.ways |= found
+        self.loops.note_way(judge, found)
 
     def observing(self, notice: Callable[[str, Any], None]) -> detours.Observer:
         """The mode that shows `notice` each torch call of the plain Python."""

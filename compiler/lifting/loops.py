@@ -24,8 +24,7 @@ class Loops:
         self.start = start_of(fn)
         self.judges: dict[Hashable, Judge] = {}
         self.weighed: set[Hashable] = set()  # the refusals that have been reported, or passed over
-        # The ids of the code on the way to each loop that is worth compiling.
-        self.ways: frozenset[int] = frozenset()
+        self._ways: dict[Judge, frozenset[int]] = {}  # the ids of the code on the way to a loop
         self._calls = functools.lru_cache(_MOST_SIGNATURES)(lambda _: itertools.count())
         self._warned: set[str] = set()
 
@@ -34,6 +33,15 @@ class Loops:
         if key not in self.judges:
             self.judges[key] = Judge(self.subject._replace(**about))
         return self.judges[key]
+
+    @property
+    def ways(self) -> frozenset[int]:
+        """The ids of the code on the way to each loop that is still worth compiling."""
+        known = self._ways.copy()  # Another thread may be adding to it.
+        return frozenset().union(*(way for judge, way in known.items() if judge.is_promising))
+
+    def note_way(self, judge: Judge, way: set[int]) -> None:
+        self._ways[judge] = self._ways.get(judge, frozenset()) | way
 
     def is_due_to_search(self, call: Invocation) -> bool:
         """Following every call costs time, so most calls in "auto" take only the known `ways`."""

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 import checks
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, randn, strict
+from loopgrad.compiler.choice import forecast, judge
 from loopgrad.compiler.choice.trial import Trial
 
 
@@ -249,6 +250,21 @@ def test_in_auto_only_the_calls_that_lead_to_a_loop_are_still_followed(monkeypat
             assert_same(op, smooth, randn(20, 3))
     assert [code is helper.__code__ for code in codes] == [False, False, True, True]
     assert len(served) == 3
+
+
+@pytest.mark.parametrize("is_short", [False, True])
+def test_in_auto_a_waiting_loop_is_followed_unless_it_is_short(monkeypatch, is_short):
+    def helper(xs):
+        is_followed.append(sys._getframe().f_code is not helper.__code__)
+        return smooth(xs)
+
+    monkeypatch.setattr(judge, "BRIDGE_SECONDS", 100 if is_short else 0)
+    monkeypatch.setattr(forecast, "compile_seconds", lambda _: 1000)
+    is_followed, op = [], lg.compile(lambda xs: helper(xs))
+    with lg.mode("auto"), torch.no_grad():
+        for _ in range(4):
+            assert_close(op(xs := randn(20, 3)), smooth(xs))
+    assert is_followed == [True, True, not is_short, not is_short]
 
 
 def test_a_checkpointed_loop_is_found_on_every_call_in_auto(served):
