@@ -103,7 +103,8 @@ def _definitions_in(text: str) -> list[Definition]:
 def _from_text(code: CodeType, text: str) -> Definition | None:
     for node, owner in _definitions_in(text):
         first = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
-        if first == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name:
+        is_alike = isinstance(node, ast.Lambda) == (code.co_name == "<lambda>")
+        if first == code.co_firstlineno and is_alike:  # A decorator may have renamed the code.
             # The file may have changed since it was imported, and a line may hold two lambdas.
             compiled, wanted = _fingerprint(_compile(node, owner, code)), _fingerprint(code)
             if compiled == wanted or "@pytest_ar" in repr(wanted):  # Pytest rewrites each `assert`.

@@ -535,3 +535,17 @@ def test_a_numpy_plus_copies():
         return x + copy
 
     np.testing.assert_array_equal(strict(fn)(np.ones(2, np.float32)), [1, 2])
+
+
+def test_an_assertion_of_torchs_is_checked_in_each_call(vectorised_only):
+    def roots(x):
+        out = torch.zeros_like(x)
+        for i in range(len(x)):
+            torch._assert_async(x[i] > 0, "not positive")
+            out[i] = x[i].sqrt()
+        return out
+
+    op, x = strict(roots), torch.arange(1.0, 21.0)
+    torch.testing.assert_close(op(x), x.sqrt())
+    with pytest.raises(RuntimeError, match="not positive"):
+        op(x - 5)

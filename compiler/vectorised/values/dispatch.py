@@ -38,6 +38,10 @@ UNIFORM = frozenset((
     "scalar_tensor",
 ))  # fmt: skip
 _DIVISIONS = frozenset(("div", "floor_divide", "remainder", "fmod"))
+_CHECKS = {
+    "_linalg_check_errors": lambda info: (info == 0).all(),
+    "_assert_async": lambda holds: (holds != 0).all(),
+}
 _NARROW = torch.uint8, torch.int8, torch.int16, torch.int32
 _MOST_CONSTANTS = 1 << 22
 _PLAIN = bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device, np.generic
@@ -182,10 +186,8 @@ class _Session:
             return result
         if op.name == "_local_scalar_dense":
             raise Unfit("a function that cannot be read needs a tensor's value", ir.LISTED)
-        if op.name == "_linalg_check_errors":  # Zeros would fail it.
-            is_fine = run(
-                self._b, lambda info: (info == 0).all(), [self.traced(args[0])], {}, self._device
-            )
+        if op.name in _CHECKS:  # Zeros may fail it.
+            is_fine = run(self._b, _CHECKS[op.name], [self.traced(args[0])], {}, self._device)
             return s.require(self._b, tensors.number(self._b, is_fine))
         is_constant = op.name in UNIFORM or op.name == "lift_fresh" or not leaves(given, Tensor)
         if not (is_constant or op.is_view or op.writes or rule_for(op)):

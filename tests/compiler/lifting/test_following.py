@@ -117,6 +117,15 @@ def test_a_loop_is_found_behind(callee, served):
     assert served
 
 
+def test_a_loop_is_found_behind_a_function_whose_code_was_renamed(served):
+    def wrapper(xs):
+        return smooth(xs)
+
+    wrapper.__code__ = wrapper.__code__.replace(co_name="other", co_qualname="other")
+    assert_same(strict(lambda xs: wrapper(xs)), smooth, randn(20, 3))
+    assert served
+
+
 def states(xs):
     h, out = xs[0], []
     for x in xs:
