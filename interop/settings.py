@@ -51,8 +51,12 @@ def target_for(device: torch.device) -> Target:
 
 @contextlib.contextmanager
 def entered(target: Target, width: Width) -> Iterator[None]:
-    """Make these JAX's settings on this thread."""
+    """Make these JAX's settings on this thread.
+
+    XLA makes any GPU that it touches the thread's current one, so torch's is put back afterwards.
+    """
     with (
+        torch.cuda.device(torch.cuda.current_device() if torch.cuda.is_initialized() else -1),
         jax.enable_x64(width is Width.WIDE),
         explicit_x64_dtypes("allow") if width is Width.EXPLICIT else contextlib.nullcontext(),
         jax.default_matmul_precision(target.precision),

@@ -211,6 +211,30 @@ def outside_saved_hooks() -> Iterator[None]:
         yield
 
 
+uses_cudnn = torch._C._get_cudnn_enabled
+_VENDOR_SWITCHES = [
+    (uses_cudnn, torch._C._set_cudnn_enabled),
+    (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
+    (torch._C._get_mem_efficient_sdp_enabled, torch._C._set_sdp_use_mem_efficient),
+    (torch._C._get_cudnn_sdp_enabled, torch._C._set_sdp_use_cudnn),
+]
+
+
+def without_vendor_kernels(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call with cuDNN and fused attention off. A watch would refuse the public switches."""
+    switches = [switch for is_on, switch in _VENDOR_SWITCHES if is_on()]
+    had_math = torch._C._get_math_sdp_enabled()
+    try:
+        torch._C._set_sdp_use_math(True)
+        for switch in switches:
+            switch(False)
+        return fn(*args, **kwargs)
+    finally:
+        for switch in switches:
+            switch(True)
+        torch._C._set_sdp_use_math(had_math)
+
+
 def pack_hook() -> Any:
     """The hook that packs saved tensors, if there is one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -367,14 +391,22 @@ def over_legacy_batch(
     run: Callable[[tuple[int | None, ...], list[Any]], Sequence[Tensor]], tensors: Sequence[Any]
 ) -> tuple[Tensor, ...]:
     """Call `run(axes, tensors)` with the older vmap's batch as a real first axis."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
-    axes = tuple(0 if t is not None and is_legacy_batched(t) else None for t in tensors)
+    levels = [_legacy_level(t) for t in tensors]
+    level = max(levels)
+    axes = tuple(0 if own == level else None for own in levels)
     plain = [
         t if axis is None else torch._remove_batch_dim(t, level, 0, 0)
         for t, axis in zip(tensors, axes, strict=True)
     ]
     return tuple(torch._add_batch_dim(t, 0, level) for t in run(axes, plain))
+
+
+def _legacy_level(tensor: Tensor | None) -> int:
+    """Its innermost. Torch counts the open levels by thread, and a GPU's backward has its own."""
+    level = 0
+    while tensor is not None and is_legacy_batched(tensor):
+        tensor = torch._remove_batch_dim(tensor, level := level + 1, 1, 0)
+    return level
 
 
 def buffers_of(layer: torch.nn.Module) -> dict[str, Any]:

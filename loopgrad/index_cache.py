@@ -59,7 +59,7 @@ def _pixels(x: Any, axes: slice) -> int:
 def _beside(x: Any, index: np.ndarray) -> Any:
     if not is_tensor(x):
         return index
-    from loopgrad.interop.runtime.uploads import moved
+    from loopgrad.interop.runtime.transfers import moved
 
     return moved(sys.modules["torch"].as_tensor(index, device="cpu"), x.device)
 

@@ -74,6 +74,17 @@ def faults():
         raise seen[0]
 
 
+@pytest.fixture(autouse=True)
+def _no_assert_in_a_kernel(request):
+    """A GPU does not survive an index out of range, so loopgrad must not make one up."""
+    is_expected = request.node.get_closest_marker("asserts_on_a_gpu")
+    if is_expected and checks.is_on_a_gpu():
+        pytest.skip("torch would trigger an assertion on the GPU, and no later test could run")
+    before = checks.STAND_IN and checks.STAND_IN.counts()
+    yield
+    assert is_expected or not before or not checks.STAND_IN.counts().since(before).asserts
+
+
 @pytest.fixture(scope="module")
 def as_on_a_card(request):
     """The CPU runs the forms that a GPU would."""
@@ -86,6 +97,14 @@ def as_on_a_card(request):
 def cpu_forms(pytestconfig):
     if pytestconfig.getoption("--card-forms") or checks.DEVICE.type != "cpu":
         pytest.skip("it looks inside the form for a CPU")
+
+
+@pytest.fixture
+def jax_on_the_cpu():
+    """Even where JAX has a GPU."""
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])
+    yield
+    jax.config.update("jax_default_device", None)
 
 
 @pytest.fixture

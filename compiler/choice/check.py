@@ -5,6 +5,7 @@ the plain function is run again in float64, and with noise in its last digits. H
 stray from it is how much rounding matters here, and the compiled one may stray about as far.
 """
 
+import functools
 import io
 import pickle
 import re
@@ -81,15 +82,19 @@ class Variation:
     """Another way to round the plain function: in float64, or with so many places of noise."""
 
     def __init__(self, places: int = 0) -> None:
-        self._places, self._source = places, torch.Generator().manual_seed(abs(places))
+        self._places = places
+        self._source = functools.cache(
+            lambda device: torch.Generator(device).manual_seed(abs(places))
+        )
 
     def input(self, x: Tensor) -> Tensor:
         if not self._places:
             return x.double()
         # Sixteen bits have few places to spare.
         size = self._places * torch.finfo(x.dtype).eps / (16 if x.itemsize < 4 else 1)
-        noise = torch.rand(x.shape, generator=self._source, dtype=torch.float64, device="cpu")
-        return x * (1 + size * (2 * noise - 1)).to(x.device, x.dtype)
+        source = self._source(x.device)
+        noise = torch.rand(x.shape, generator=source, dtype=torch.float64, device=x.device)
+        return x * (1 + size * (2 * noise - 1)).to(x.dtype)
 
     def result(self, name: str, y: Tensor) -> Tensor:
         is_inexact = _INEXACT.search(name) and (name.endswith("__") or not name.endswith("_"))

@@ -3,6 +3,8 @@
 import collections
 import copy
 
+import torch
+
 from loopgrad.compiler.budget import Budget
 from loopgrad.compiler.choice.terms import Subject
 from loopgrad.compiler.choice.trial_runs import can_try
@@ -52,6 +54,8 @@ def make_plan(
                 found = _ask(call, subject, reach, variant, budget, for_speed)
             except Raises:
                 raise
+            except torch.OutOfMemoryError as error:
+                raise Raises from error
             except CompileError as error:
                 variant.give_up_front_end(error)
             except Exception as error:

@@ -213,6 +213,8 @@ class Server:
                 assess(call, self.subject, state, self.variants, variant, plan, terms)
         except Missed:
             raise
+        except torch.OutOfMemoryError:
+            raise Missed from None
         except Exception as error:
             cause = error if isinstance(error, CompileError) else fault(error, start_of(call.fn))
             variant.give_up_front_end(cause)

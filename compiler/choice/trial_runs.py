@@ -177,7 +177,9 @@ class TrialRuns:
         gradients: Any = ()
         if live and leaves:
             device = next(iter(live.values())).device.type
-            with torch.autocast(device, enabled=False), self._timed(run):
+            # A GPU's own thread would not be in this mode, and would wait for this thread's lock.
+            on_this_thread = torch.autograd.set_multithreading_enabled(False)
+            with on_this_thread, torch.autocast(device, enabled=False), self._timed(run):
                 gradients = internals.gradients_of([*live.values()], [*leaves.values()], cotangents)
         run.seen.gradients = {
             p: g for p, g in zip(leaves, gradients, strict=False) if g is not None
@@ -185,8 +187,10 @@ class TrialRuns:
 
     def _cotangent(self, index: int, like: Tensor) -> Tensor:
         if (key := (index, like.shape)) not in self._cotangents:
-            source = torch.Generator().manual_seed(index)
-            drawn = torch.rand(like.shape, generator=source, dtype=torch.float32, device="cpu")
+            source = torch.Generator(like.device).manual_seed(index)
+            drawn = torch.rand(
+                like.shape, generator=source, dtype=torch.float32, device=like.device
+            )
             self._cotangents[key] = drawn.sub_(0.4)
         return self._cotangents[key].to(like.device, like.dtype)
 

@@ -207,7 +207,7 @@ def on_copies(op: Aten, writes: tuple[int, ...]) -> OnCopies:
 class Drawing(NamedTuple):
     """A draw that reads no tensor. The order of its numbers follows the strides."""
 
-    op: Aten
+    op: Op
     args: tuple[Any, ...]
     meta: Meta
     strides: tuple[int, ...] | None  # of the tensor that it fills or imitates, if it takes one

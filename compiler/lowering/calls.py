@@ -115,4 +115,4 @@ def _fitted(y: Array, meta: Meta) -> Array:
         raise NoRule("these shapes")
     if jnp.iscomplexobj(y) and not meta.dtype.is_complex:
         y = y != 0 if meta.dtype == torch.bool else y.real
-    return y if y.dtype == in_jax(meta.dtype) else exact.convert(y, in_jax(meta.dtype))
+    return y if y.dtype == (dtype := in_jax(meta.dtype)) else exact.convert(y, dtype, meta.device)

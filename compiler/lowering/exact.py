@@ -17,8 +17,11 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from loopgrad.compiler.lowering.opaque import mended, opaque
+from loopgrad.interop import torch_internals as internals
 
 Function = Callable[..., Array]
+
+_CPU = torch.device("cpu")
 
 _LONGEST_CHAIN = 8
 
@@ -276,7 +279,7 @@ def _logsumexp_jvp(axis: int, args: Any, tangents: Any) -> tuple[Array, Array]:
     return y, (tangents[0] * jnp.exp(args[0] - jnp.expand_dims(y, axis))).sum(axis)
 
 
-def convert(x: Array, dtype: np.dtype) -> Array:
+def convert(x: Array, dtype: np.dtype, device: torch.device = _CPU) -> Array:
     """A cast. XLA takes NaN to 0, and any other float to the nearest integer that there is.
 
     Torch leaves that to the processor, and goes to a short integer through a long one.
@@ -287,13 +290,14 @@ def convert(x: Array, dtype: np.dtype) -> Array:
     if long.kind == "u":
         return x.astype(dtype)
     x, limit = x.astype(jnp.promote_types(x.dtype, np.float32)), -float(np.iinfo(long).min)
-    for_nan, for_large = _out_of_range(long)
+    for_nan, for_large = _out_of_range(x.dtype, long, device if device.type == "cuda" else _CPU)
     y = jnp.where(x >= limit, for_large, x.astype(long))
     return jnp.where(jnp.isnan(x), for_nan, y).astype(dtype)
 
 
 @functools.cache
-def _out_of_range(dtype: np.dtype) -> np.ndarray:
-    """What this processor makes of NaN and of infinity. NumPy casts as torch does."""
-    with np.errstate(invalid="ignore"):
-        return np.array([np.nan, np.inf]).astype(dtype)
+def _out_of_range(source: np.dtype, dtype: np.dtype, device: torch.device) -> np.ndarray:
+    """What torch makes of NaN and of infinity there."""
+    with internals.outside_transforms(), internals.without_torch_function():
+        odd = torch.from_numpy(np.array([np.nan, np.inf], source)).to(device)
+        return odd.to(getattr(torch, dtype.name)).cpu().numpy()

@@ -35,7 +35,7 @@ def _iterate(loop: Loop, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[
 def loop_in_torch(loop: Loop, tensors: Sequence[Tensor], _used: object = ()) -> list[Tensor]:
     """Torch raises where a check fails, so the last result is always true."""
     carries, columns = _iterate(loop, tensors)
-    return [*carries, *(_Stack.apply(*rows) for rows in columns), torch.tensor(True)]
+    return [*carries, *(_Stack.apply(*rows) for rows in columns), torch.tensor(True, device="cpu")]
 
 
 class _Stack(torch.autograd.Function):
@@ -96,6 +96,8 @@ def _as_declared(declared: Any, given: Any) -> Any:
 def _in_torch(op: Op, args: tuple[Any, ...]) -> Any:
     try:
         return _Custom.apply(op, *args) if isinstance(op, Custom) else op.run(*args)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, IndexError, ValueError) as error:
         raise Missed from error  # The plain function will raise it, at its own line.
 

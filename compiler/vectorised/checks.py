@@ -22,7 +22,7 @@ from loopgrad.compiler.vectorised.values.builder import Hints, Task
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.op import is_concrete
-from loopgrad.interop.runtime.uploads import moved
+from loopgrad.interop.runtime.transfers import moved
 
 
 class Probe:

@@ -24,10 +24,11 @@ from loopgrad.compiler.vectorised.ir.statements import CPU, Check
 from loopgrad.compiler.vectorised.lower.machine import Routine
 from loopgrad.compiler.vectorised.padding import Padding
 from loopgrad.compiler.vectorised.values.builder import Hints
+from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.entry import call_with_tensors
 from loopgrad.interop.bridge.op import is_untraced
 from loopgrad.interop.naming import name_of
-from loopgrad.interop.runtime.uploads import moved
+from loopgrad.interop.runtime.transfers import Download, moved
 from loopgrad.interop.specs import Spec
 
 
@@ -110,7 +111,7 @@ class VectorisedProgram:
             moved(arrays[p].clone() if p in self.written else arrays[p], device) for p in positions
         ]
         outputs: dict[int, Tensor] = {}
-        taken: list[Tensor] = []  # whether each branch was, which backward reads
+        taken: list[Tensor | Download] = []  # whether each branch was, which backward reads
 
         def unused() -> set[int]:
             masks = itertools.compress(self.usage.masks, taken[0].tolist()) if taken else None
@@ -128,7 +129,9 @@ class VectorisedProgram:
             found = call_with_tensors(stage.function, args, {}, name_of(state.fn), apply)
             outputs.update(zip(stage.outputs, found, strict=True))
         if self.usage.masks:
-            taken.append(outputs[len(self.routine.outputs)])
+            flags = outputs[len(self.routine.outputs)]
+            is_read = internals.any_requires_grad(*outputs.values()) and is_untraced(flags)
+            taken.append(Download(flags) if flags.is_cuda and is_read else flags)
         return [outputs[i] for i in range(len(outputs))]
 
     def _marker(self, device: torch.device) -> list[Tensor]:

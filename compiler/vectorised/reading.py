@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from loopgrad.compiler.errors import (
     CompileError,
     Idle,
@@ -134,7 +136,7 @@ def read(task: Task) -> Reading:
                 hints.clips = False if b.has_clipped and not b.has_aligned else hints.clips
                 continue
             raise unfit.refusal(b.site or start) from None
-        except CompileError:
+        except (CompileError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             suspect = refusal(f"reading it raises {error!r}", b.site or start, _MEND, Suspect)

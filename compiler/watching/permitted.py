@@ -35,6 +35,7 @@ _OWN_OPS = tuple(
     f"loopgrad.{name}"
     for name in ("functional", "drop_ins", "sampling", "nn", "jax_module", "interop.bridge.op")
 )
+_FREES_OUTPUTS = "loopgrad.interop.runtime.streams"  # at any line where one is dropped
 _OBJECTIONS = {
     "print|logging|write|flush": "which writes a message that a compiled loop would not repeat",
     "open|input|load|save": "which uses a file",
@@ -53,7 +54,8 @@ def objection(name: str) -> str:
 
 def is_own_op(module: str, code: CodeType) -> bool:
     """Whether this is one of loopgrad's ops, which do nothing but call torch and JAX functions."""
-    return module in _OWN_OPS and code.co_name not in ("__init__", "reset_parameters")
+    is_op = module in _OWN_OPS and code.co_name not in ("__init__", "reset_parameters")
+    return is_op or module == _FREES_OUTPUTS
 
 
 def may_run(module: str, code: CodeType) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from loopgrad.compiler.ir.aten import Aten
 from loopgrad.compiler.trees import leaves
+from loopgrad.compiler.watching.spellings import draws_in_cudnn
 from loopgrad.interop import torch_internals as internals
 
 SIZES = frozenset((
@@ -58,6 +59,8 @@ def objection(name: str, args: Any, kwargs: dict[str, Any], is_callers: bool) ->
         wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
         is_harmless = wanted == args[0].requires_grad or (wanted and not is_callers)
         return None if is_harmless else "this changes whether a tensor needs a gradient"
+    if draws_in_cudnn(name, args):
+        return f"`{name}` has dropout between its layers, which cuDNN draws out of torch's sight"
     if name.endswith("="):
         return f"`.{name[:-1]}` of a tensor is set"
     if any(isinstance(x, FunctionType | MethodType) for x in (*args, *kwargs.values())):
@@ -87,13 +90,6 @@ def scalar_indices(name: str, args: Any) -> list[Tensor]:
     scalars = [x for x in parts if isinstance(x, Tensor) and not x.ndim and x.dtype != torch.bool]
     bounds = leaves([x for x in parts if type(x) is slice], Tensor) if scalars else []
     return [x for x in scalars if not any(x is bound for bound in bounds)]
-
-
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Torch's own reads the least and the greatest class, to check them. A scatter checks too."""
-    if num_classes < 0 or tensor.dtype != torch.int64:
-        return torch.nn.functional.one_hot(tensor, num_classes)
-    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor[..., None], 1)
 
 
 def is_mask(index: Any) -> bool:

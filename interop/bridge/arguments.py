@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loopgrad.interop.kernels.call import Key
 from loopgrad.interop.naming import leaf_names
+from loopgrad.interop.runtime.transfers import moved
 from loopgrad.interop.specs import JAX_DTYPES
 from loopgrad.interop.torch_internals import outside_transforms
 
@@ -23,10 +24,10 @@ def common_device(tensors: list[Tensor]) -> torch.device:
 
 def from_numpy(array: np.ndarray, tensors: list[Tensor]) -> Tensor:
     """A constant for the call. As in JAX, it is float64 only if the call is."""
-    tensor = torch.as_tensor(array.copy())
+    tensor = torch.from_numpy(array.copy())
     wide = any(t.dtype in _NARROWED for t in tensors)
     dtype = tensor.dtype if wide else _NARROWED.get(tensor.dtype, tensor.dtype)
-    return tensor.to(common_device(tensors), dtype)
+    return moved(tensor.to(dtype), common_device(tensors))
 
 
 def is_jax_array(leaf: Any) -> bool:

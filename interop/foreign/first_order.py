@@ -69,7 +69,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(job: _Job, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, job.pullback = job.run([tensor.detach() for tensor in tensors])
-        return torch.empty(0), *outputs
+        return torch.empty(0, device="cpu"), *outputs
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loopgrad.interop.kernels.derivations import Derivation, Flags, Vjp
 from loopgrad.interop.naming import name_of
-from loopgrad.interop.runtime import devices, handoff
+from loopgrad.interop.runtime import devices, handoff, memory
 from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import Target, Width, entered
 from loopgrad.interop.specs import Flat, Specs, spec_of_result
@@ -79,6 +79,14 @@ class Kernel:
     def run(self, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
         """Compute the outputs, outside autograd. An input that is not read may be None."""
         check_not_forked()
+        try:
+            return self._run(tensors)
+        except jax.errors.JaxRuntimeError as error:
+            if not memory.has_run_out(error):
+                raise
+        return memory.retried(lambda: self._run(tensors), self.target.device)
+
+    def _run(self, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
         is_repeatable = self._is_on_card and torch.are_deterministic_algorithms_enabled()
         if is_repeatable not in self._runners:
             self._runners[is_repeatable] = self._build(is_repeatable)

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -25,7 +26,10 @@ def start(device: torch.device) -> None:
     if (cards := _cards_of_rank(device)) and jax.config.read(_VISIBLE) == "all":
         jax.config.update(_VISIBLE, ",".join(map(str, sorted(cards))))
     try:
-        jax.local_devices()
+        with ThreadPoolExecutor(
+            1
+        ) as pool:  # The last GPU to be opened stays that thread's current.
+            pool.submit(jax.local_devices).result()
     except RuntimeError as error:
         _failures.append(str(error))
         # The back ends that came before the broken one stay usable.

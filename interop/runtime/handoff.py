@@ -146,9 +146,13 @@ def _run_on_cuda(
             "A loopgrad op cannot be captured in a CUDA graph, because a replay would skip "
             "it. Call it outside the captured region."
         )
-    capsules = [to_dlpack(exportable(tensor, _CUDA_ALIGNMENT)) for tensor in tensors]
-    link = streams.current(index)
-    link.hold_back_xla()
-    results = compiled(*[capsule_to_array(capsule, card, None) for capsule in capsules])
-    # Exporting an output makes torch's stream wait for it. The host does not wait.
-    return tuple([link.lend(capsule_to_tensor(array_to_capsule(y, link.handle))) for y in results])
+    # XLA lets go of its inputs once its work is queued. They are held until torch's stream waits
+    # for that work, or another thread could be given their memory.
+    inputs = [exportable(tensor, _CUDA_ALIGNMENT) for tensor in tensors]
+    with torch.cuda.device(index):  # XLA would leave its GPU as the thread's current one.
+        link = streams.current(index)
+        link.hold_back_xla()
+        results = compiled(*[capsule_to_array(to_dlpack(x), card, None) for x in inputs])
+        # Exporting an output makes torch's stream wait for it. The host does not wait.
+        capsules = [array_to_capsule(y, link.handle) for y in results]
+    return tuple([link.lend(capsule_to_tensor(capsule)) for capsule in capsules])

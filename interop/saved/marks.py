@@ -1,7 +1,8 @@
 """Find out whether a saved tensor on a GPU is finite, without waiting for the GPU."""
 
-import torch
 from torch import Tensor
+
+from loopgrad.interop.runtime.transfers import Download
 
 
 class Marks:
@@ -11,15 +12,13 @@ class Marks:
 
     def __init__(self, bits: Tensor, is_finite: Tensor) -> None:
         self.bits: Tensor | None = bits
-        self._is_finite = is_finite.to("cpu", non_blocking=True)
-        self._report = torch.cuda.current_stream(bits.device).record_event()
+        self._is_finite = Download(is_finite)
 
     def is_reported(self) -> bool:
-        return self._report.query()
+        return self._is_finite.has_arrived()
 
     def settle(self) -> int:
         """Wait for the report, and give the bytes that stay."""
-        self._report.synchronize()
-        if self._is_finite:
+        if self._is_finite.tolist():
             self.bits = None
         return 0 if self.bits is None else self.bits.nbytes

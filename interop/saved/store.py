@@ -137,7 +137,9 @@ class Store:
         saved = _Saved(tensor.detach(), None, tensor.detach(), internals.version(tensor))
         if not is_parameter(tensor) and _is_plain(tensor):
             saved.witness = internals.version_witness(tensor)
-            is_exact = is_statistic(tensor, node.largest) or is_coordinates(tensor, frame_at(1))
+            is_exact = is_statistic(tensor, node.largest) or is_coordinates(
+                tensor, frame_at().f_back
+            )
             node.waiting.append((saved, is_exact))
             node.largest = max(node.largest, tensor.numel())
         self._next_number = internals.next_node_number()  # A codec may have used numbers up.

@@ -50,9 +50,12 @@ def copy_to_save(tensor: torch.Tensor, is_exact: bool, is_shared: bool = True) -
     return copy
 
 
-def is_coordinates(tensor: torch.Tensor, saver: FrameType) -> bool:
-    """Whether a tensor is marked, or is the grid of an `F.grid_sample` that runs in this frame."""
-    if saver.f_code is torch.nn.functional.grid_sample.__code__:
+def is_coordinates(tensor: torch.Tensor, saver: FrameType | None) -> bool:
+    """Whether a tensor is marked, or is the grid of an `F.grid_sample` that runs in this frame.
+
+    There is no frame where a GPU's backward saves a tensor.
+    """
+    if saver is not None and saver.f_code is torch.nn.functional.grid_sample.__code__:
         return tensor.shape == argument(saver, 1).shape
     return tensor.untyped_storage() in _exact
 

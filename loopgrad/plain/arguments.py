@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loopgrad.interop.bridge.op import is_untraced
+from loopgrad.interop.runtime.transfers import moved
 from loopgrad.interop.specs import TORCH_DTYPES, Spec
 from loopgrad.interop.torch_internals import outside_jit_trace, size_hint
 from loopgrad.ops.pieces.dtypes import common_dtype
@@ -55,7 +57,10 @@ def constant(table: np.ndarray, like: Tensor) -> Tensor:
     """Indices as int64, or weights in the dtype of `like`, on its device."""
     dtype = torch.int64 if table.dtype.kind in "iu" else like.dtype
     with outside_jit_trace():
-        return torch.tensor(np.ascontiguousarray(table), dtype=dtype, device=like.device)
+        first = "cpu" if like.is_cuda and is_untraced(like) else like.device
+        return moved(
+            torch.tensor(np.ascontiguousarray(table), dtype=dtype, device=first), like.device
+        )
 
 
 def planes(x: Tensor, sizes: tuple[int, ...]) -> Tensor:

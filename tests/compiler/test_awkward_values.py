@@ -103,6 +103,9 @@ def test_the_log_of_a_subnormal_constant_is_finite(way):
     assert_later_call(logs, [values(20, 4).abs()], [values(20, 4).relu()])
 
 
+@pytest.mark.skipif(
+    bool(checks.STAND_IN), reason="a GPU keeps subnormals, and the stand-in does not"
+)
 @pytest.mark.parametrize("fixture", ["vectorised_only", "replays"])
 def test_a_product_that_underflows_has_a_finite_log(fixture, request):
     def likelihood(xs):

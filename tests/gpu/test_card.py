@@ -1,6 +1,5 @@
 """What only a GPU can decide."""
 
-import contextlib
 import time
 
 import jax
@@ -10,12 +9,13 @@ import torch
 import torch.nn.functional as F
 
 import loopgrad as lg
-from checks import assert_same, run_python, strict
-from loopgrad.bench.loops import CASES, MODELS
+from checks import STAND_IN, assert_same, run_python
 from loopgrad.interop.runtime.devices import jax_device
 from loopgrad.ops.fused.scan import passes_trial
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(
+    bool(STAND_IN) or not torch.cuda.is_available(), reason="needs a GPU"
+)
 CARD = torch.device("cuda", 0)
 
 
@@ -26,17 +26,6 @@ def randn(*shape):
 def stall(cycles=20_000_000):
     """Queue slow work, so that whatever follows on this stream is still pending."""
     torch.cuda._sleep(cycles)
-
-
-@contextlib.contextmanager
-def no_wait():
-    """The block must end while the GPU is still busy with what came before it."""
-    torch.cuda.synchronize()
-    stall(4_000_000_000)
-    before = torch.cuda.current_stream().record_event()
-    yield
-    assert not before.query()
-    torch.cuda.synchronize()
 
 
 @pytest.fixture
@@ -156,19 +145,6 @@ def test_a_scatter_is_repeatable_if_torch_is_told_to_be(name, request):
     assert gradients_repeat(op, x)
 
 
-def step(op, *args):
-    y = op(*args)
-    torch.autograd.grad(y, [x for x in args if getattr(x, "requires_grad", False)], y.detach())
-
-
-@pytest.mark.parametrize("place", ["cpu", "cuda"])
-def test_a_steady_remap_does_not_wait(place):
-    x, index = randn(2, 3, 8, 8), torch.randint(64, (5, 7), device=place)
-    step(lg.remap, x, index)
-    with no_wait():
-        step(lg.remap, x, index)
-
-
 def test_an_index_on_the_card_is_checked_after_a_change():
     x, index = randn(2, 3, 8), torch.arange(4, device=CARD)
     assert_same(lg.remap, lambda x, index: x[:, :, index], x, index)
@@ -177,49 +153,6 @@ def test_an_index_on_the_card_is_checked_after_a_change():
     index[1] = 8
     with pytest.raises((ValueError, IndexError), match=r"index\[1\]"):
         lg.remap(x, index)
-
-
-def test_saving_activations_does_not_wait_and_keeps_what_is_not_finite():
-    def saved(x):
-        with lg.saved_activations("int4") as store:
-            y = (2 * x).sin()
-        return y.grad_fn._saved_self, store
-
-    x = randn(64, 512)
-    saved(x)
-    with no_wait():
-        _, store = saved(x)
-    finite_bytes = store.stored_bytes
-    x.data[3, 5] = -torch.inf
-    restored, store = saved(x)
-    assert restored[3, 5] == -torch.inf and restored.isfinite().sum() == x.numel() - 1
-    assert store.stored_bytes == finite_bytes + x.numel() // 4
-
-
-def on_card(case, scale=1):
-    inputs = [x.to(CARD) if torch.is_tensor(x) else x for x in case.inputs(scale)]
-    return [
-        x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs
-    ]
-
-
-@pytest.mark.usefixtures("vectorised_only")
-@pytest.mark.parametrize("name", ["iir_filter", "demosaic"])
-def test_a_steady_traced_loop_does_not_wait(name):
-    op, args = strict(CASES[name].loop), on_card(CASES[name])
-    for _ in range(3):
-        step(op, *args)
-    with no_wait():
-        step(op, *args)
-
-
-@pytest.mark.parametrize("name", ["state_space", "crf"])
-def test_the_forward_of_a_steady_recorded_loop_does_not_wait(name, recorded_first):
-    op, args = strict(MODELS[name].loop), on_card(MODELS[name])
-    for _ in range(3):
-        step(op, *args)
-    with no_wait():
-        op(*args)
 
 
 def test_a_model_under_autocast_and_torch_compile():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import jax
 from jax import lax
@@ -15,10 +16,7 @@ from loopgrad.interop.kernels import call
 from loopgrad.ops.fused import cuda
 from loopgrad.ops.pieces import multilinear
 
-_BY_PLATFORM, _LAUNCH = lax.platform_dependent, cuda.launch
-
-
-_LARGE_STACK_BYTES = residuals.LARGE_STACK_BYTES
+_BY_PLATFORM, _LARGE_STACK_BYTES = lax.platform_dependent, residuals.LARGE_STACK_BYTES
 
 
 def _on_a_card(*args, **branches):
@@ -26,14 +24,19 @@ def _on_a_card(*args, **branches):
     return branches["default"](*args) if is_ours else _BY_PLATFORM(*args, **branches)
 
 
+def _emulated(*args, **kwargs):
+    """Only in a program for the CPU, since a real GPU may be there too."""
+    with mock.patch.object(cuda, "launch", emulated_gpu.launch):
+        return staged._lower("cuda", *args, **kwargs)
+
+
 def switch(is_on):
     whole = mlir.lower_fun(multilinear._whole, multiple_results=False)
-    scans = functools.partial(staged._lower, "cuda" if is_on else "cpu")
+    scans = _emulated if is_on else functools.partial(staged._lower, "cpu")
     mlir.register_lowering(
         multilinear._solve_p, whole if is_on else multilinear._lower_for_cpu, platform="cpu"
     )
     mlir.register_lowering(staged._staged_p, scans, platform="cpu")
-    cuda.launch = emulated_gpu.launch if is_on else _LAUNCH
     residuals.LARGE_STACK_BYTES = math.inf if is_on else _LARGE_STACK_BYTES
     lax.platform_dependent = _on_a_card if is_on else _BY_PLATFORM
     jax.clear_caches()

@@ -15,11 +15,17 @@ from torch.utils._pytree import tree_leaves
 import loopgrad as lg
 
 DEVICE = torch.device("cpu")  # set by --device
+STAND_IN = sys.modules.get("mock_card")  # loaded by `-p mock_card`
 
 MOVABLE = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.complex64]
 
 
 strict = functools.partial(lg.compile, strict=True)  # No test may pass by falling back.
+
+
+def is_on_a_gpu():
+    """A real one."""
+    return DEVICE.type == "cuda" and STAND_IN is None
 
 
 def import_or_skip(name):
@@ -67,7 +73,8 @@ def assert_same(op, reference, *args, tol=None):
 def run_python(*args, **env):
     """Run Python in a new process that must end cleanly, and return what it printed."""
     command = [sys.executable, *(textwrap.dedent(str(arg)) for arg in args)]
-    env = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | env
+    path = os.pathsep.join(filter(None, (os.path.dirname(__file__), os.getenv("PYTHONPATH"))))
+    env = os.environ | {"PYTHONPATH": path} | env
     done = subprocess.run(command, capture_output=True, text=True, timeout=1800, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -35,6 +35,13 @@ def _layer_norm(x: Array, shape: Any, weight: Any, bias: Any, eps: float) -> Any
     return _affine(_standard(x, tuple(range(-len(shape), 0)), eps)[0], weight, bias), None, None
 
 
+@rule("_fused_rms_norm")
+def _rms_norm(x: Array, shape: Any, weight: Any, eps: float | None) -> Any:
+    squares = jnp.square(x).mean(tuple(range(-len(shape), 0)), keepdims=True)
+    scale = lax.rsqrt(squares + (jnp.finfo(x.dtype).eps if eps is None else eps))
+    return _affine(x * scale, weight, None), None
+
+
 @rule("native_group_norm")
 def _group_norm(x: Array, weight: Any, bias: Any, *sizes: Any) -> Any:
     batch, channels, cells, groups, eps = sizes

@@ -22,7 +22,7 @@ from loopgrad.compiler.runtime.surprises import have_same_surprises, surprise
 from loopgrad.interop.bridge.histories import Gradients, with_histories
 from loopgrad.interop.kernels.derivations import spread
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
-from loopgrad.interop.runtime.uploads import moved
+from loopgrad.interop.runtime.transfers import moved
 from loopgrad.interop.saved.tolerance import keep_exact
 from loopgrad.interop.settings import Target, Width, target_for
 from loopgrad.interop.specs import Flat, Spec, Specs

@@ -11,6 +11,7 @@ import torch
 from loopgrad.compiler.ir import primitives as p
 from loopgrad.compiler.ir.aten import Aten, aten, of
 from loopgrad.compiler.ir.graphs import Call, Value, operands
+from loopgrad.compiler.recorded.pure import bernoulli
 from loopgrad.compiler.recorded.pure.memory import Memory
 from loopgrad.compiler.recorded.record.log import Log
 from loopgrad.interop.specs import dense_strides
@@ -55,12 +56,18 @@ def as_draw(
         return _without_slope(memory, apply(_ops.add.Tensor, noise, mean))
     x = args[0]
     flags = Value(x.meta._replace(dtype=torch.bool))
-    is_plain = meta.device.type == "cpu" and x.meta.dtype in (torch.float32, torch.float64)
-    if op.name == "bernoulli" and is_plain and "p" not in named:
-        x = read(x)
+    if op.name == "bernoulli" and "p" not in named:
+        if log.strides[x] != strides or (layout := bernoulli.layout_for(x.meta)) is None:
+            return None
+        x, kind = read(x), bernoulli.noise_for(x.meta)
         _require(memory, apply(_ops.eq.Tensor, apply(_ops.clamp.default, x, 0, 1), x, like=flags))
-        hits = apply(_ops.lt.Tensor, fill(_ops.uniform_.default, x, 0, 1), x, like=flags)
-        return memory.emit(p.ASSIGN, (hits, meta), meta)
+        drawing = p.Drawing(layout.draw, (named["generator"], x.meta), kind, None)
+        noise = memory.emit(p.DRAW, (drawing,), kind)
+        if layout.is_closed_above:
+            is_one = apply(_ops.eq.Scalar, noise, 0, like=flags)
+            noise = apply(_ops.masked_fill.Scalar, noise, is_one, 1, like=noise)
+        below = _ops.le.Tensor if layout.is_closed_above else _ops.lt.Tensor
+        return memory.emit(p.ASSIGN, (apply(below, noise, x, like=flags), meta), meta)
     if op.name == "multinomial" and named["num_samples"] == 1:
         if log.strides[x] != dense_strides(x.shape):
             return None

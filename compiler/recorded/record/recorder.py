@@ -28,6 +28,7 @@ from loopgrad.compiler.sizes import Point, Scheme
 from loopgrad.compiler.trees import leaves, replace
 from loopgrad.compiler.watching import tensor_uses
 from loopgrad.compiler.watching.modes import DispatchMode, FunctionMode
+from loopgrad.compiler.watching.spellings import spelling
 from loopgrad.compiler.watching.watch import LookingAway, Watch
 from loopgrad.interop import torch_internals as internals
 
@@ -160,7 +161,7 @@ class Recorder:
             self._indices = tensor_uses.scalar_indices(name, args)
             self._has_mask = name == "__setitem__" and tensor_uses.is_mask(args[1])
             first = len(self._calls)
-            result = (tensor_uses.one_hot if name == "one_hot" else fn)(*args, **kwargs)
+            result = spelling(name, fn, args, kwargs)(*args, **kwargs)
             if self._selections and name not in ("__setitem__", "to", "type_as"):
                 given = map(self.tensors.find, leaves((args, kwargs), Tensor))
                 self._selections.measure_unused(given, self._calls[first:])

@@ -32,7 +32,7 @@ def from_data(
 
     def build(part: Any) -> Traced:
         if not leaves(part, (Traced, s.Symbol)):
-            return dispatch.run(b, torch.tensor, [part], {"dtype": dtype, "device": CPU}, device)
+            return dispatch.run(b, torch.tensor, [part], {"dtype": dtype}, device)
         if isinstance(part, list | tuple):
             return dispatch.run(b, torch.stack, [[*map(build, part)]], {}, device)
         if not isinstance(part, Traced):
@@ -69,7 +69,7 @@ def legacy(dtype: torch.dtype | None, device: torch.device, b: Builder, *args: A
     dtype = dtype or torch.get_default_dtype()
     sizes = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
     if sizes and all(type(n) is int for n in sizes):
-        x = dispatch.run(b, torch.zeros, sizes, {"dtype": dtype, "device": CPU}, device)
+        x = dispatch.run(b, torch.zeros, sizes, {"dtype": dtype}, device)
         b.unset.append(x.storage.buffer)
         return x
     if len(args) != 1 or s.is_number(args[0]) or getattr(args[0], "kind", None) is Tensor:

@@ -20,7 +20,7 @@ from loopgrad.compiler.vectorised.values import arithmetic, dispatch, ragged, te
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
-from loopgrad.compiler.watching import tensor_uses
+from loopgrad.compiler.watching.spellings import spelling
 from loopgrad.interop import torch_internals as internals
 
 _DTYPES = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool", "byte", "char")
@@ -200,18 +200,20 @@ def function(
     devices = [x.device for x in given if x.device != CPU] or [x.device for x in given]
     device = devices[0] if devices else torch.get_default_device()
     if bare in _FACTORIES or "device" in kwargs:
-        device, kwargs = named_device(kwargs.get("device") or device), {**kwargs, "device": CPU}
-    if device.type != "cpu" and torch.is_autocast_enabled(device.type):
-        raise Unfit(*dispatch.AUTOCAST)
+        device = named_device(kwargs.get("device") or device)
+        kwargs = {**kwargs, "device": tensors.home_of(device)}
     if symbols and isinstance(args[0], s.Symbol) and fn is operator.truediv:  # as torch has it
         inverse = dispatch.run(b, Tensor.reciprocal, args[1:], {}, device)
         return dispatch.run(b, operator.mul, (inverse, args[0]), {}, device)
-    fn = tensor_uses.one_hot if name == "one_hot" else fn
-    return dispatch.run(b, fn, replace(tuple(args), arithmetic.bare), kwargs, device)
+
+    def spelled(*args: Any, **kwargs: Any) -> Any:
+        return spelling(name, fn, args, kwargs)(*args, **kwargs)
+
+    return dispatch.run(b, spelled, replace(tuple(args), arithmetic.bare), kwargs, device)
 
 
 def _as_checked(x: Any) -> Any:
-    return tensors.stand_in((), (), x.dtype) if isinstance(x, Traced) else x
+    return tensors.stand_in((), (), x.dtype, x.device) if isinstance(x, Traced) else x
 
 
 def _filled(

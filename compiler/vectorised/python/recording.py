@@ -60,7 +60,7 @@ def record_call(b: Builder, fn: Callable[..., Any], args: Any, kwargs: dict[str,
     except Exception as error:
         if reach.size != known:  # It may have met a tensor that the guards had not found yet.
             raise Restart from None
-        if isinstance(error, Unfit):
+        if isinstance(error, Unfit | torch.OutOfMemoryError):
             raise
         raise Unfit(f"`{name}` raises {error!r}, when it is tried on tensors of zeros") from None
     if watch.failure is not None:

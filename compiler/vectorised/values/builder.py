@@ -178,6 +178,9 @@ class Builder:
             self.add(statement := ir.Apply(call, fault, skips, bool(self.mask)))
             return statement
 
+        if call.op.name == "_to_copy":  # What a cast makes of NaN is up to the device.
+            devices = (x.device for x in self.state.described if x.device.type == "cuda")
+            call.outs[0].meta = call.outs[0].meta._replace(device=next(devices, ir.CPU))
         args = spelled(call.args, {x: x for x in operands(call.args)})
         return self.once((call.op, args, skips, *(y and y.meta for y in call.outs)), make)
 

@@ -3,6 +3,7 @@
 So torch itself decides shapes, dtypes and what is a view, and the recorder's rules lower the calls.
 """
 
+import contextlib
 import functools
 import math
 import operator
@@ -30,6 +31,7 @@ from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
 from loopgrad.compiler.watching import tensor_uses
 from loopgrad.compiler.watching.modes import DispatchMode, FunctionMode
+from loopgrad.compiler.watching.spellings import spelling
 from loopgrad.interop import torch_internals as internals
 
 UNIFORM = frozenset((
@@ -45,19 +47,16 @@ _CHECKS = {
 _NARROW = torch.uint8, torch.int8, torch.int16, torch.int32
 _MOST_CONSTANTS = 1 << 22
 _PLAIN = bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device, np.generic
-AUTOCAST = (
-    "autocast is on for a GPU",
-    "Put `with torch.autocast('cuda', enabled=False):` around the loop.",
-)
 
 
 def run(
     b: Builder, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device
 ) -> Any:
     """A symbol among the arguments goes as a tensor that promotes as a number would."""
-    session = _Session(b, device, leaves((args, kwargs), Traced))
-    args, kwargs = replace((args, kwargs), session.stand_in)
-    with torch.inference_mode(False), torch.no_grad(), DispatchMode(session.handle):
+    session, home = _Session(b, device, leaves((args, kwargs), Traced)), tensors.home_of(device)
+    args, kwargs = replace((args, kwargs), lambda x: session.stand_in(x, home))
+    at_home = contextlib.nullcontext() if home == torch.get_default_device() else home
+    with torch.inference_mode(False), torch.no_grad(), at_home, DispatchMode(session.handle):
         result = fn(*args, **kwargs)
     return session.traced_tree(result)
 
@@ -114,9 +113,7 @@ class _Session:
         check_function(name, args, kwargs)
         if name in tensor_uses.SIZES and self.traced(args[0]).is_ragged:
             raise Unfit("a function that cannot be read asks for a length that changes")
-        if self._device.type != "cpu" and torch.is_autocast_enabled(self._device.type):
-            raise Unfit(*AUTOCAST)
-        return (tensor_uses.one_hot if name == "one_hot" else fn)(*args, **kwargs)
+        return spelling(name, fn, args, kwargs)(*args, **kwargs)
 
     def _swapped(self, x: Any) -> Any:
         """The stand-in for a tensor of the caller's."""
@@ -152,22 +149,30 @@ class _Session:
             raise Unfit(f"a call that cannot be read gives a {type(result).__name__}")
         return result
 
-    def stand_in(self, x: Any) -> Any:
+    def stand_in(self, x: Any, device: torch.device | None = None) -> Any:
         if isinstance(x, s.Symbol):
             like = self._given[-1]
             beside = tensors.stand_in((1,), (1,), like.dtype)
             dtype = torch.result_type(beside, arithmetic.bare(arithmetic.sample(x)))
             if dtype != like.dtype:
                 s.require_own_kind(self._b)
-            return self._note(tensors.stand_in((), (), dtype), x)
+            return self._note(tensors.stand_in((), (), dtype, device or ir.CPU), x)
         if isinstance(x, Traced) and x not in self._stand_ins:
-            self._stand_ins[x] = self._note(tensors.stand_in(x.shape, x.strides, x.dtype), x)
+            zeros = tensors.stand_in(x.shape, x.strides, x.dtype, device or x.device)
+            self._stand_ins[x] = self._note(zeros, x)
         return self._stand_ins[x] if isinstance(x, Traced) else x
 
     def traced(self, x: Any) -> Any:
         if id(x) not in self._known:
             raise Unfit("a tensor is empty, or is reached where its origin cannot be followed")
         return self._known[id(x)][1]
+
+    def _device_of(self, result: Tensor) -> torch.device:
+        return (
+            result.device
+            if tensors.home_of(self._device) == self._device or result.is_cuda
+            else self._device
+        )
 
     def _note(self, tensor: Tensor, x: Any) -> Tensor:
         self._known[id(tensor)] = tensor, x
@@ -205,6 +210,9 @@ class _Session:
         else:
             result = op.run(*(_harmless(op, i, x) for i, x in enumerate(given)))
             made = self._compute(op, traced, flat_results(result))
+            for y in flat_results(result):
+                if y.is_cuda:  # A value that a later kernel asserts against would end the process.
+                    y.zero_()
         for tensor, x in zip(flat_results(result), made, strict=True):
             self._note(tensor, x)
         return result
@@ -249,7 +257,7 @@ class _Session:
         x = b.cast(b.known(values.cpu().numpy(), result.dtype), result.dtype, shape)
         is_like = op.name.endswith("_like") and self._given[0].is_ragged
         axes = tensors.common_axes(b, shape, self._given[:1]) if is_like else None
-        made = tensors.new(b, x, axes, strides=result.stride(), device=self._device)
+        made = tensors.new(b, x, axes, strides=result.stride(), device=self._device_of(result))
         self._constants.add(made.storage)
         return made
 
@@ -299,7 +307,7 @@ class _Session:
 
     def _compute(self, op: Aten, args: tuple[Any, ...], results: list[Tensor]) -> list[Any]:
         b, targets = self._b, written(op, args)
-        if op.name == "native_batch_norm" and targets:
+        if op.name.endswith("_batch_norm") and targets:
             return self._batch_norm(op, args, targets, results)
         if targets not in ((), (0,)) or not all(isinstance(y, Tensor) for y in results):
             raise _no_rule(op)
@@ -332,7 +340,7 @@ class _Session:
             tensors.write(b, args[0], values[0])
             return [args[0].but(is_loose=False) if args[0].is_loose and not is_loose else args[0]]
         doubt = next((x.is_tensor_if for x in parts if x.shape == results[0].shape), None)
-        about = {"device": self._device, "is_loose": is_loose, "is_tensor_if": doubt}
+        about = {"device": self._device_of(results[0]), "is_loose": is_loose, "is_tensor_if": doubt}
         return [
             x and tensors.new(b, x, axes, strides=y.stride(), **about)
             for x, y in zip(values, results, strict=True)
@@ -343,11 +351,13 @@ class _Session:
     ) -> list[Any]:
         """In training, its rule also gives the running statistics."""
         b, kept = self._b, [args[i] for i in targets]
-        outs = tuple(ir.value(y.dtype, y.shape) for y in (*results, *kept))
+        outs = tuple(
+            ir.value(y.dtype, y.shape) if all(y.shape) else None for y in (*results, *kept)
+        )
         values = b.apply(Call(op, replace(args, self._value), outs)).call.outs
         for x, new in zip(kept, values[len(results) :], strict=True):
             tensors.write(b, x, b.op("detach", new))
-        return [tensors.new(b, x, device=self._device) for x in values[: len(results)]]
+        return [x and tensors.new(b, x, device=self._device) for x in values[: len(results)]]
 
     def _value(self, x: Any) -> Any:
         if isinstance(x, Traced):

@@ -110,11 +110,20 @@ def note_choice(copy: Storage, options: Sequence[Traced]) -> None:
         x.storage.has_picked_part |= bool(x.shape) and not x.place.is_whole
 
 
-def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+def stand_in(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device = ir.CPU
+) -> Tensor:
     """Zeros, from which torch works out shapes, dtypes and errors. NumPy's cost no memory."""
     cells = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    if home_of(device) != ir.CPU:
+        return torch.zeros(cells, dtype=dtype, device=device).as_strided(shape, strides)
     memory = torch.from_numpy(np.zeros(cells * dtype.itemsize, np.uint8))
     return memory.view(dtype).as_strided(shape, strides)
+
+
+def home_of(device: torch.device) -> torch.device:
+    """Where a stand-in lies. On a GPU, autocast has other rules and torch picks other ops."""
+    return device if device.type == "cuda" else ir.CPU
 
 
 def new(b: Builder, x: Value, axes: Sequence[Axis] | None = None, **about: Any) -> Traced:

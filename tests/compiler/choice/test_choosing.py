@@ -241,7 +241,7 @@ def test_a_long_compile_for_a_doubtful_gain_waits(clock, monkeypatch, vectorised
     monkeypatch.setattr(forecast, "is_doubtful", lambda *_: True)
     monkeypatch.setattr(forecast, "compile_seconds", lambda plan: 0.01)
     op = lg.compile(decay)
-    assert not is_compiled(op(x := randn(20))) and not is_compiled(op(x))
+    assert not is_compiled(op(x := torch.randn(20, requires_grad=True))) and not is_compiled(op(x))
     assert "XLA would take" in lg.explain(op, x).text
     assert any(is_compiled(op(x)) for _ in range(100_000))
 
@@ -322,7 +322,8 @@ def test_a_new_buffer_for_each_call_may_go_plain(clock):
 
 def test_through_numpy_never_falls_back(clock, capsys):
     clock.compiled = 1e9
-    assert is_compiled(lg.compile(lambda x: torch.tensor(x.tolist()), through_numpy=True)(randn(2)))
+    listed = lg.compile(lambda x: torch.tensor(x.tolist(), device=x.device), through_numpy=True)
+    assert is_compiled(listed(randn(2)))
     op = lg.compile(lambda x: chatty(torch.from_numpy(x.detach().numpy())), through_numpy=True)
     with pytest.raises(lg.CompileError, match="print"):
         op(randn(2))

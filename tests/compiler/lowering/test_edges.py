@@ -101,6 +101,8 @@ def test_two_operands(name):
 
 @pytest.mark.parametrize("name", BY_ROW)
 def test_rows(name):
+    if name == "median" and checks.is_on_a_gpu():
+        pytest.skip("a GPU's median picks any of the elements that tie")
     few = torch.tensor([0, 1, -1, 2, math.inf, -math.inf], device=checks.DEVICE)
     assert_as_torch(lambda x: BY_ROW[name](x, 1), torch.cartesian_prod(few, few, few))
 

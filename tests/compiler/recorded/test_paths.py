@@ -27,6 +27,9 @@ def test_a_break_is_recorded_once_for_each_length(replays):
     assert len(replays) == 5 and len(set(replays)) == 2
 
 
+ASSERTS = pytest.mark.asserts_on_a_gpu
+
+
 def guarded(x, index, out):
     for t in range(len(x)):
         if x[t].sum() > 100:
@@ -39,8 +42,8 @@ def guarded(x, index, out):
     ("change", "error"),
     [
         (lambda x, index: x[5].fill_(50), ValueError),
-        (lambda x, index: index.fill_(4), IndexError),
-        (lambda x, index: index.zero_(), RuntimeError),
+        pytest.param(lambda x, index: index.fill_(4), IndexError, marks=ASSERTS),
+        pytest.param(lambda x, index: index.zero_(), RuntimeError, marks=ASSERTS),
     ],
 )
 def test_what_torch_raises_is_raised_after_the_same_writes(change, error, replays):

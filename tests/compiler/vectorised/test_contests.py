@@ -167,5 +167,6 @@ def test_a_beaten_iteration_raises_nothing():
     )
     op = strict(shares)
     checks.assert_like_loop(shares, x.requires_grad_(), cells, divisors, op=op)
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        op(x.flip(0), cells, divisors)
+    if not checks.is_on_a_gpu():  # where torch divides an integer by zero in silence
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            op(x.flip(0), cells, divisors)

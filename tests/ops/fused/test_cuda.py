@@ -63,8 +63,7 @@ def test_the_trial_passes_only_a_gpu_that_gives_the_right_sums(monkeypatch):
         return [jnp.zeros(x.shape, x.dtype) for x in results]
 
     device = jax.devices("cpu")[0]
-    if cuda.launch is not emulated_gpu.launch:
-        assert not scan.passes_trial(device)  # XLA has no such call for a CPU.
+    assert not scan.passes_trial(device)  # XLA has no such call for a CPU.
     for launch, verdict in ((idle, False), (emulated_gpu.launch, True)):
         monkeypatch.setattr(cuda, "launch", launch)
         assert scan.passes_trial(device) == verdict

@@ -99,7 +99,7 @@ def test_each_result_alone_and_a_second_derivative(way):
             torch.testing.assert_close(*found)
 
 
-@pytest.mark.usefixtures("replays")
+@pytest.mark.usefixtures("replays", "cpu_forms")
 @pytest.mark.parametrize(("length", "kept"), [(64, 4), (67, 0)])
 def test_cheap_steps_keep_only_a_carry_for_each_stretch(length, kept, programs, monkeypatch):
     def leaky(xs):

@@ -15,6 +15,8 @@ from loopgrad.ops.fused import nests
 from loopgrad.ops.pieces import equations
 from scans import TARGETS, assert_same, noise, scanned, with_gradients
 
+pytestmark = pytest.mark.usefixtures("jax_on_the_cpu")
+
 
 def loops_for(platform, fn, *args):
     """The loops that are left where no kernel may be used. Their results are checked."""

@@ -49,6 +49,7 @@ def test_a_zero_that_is_symbolic_never_meets_an_infinite_slope():
     assert_same(lambda f: jax.jacfwd(lambda x, y: jnp.sqrt(f(x, y)[2]) + x), fn, args)
 
 
+@pytest.mark.usefixtures("cpu_forms")
 def test_an_export_keeps_its_loop_for_both_platforms():
     fn = jax.jit(functools.partial(staged, recur))
     exported = jax.export.export(fn, platforms=["cpu", "cuda"])(*ARGS)
