@@ -3,6 +3,7 @@
 import collections
 import functools
 import logging
+import math
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from loopgrad import plain
+from loopgrad import plain, stopwatch
 from loopgrad.compiler.modes import Mode, current_mode
 from loopgrad.interop import torch_internals as internals
 from loopgrad.interop.bridge.arguments import check_arguments, common_device, is_regular
@@ -30,6 +31,7 @@ Op = Callable[..., Any]  # as its kernel
 Arguments = dict[str, Any]
 
 _AT_ONCE = 2  # An op's further signatures wait until their plain runs have paid for a compile.
+_SECONDS_BEFORE_TIMING = 0.02  # of launches. Timing a signature on a GPU takes a few steps.
 _MOST_SIGNATURES = 4096
 # Each has a kernel for backward too, and all should stay in the bridge's caches.
 _MOST_COMPILED = CACHE_SIZE // 2
@@ -53,6 +55,8 @@ class _CallStats:
     """The calls that have one signature."""
 
     spent: float = 0  # seconds, on plain runs
+    plain_step: float | None = None  # seconds, once that has been timed on a GPU
+    is_slower: bool = False  # Its kernel has lost to that.
     was_checkpointed_plain: bool | None = None  # in the latest checkpoint
     checkpoints: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # yet to run again
 
@@ -160,10 +164,37 @@ def _has_dynamic_image(tensors: list[Tensor]) -> bool:
 def _prefers_plain(op: Op, arguments: Arguments, stats: _CallStats) -> bool:
     if is_quicker(op.__name__, arguments):
         return True
-    if stats in _compiled or torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled():
+        return False
+    if stats.is_slower or stats in _compiled:
+        return stats.is_slower
+    if not _fits(op, arguments):
         return False
     price = _prices[op]
-    return price.count >= _AT_ONCE and stats.spent < price.seconds and _fits(op, arguments)
+    must_wait = price.count >= _AT_ONCE and stats.spent < price.seconds
+    gpu = common_device([x for x in arguments.values() if isinstance(x, Tensor)])
+    if gpu.type != "cuda" or is_transformed() or internals.in_forward_mode():
+        return must_wait
+    is_due = price.count < _AT_ONCE or stats.spent > _SECONDS_BEFORE_TIMING
+    if not is_due or torch.cuda.is_current_stream_capturing():
+        return True
+    return _loses_on_gpu(op, arguments, stats, gpu, must_wait)
+
+
+def _loses_on_gpu(
+    op: Op, arguments: Arguments, stats: _CallStats, gpu: torch.device, must_wait: bool
+) -> bool:
+    """Time both forms. A kernel is compiled only if the plain step is longer than the bridge."""
+    if stats.plain_step is None:
+        stats.plain_step = stopwatch.step_seconds(functools.partial(_run_plain, op), arguments)
+        has_backward = torch.is_grad_enabled() and internals.any_requires_grad(**arguments)
+        stats.is_slower = stats.plain_step < stopwatch.bridge_seconds(gpu, has_backward)
+        _prices[op].count += stats.is_slower
+    if stats.is_slower or (must_wait and math.isfinite(stats.plain_step)):
+        return True
+    step = stopwatch.step_seconds(lambda given: _timed_kernel(op, given, stats), arguments)
+    stats.is_slower = stats.plain_step < step
+    return stats.is_slower
 
 
 def _fits(op: Op, arguments: Arguments) -> bool:
@@ -195,7 +226,7 @@ def _timed_plain(op: Op, arguments: Arguments, stats: _CallStats) -> Tensor:
     else:
         y = _run_plain(op, arguments)
     # Neither clock sees backward, which adds more to a plain step than to a compile.
-    stats.spent += (1 + y.requires_grad) * (time.perf_counter() - start)
+    stats.spent += stats.plain_step or (1 + y.requires_grad) * (time.perf_counter() - start)
     return y
 
 

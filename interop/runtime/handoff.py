@@ -35,6 +35,8 @@ _LOOP_OPTIONS: dict[str, Any] = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     )
 }
+# To try Triton's matmuls too takes XLA up to half a minute for one program, and cuBLAS is as quick.
+_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 # A GPU's scatters add in any order, and its matmuls are chosen by timing them.
 _REPEATABLE_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
 
@@ -84,7 +86,7 @@ def options_for(target: Target, is_repeatable: bool = False) -> dict[str, Any]:
     """What XLA's compiler is told."""
     if target.device.type == "cpu":
         return _loop_options() if target.is_loop else _CPU_OPTIONS
-    return _REPEATABLE_OPTIONS if is_repeatable else {}
+    return _GPU_OPTIONS | _REPEATABLE_OPTIONS if is_repeatable else _GPU_OPTIONS
 
 
 def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable: bool) -> Runner:

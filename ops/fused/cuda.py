@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,8 @@ from loopgrad.ops.fused.nests import Declined, Nest, Program, Statement
 from loopgrad.ops.fused.spreading import spread
 from loopgrad.ops.pieces.jax_internals import launch_ptx
 
-_WARP, _MOST_THREADS = 32, 256  # So many threads fit in a block with any number of registers.
+_WARP, _MOST_THREADS = 32, 512
+_ALWAYS_FIT = 256  # So many threads fit in a block with any number of registers.
 _SHARED_BYTES, _MOST_IN_REGISTERS = 48 << 10, 32
 _MOST_ARGUMENTS = 500  # A kernel's parameters have 4 KiB.
 
@@ -160,7 +162,8 @@ def kernel_for(program: Program) -> Kernel:
     ):
         raise Declined("CUDA's mathematics library, libdevice, was not found")
     widest = min(_MOST_THREADS, _whole_warps(max(nests.size_of(_own(x.axes)) for x, _ in runs)))
-    kernels = [Kernel(program, n) for n in (0, _WARP, min(widest, 4 * _WARP), widest)]
+    blocks = {0, *(min(widest, warps * _WARP) for warps in (1, 4, 8)), widest}
+    kernels = [Kernel(program, n) for n in sorted(blocks)]
     best = min(kernels, key=lambda kernel: kernel.seconds)
     launches = _LAUNCHES_OF_A_LOOP * program.steps + sum(times for _, times in runs)
     work = sum(
@@ -180,6 +183,8 @@ def launch(
 ) -> list[Array]:
     name = f"loopgrad_{hashlib.sha256(module.encode()).hexdigest()[:16]}"
     ptx = toolchain.for_cuda(module).decode().replace(ENTRY, name)
+    if threads > _ALWAYS_FIT:  # The driver then rations each thread's registers.
+        ptx = re.sub(rf"\.entry {name}\([^)]*\)", rf"\g<0>\n.maxntid {threads}", ptx)
     return launch_ptx(ptx, name, blocks, threads, operands, results)
 
 

@@ -17,6 +17,7 @@ import math
 import operator
 import os
 import sys
+import threading
 import types
 
 import numpy as np
@@ -1022,3 +1023,12 @@ def test_the_vectoriser_does_the_same_or_leaves_no_trace(case, capsys, vectorise
 def test_so_does_a_lifted_loop_that_the_recorder_gets_first(case, capsys, recorded_first):
     ours = observe(case, lambda fn: lg.compile(in_a_loop(fn)), capsys)
     assert_alike(ours, observe(case, in_a_loop, capsys))
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_scipy_function_that_draws_is_not_taken_for_a_constant(is_alone, monkeypatch, capsys):
+    def case():
+        return each(lambda x, i: x[i] * float(scipy.sparse.random(3, 3, 0.9).sum()))
+
+    monkeypatch.setattr(threading, "enumerate", lambda: [None] * (2 - is_alone))
+    assert_faithful(case, lg.compile, capsys)

@@ -1,6 +1,7 @@
 """What differs for CUDA tensors, on a GPU and on the stand-in alike."""
 
 import concurrent.futures
+import copy
 import gc
 import weakref
 
@@ -14,7 +15,7 @@ from torch import nn
 import loopgrad as lg
 from checks import assert_like_loop, assert_same, strict
 from loopgrad.compiler.choice.copies import Copies
-from loopgrad.interop.runtime import devices, handoff
+from loopgrad.interop.runtime import devices, handoff, streams
 from recording import assert_alike, outcome
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU or the stand-in")
@@ -80,6 +81,21 @@ def test_a_loop_is_not_read_with_values_that_a_kernel_asserts_against():
         return torch.stack([F.binary_cross_entropy(x - 1, torch.ones_like(x)) for x in xs])
 
     assert_like_loop(losses, (1.1 + 0.8 * torch.rand(20, 3, device=GPU)).requires_grad_())
+
+
+@pytest.mark.usefixtures("vectorised_only", "unchecked")
+def test_a_copy_to_the_host_has_a_gradient_only_where_torchs_has():
+    def each(xs):
+        out = []
+        for x in xs:
+            with torch.no_grad():
+                still = x.cpu()
+            written = x.detach().cpu()
+            written[0] = x[1].cpu() * 3
+            out.append((still * written * x.cpu()).cuda())
+        return torch.stack(out)
+
+    assert_like_loop(each, randn(20, 3))
 
 
 def shear(x):
@@ -243,8 +259,8 @@ def test_an_input_is_held_until_torchs_stream_waits(monkeypatch):
     exportable, export = handoff.exportable, handoff.array_to_capsule
 
     def noted(*args):
-        copies.append(weakref.ref(copy := exportable(*args)))
-        return copy
+        copies.append(weakref.ref(dense := exportable(*args)))
+        return dense
 
     def export_late(y, stream):
         y.block_until_ready()
@@ -256,6 +272,43 @@ def test_an_input_is_held_until_torchs_stream_waits(monkeypatch):
     monkeypatch.setattr(handoff, "array_to_capsule", export_late)
     lg.from_jax(jnp.sin)(torch.ones(8, 8, device=GPU)[:, ::2])
     assert were_held == [True]
+
+
+def test_xla_waits_before_a_call_and_before_it_gets_an_output_back(monkeypatch):
+    events, hold_back, export = [], streams.Link.hold_back_xla, handoff.array_to_capsule
+
+    def exported(y, stream):
+        events.append("output")
+        weakref.finalize(y, events.append, "freed")
+        return export(y, stream)
+
+    op, x = lg.from_jax(lambda x: x + 1), torch.ones(32, device=GPU)[16:]
+    gc.collect()
+    monkeypatch.setattr(
+        streams.Link, "hold_back_xla", lambda x: hold_back(x) or events.append("wait")
+    )
+    monkeypatch.setattr(handoff, "array_to_capsule", exported)
+    view = op(x)[:2]
+    assert view.tolist() == [2, 2] and events == ["wait", "output"]
+    del view
+    assert events == ["wait", "output", "wait", "freed"]
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1, 4, 1), (2, 3)])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int64, torch.complex64])
+def test_the_hand_off_takes_any_shape_and_dtype(shape, dtype):
+    x = torch.randint(5, shape, device=GPU).to(dtype).requires_grad_(dtype == torch.bfloat16)
+    y = lg.from_jax(lambda x: x * x)(x)
+    torch.testing.assert_close([y, copy.deepcopy(y.detach())], [x * x] * 2)
+    if x.requires_grad:
+        y.mul_(2).sum().backward()
+        torch.testing.assert_close(x.grad, 4 * x)
+
+
+def test_graph_capture_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        lg.from_jax(jnp.sin)(randn(3))
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Which way an op goes in "auto", and what the profiler calls it."""
 
 import collections
+import functools
 import itertools
+import math
 import types
 
 import jax.numpy as jnp
@@ -10,21 +12,33 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
+import checks
 import loopgrad as lg
 from checks import assert_same, doubles, randn, strict
-from loopgrad import choice
+from loopgrad import choice, stopwatch
 
 
 @pytest.fixture
 def auto(monkeypatch):
-    """Each call takes a second by the clock, and a compile is priced at ten."""
+    """Each call takes a second by the clock, and a compile is priced at ten.
+
+    It gives the seconds that a GPU's stopwatch finds for a step, and lists those it was asked for.
+    """
+    steps = types.SimpleNamespace(plain=2, kernel=1, bridge=0, timed=[])
+
+    def step_seconds(form, arguments):
+        steps.timed.append("plain" if isinstance(form, functools.partial) else "kernel")
+        return getattr(steps, steps.timed[-1])
+
+    monkeypatch.setattr(stopwatch, "step_seconds", step_seconds)
+    monkeypatch.setattr(stopwatch, "bridge_seconds", lambda *_: steps.bridge)
     clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
     monkeypatch.setattr(choice, "time", clock)
     monkeypatch.setattr(choice, "_prices", collections.defaultdict(lambda: choice._Price(0, 10)))
     monkeypatch.setattr(choice, "_compiled", collections.OrderedDict())
     choice._stats_of.cache_clear()
     with lg.mode("auto"):
-        yield
+        yield steps
 
 
 def op(x):
@@ -102,6 +116,48 @@ def test_a_drop_in_that_would_lose_uses_torchs_kernel_and_keeps_its_derivatives(
     assert not is_ours(lg.channel_shuffle(randn(1, 4, 1 << 16), 2))
     args = doubles((1, 2, 3, 3), (1, 2, 2, 2))
     assert torch.autograd.gradgradcheck(lg.grid_sample, args, check_fwd_over_rev=True)
+
+
+ON_A_GPU = pytest.mark.skipif(checks.DEVICE.type != "cuda", reason="only a GPU's steps are timed")
+
+
+@ON_A_GPU
+@pytest.mark.parametrize(
+    ("plain", "timed", "wins"),
+    [(1, ["plain"], False), (3, ["plain", "kernel"], False), (5, ["plain", "kernel"], True)],
+)
+def test_a_gpu_runs_the_form_whose_step_is_quicker(auto, plain, timed, wins):
+    auto.bridge, auto.kernel, auto.plain = 2, 4, plain
+    assert [is_compiled(3) for _ in range(20)] == [wins] * 20 and auto.timed == timed
+
+
+@ON_A_GPU
+def test_a_gpus_plain_runs_pay_with_their_whole_step(auto):
+    auto.plain = 9
+    assert [is_compiled(n) for n in (3, 4, 5, 5, 5)] == [True, True, False, False, True]
+    auto.plain = math.inf  # It has run out of memory.
+    assert [is_compiled(6) for _ in range(2)] == [False, True]
+
+
+@ON_A_GPU
+def test_a_gpu_does_not_time_shapes_that_never_return(auto):
+    auto.bridge = 9
+    assert not any(map(is_compiled, range(3, 30))) and auto.timed == ["plain"] * 2
+
+
+@ON_A_GPU
+def test_the_stopwatch_runs_backward_and_leaves_no_trace():
+    x, seen = randn(3), []
+    x.register_hook(lambda _: seen.append("the caller's"))
+
+    def form(given):
+        (y := given["x"].sin()).register_hook(lambda _: seen.append("its own"))
+        return y
+
+    assert 0 < stopwatch.step_seconds(form, {"x": x, "size": 3}) < math.inf
+    assert {*seen} == {"its own"} and x.grad is None
+    with lg.mode("auto"):
+        assert_same(lambda x: lg.pad(x, (1, 2)), lambda x: torch.nn.functional.pad(x, (1, 2)), x)
 
 
 def test_a_device_that_jax_lacks_gets_the_plain_form(monkeypatch):

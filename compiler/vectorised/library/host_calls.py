@@ -4,10 +4,12 @@ import functools
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from loopgrad.compiler.errors import OUTSIDE
 from loopgrad.compiler.trees import leaves
 from loopgrad.compiler.vectorised.ir.statements import Unfit
 from loopgrad.compiler.vectorised.library import containers, operators, series
@@ -37,10 +39,15 @@ def call(fn: Callable[..., Any], b: Builder, /, *args: Any, **kwargs: Any) -> An
     before = [*map(pickle.dumps, given)]
     for x in given:
         b.sandbox.writes.note(x)
+    # Some of SciPy's functions draw, as `kmeans` does.
+    stream = np.random.get_state() if isinstance(fn, FunctionType) else None
     if any(isinstance(x, s.Symbol) for x in args) or not leaves(args, s.Symbol):
         result = operators.on_data(b, functools.partial(fn, **kwargs) if kwargs else fn, *args)
     else:
         result = _with_nested_symbols(b, functools.partial(fn, **kwargs), args)
+    if stream is not None and pickle.dumps(stream) != pickle.dumps(np.random.get_state()):
+        np.random.set_state(stream)
+        raise Unfit(f"`{name}` draws from NumPy's random stream", OUTSIDE)
     if before != [*map(pickle.dumps, given)]:
         raise Unfit(f"`{name}` changes its argument", "Use a form that returns the new value.")
     return result

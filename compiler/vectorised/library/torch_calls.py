@@ -152,8 +152,13 @@ def _moved(b: Builder, x: Traced, name: str, args: Sequence[Any], kwargs: dict[s
     if options:
         _cannot(name)
     if (device := named_device(device)) != x.device:
-        about = {"device": device, "is_cut": x.is_cut, "is_loose": x.is_loose}
-        x = tensors.new(b, tensors.contents(b, x), x.place.axes, **about)
+        # Under `through_numpy`, a detached copy may yet get its gradient back.
+        is_cut, whole = x.is_cut and b.through_numpy, tensors.contents(b, x)
+        about = {"device": device, "is_cut": is_cut, "is_loose": x.is_loose}
+        was_cut = x.is_cut and not is_cut and x.dtype.is_floating_point
+        x = tensors.new(b, whole if is_cut else tensors.read(b, x), x.place.axes, **about)
+        if was_cut:
+            b.detached_from[x.storage] = whole
     return x if dtype == x.dtype else function(b, "to", Tensor.to, (x, dtype), {})
 
 

@@ -324,7 +324,9 @@ def test_through_numpy_never_falls_back(clock, capsys):
     clock.compiled = 1e9
     listed = lg.compile(lambda x: torch.tensor(x.tolist(), device=x.device), through_numpy=True)
     assert is_compiled(listed(randn(2)))
-    op = lg.compile(lambda x: chatty(torch.from_numpy(x.detach().numpy())), through_numpy=True)
+    op = lg.compile(
+        lambda x: chatty(torch.from_numpy(x.detach().cpu().numpy())), through_numpy=True
+    )
     with pytest.raises(lg.CompileError, match="print"):
         op(randn(2))
     with lg.mode("plain"), pytest.warns(lg.CompileWarning, match="gradient is cut"):

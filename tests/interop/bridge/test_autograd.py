@@ -11,7 +11,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
 
 import loopgrad as lg
-from checks import assert_same, doubles, randn
+from checks import STAND_IN, assert_same, doubles, randn
 from op_cases import OPS
 
 wave = lg.from_jax(lambda x, w: jnp.sin(x) * w)
@@ -208,6 +208,7 @@ def test_checkpoint(reentrant):
     torch.testing.assert_close((x.grad, w.grad), want)
 
 
+@pytest.mark.skipif(bool(STAND_IN), reason="the stand-in has no sparse tensors")
 def test_a_sparse_cotangent():
     def lookup(op):
         return lambda x, w: torch.nn.functional.embedding(

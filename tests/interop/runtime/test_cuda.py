@@ -1,72 +1,17 @@
-"""What can be checked of the CUDA path without a GPU. The rest is in `tests/gpu`."""
+"""What can be checked of the CUDA path with no device at all. The rest is in `tests/gpu`."""
 
-import copy
 import re
-import weakref
 from unittest.mock import Mock
 
 import jax
 import pytest
 import torch
 
-import loopgrad as lg
 from checks import run_python
 from loopgrad.interop import settings
-from loopgrad.interop.runtime import devices, handoff, streams
+from loopgrad.interop.runtime import devices
 
 CARD = torch.device("cuda", 0)
-
-
-@pytest.fixture
-def link(monkeypatch):
-    """Torch's CUDA calls, mocked so that the GPU's hand-off can run on CPU tensors."""
-    link = streams.Link(Mock(), Mock(), Mock(), None)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(streams, "current", lambda index: link)
-    return link
-
-
-def test_xla_waits_before_a_call_and_before_it_gets_an_output_back(link):
-    made = []
-
-    def compiled(x):
-        link.event.wait.assert_called_once_with(link.xlas)
-        y = x + 1
-        made.append(weakref.ref(y))
-        return [y]
-
-    cpu = devices.jax_device(torch.device("cpu"))
-    x = torch.ones(32, requires_grad=True)[16:]
-    (y,) = handoff._run_on_cuda(compiled, cpu, 0, [x])
-    view = y[:2]
-    del y
-    assert view.tolist() == [2, 2]
-    assert made[0]() is not None and link.event.wait.call_count == 1
-    del view
-    assert made[0]() is None and link.event.wait.call_count == 2
-    link.event.record.assert_called_with(link.torchs)
-
-
-@pytest.mark.parametrize("shape", [(), (0, 3), (1, 4, 1), (2, 3)])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int64, torch.complex64])
-def test_ops_work_through_the_cards_hand_off(link, monkeypatch, shape, dtype):
-    def run(compiled, cpu, recycled, supplies, tensors):
-        return handoff._run_on_cuda(compiled, cpu, 0, tensors)
-
-    monkeypatch.setattr(handoff, "_run_on_cpu", run)
-    x = torch.randint(5, shape).to(dtype).requires_grad_(dtype == torch.bfloat16)
-    y = lg.from_jax(lambda x: x * x)(x)
-    assert link.event.wait.called
-    torch.testing.assert_close([y, copy.deepcopy(y.detach())], [x * x] * 2)
-    if x.requires_grad:
-        y.mul_(2).sum().backward()
-        torch.testing.assert_close(x.grad, 4 * x)
-
-
-def test_graph_capture_is_refused(link, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(RuntimeError, match="CUDA graph"):
-        handoff._run_on_cuda(Mock(), None, 0, [])
 
 
 def test_a_card_that_jax_cannot_use_gets_the_cure(monkeypatch):

@@ -235,7 +235,8 @@ def test_sharp_attention_does_not_blow_up():
     def loss():
         return F.mse_loss(model(*[4 * x] * 3, need_weights=False)[0], target)
 
-    assert agreement(model, loss, "int4") > 0.97
+    # The stand-in has no fused attention, and torch's spelled-out form saves rounded inputs.
+    assert agreement(model, loss, "int4") > (0.95 if checks.STAND_IN else 0.97)
 
 
 def test_loopgrads_own_ops_and_a_second_derivative():
