@@ -21,7 +21,7 @@ ifneq ($(HAS_CARD),0)
 EXTRAS := $(EXTRAS),cuda
 endif
 
-.PHONY: demo test test-all test-newest test-card-forms lint bench gpu-audit card torch
+.PHONY: demo test test-all test-newest test-mock-card lint bench gpu-audit card torch
 
 demo: $(READY)
 	$(BIN)/python examples/spherical_mnist.py $(ARGS)
@@ -35,8 +35,8 @@ test-all: $(READY_FOR_ALL)
 test-newest: $(NEWEST)/.ready
 	$(NEWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --quick $(ARGS)
 
-test-card-forms: $(READY)
-	$(PYTEST) --quick --card-forms tests/ops tests/compiler/recorded tests/compiler/test_*.py $(ARGS)
+test-mock-card: $(READY)
+	$(PYTEST) -p mock_card --device cuda --card-forms --quick $(ARGS)
 
 gpu-audit: $(AUDIT)/.ready
 	$(AUDIT)/bin/python -m gpu.audit $(ARGS)

@@ -4,15 +4,17 @@ Each row still has a process of its own. A wave of them compiles at once, and wh
 they take turns at the clock.
 """
 
+import functools
 import multiprocessing
 import os
 import queue
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from loopgrad.bench import jobs
 from loopgrad.bench.measure import Row, prepare, time_forms
 from loopgrad.bench.workloads import WORKLOADS
 
@@ -21,6 +23,8 @@ _MOST_AT_ONCE = 16
 
 # The share of the time that a wave's compiling may take, and the least that a wave needs.
 _COMPILE_SHARE, _SHORTEST_WAVE_S = 0.5, 30
+
+_JOB_SECONDS = 10  # of the plain loop
 
 LATE, SLOW = "time ran out", "it did not compile in time"
 
@@ -77,13 +81,25 @@ def _receive(messages: Any, end: float) -> Any:
 def _work(choice: Choice, device: torch.device, ready_by: float, turn: Any, messages: Any) -> None:
     """Report twice: once compiled, with None, and once timed. A fault is the last report."""
     torch.backends.cudnn.allow_tf32 = False
-    workload = WORKLOADS[choice[0]].scaled(choice[1])
     try:
-        compile_s = 0 if workload.is_loop else max(1, (ready_by - time.time()) / 2)
-        prepared = prepare(workload, device, compile_s)
+        measure = _prepared(*choice, device, ready_by)
         messages.put((choice, None))
         turn.wait()
-        messages.put((choice, time_forms(prepared)))
+        messages.put((choice, measure()))
     except Exception as error:
         messages.put((choice, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
     time.sleep(3600)  # To shut down would disturb the next row's times.
+
+
+def _prepared(name: str, scale: int, device: torch.device, ready_by: float) -> Callable[[], Row]:
+    """A job's compiling is part of its time, so all of it waits for its turn."""
+    if name in jobs.JOBS:
+        os.environ.update(
+            LOOPGRAD_MODE="auto", LOOPGRAD_CACHE_DIR=f"{os.environ['LOOPGRAD_CACHE_DIR']}/{name}"
+        )
+        return functools.partial(jobs.measure, name, device, _JOB_SECONDS)
+    workload = WORKLOADS[name].scaled(scale)
+    compile_s = 0 if workload.is_loop else max(1, (ready_by - time.time()) / 2)
+    prepared = prepare(workload, device, compile_s)
+    torch.cuda.empty_cache()
+    return functools.partial(time_forms, prepared)

@@ -13,7 +13,7 @@ from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.blocking import entries_per_step, per_image, sum_in_steps
 from loopgrad.ops.pieces.checks import check_rank
 from loopgrad.ops.pieces.dtypes import add_bias, contract, promote, widen
-from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.fusion import fence, row_major
 from loopgrad.ops.pieces.gather import FixedMap
 from loopgrad.ops.pieces.images import flat_planes, reshape, reshape_images
 from loopgrad.ops.taps import TapTable, check_image
@@ -82,7 +82,7 @@ class _TableConv:
         return kernel(others[0], others[1], blocked).astype(others[0].dtype)
 
     def _columns(self, image: Array) -> Array:
-        read = fence(self.reader.read(fence(image.T), -2))
+        read = fence(self.reader.read(row_major(fence(image.T)), -2))
         return reshape(read, self.reader.outputs // self.taps, self.taps * len(image))
 
     def _work(self, channels: int) -> int:
@@ -112,7 +112,7 @@ class _TableConv:
             columns = reshape(
                 contract("po,ok->pk", fence(image.T), weight), self.reader.outputs, channels
             )
-            return fence(self.reader.sum_readers(columns, -2)).T
+            return row_major(fence(self.reader.sum_readers(columns, -2))).T
 
         return per_image(one, y, blocked=blocked, work=self._work(channels))
 

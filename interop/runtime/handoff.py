@@ -35,8 +35,12 @@ _LOOP_OPTIONS: dict[str, Any] = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     )
 }
-# To try Triton's matmuls too takes XLA up to half a minute for one program, and cuBLAS is as quick.
-_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+_GPU_OPTIONS: dict[str, Any] = {
+    # To try Triton's matmuls too makes a compile several times as long, and cuBLAS is as quick.
+    "xla_gpu_enable_triton_gemm": False,
+    # CUDA refuses to update a graph's copy when an input moves between torch's memory and XLA's.
+    "xla_gpu_enable_command_buffer": "",
+}
 # A GPU's scatters add in any order, and its matmuls are chosen by timing them.
 _REPEATABLE_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
 

@@ -76,7 +76,16 @@ def sum_reduced(term: Callable[..., Array], *arrays: Array) -> Array:
     return jax.vmap(term)(*arrays).sum(0)
 
 
-def sum_unrolled(term: Callable[..., Array], *arrays: Array) -> Array:
+def sum_reduced_in_chains(term: Callable[..., Array], *arrays: Array) -> Array:
+    """`sum_reduced`, of sums of neighbouring terms, which a GPU's thread adds in one go."""
+    chains, rest = divmod(arrays[0].shape[0], CHAIN)
+    if chains < 2 or rest:
+        return sum_reduced(term, *arrays)
+    links = [x.reshape(chains, CHAIN, *x.shape[1:]) for x in arrays]
+    return sum_reduced(functools.partial(sum_unrolled, term), *links)
+
+
+def sum_unrolled(term: Callable[..., Array], *arrays: Array, step: int = CHAIN) -> Array:
     """Add up `term` over the arrays' first axis, in chains of additions that make one pass each.
 
     XLA's own CPU reductions write their terms out first, and are several times slower.
@@ -87,7 +96,7 @@ def sum_unrolled(term: Callable[..., Array], *arrays: Array) -> Array:
             return sum_reduced(term, *pieces)
         return functools.reduce(jnp.add, map(term, *pieces))
 
-    return sum_in_steps(chain, *arrays, step=CHAIN)
+    return sum_in_steps(chain, *arrays, step=step)
 
 
 def sum_side_by_side(term: Callable[..., Array], *arrays: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from loopgrad.ops.pieces.blocking import CHAIN, sum_unrolled
 from loopgrad.ops.pieces.checks import check_entries
-from loopgrad.ops.pieces.fusion import fence
+from loopgrad.ops.pieces.fusion import fence, row_major
 from loopgrad.ops.pieces.gather import take
 
 # Up to this many channels, a dot product is quickest as a chain of scalar reads.
@@ -44,7 +44,12 @@ class Sampler:
         result = axes.pop(slot)
         for _ in range(others[2].ndim - 2):
             kernel = jax.vmap(kernel, axes, result)
-        return kernel(*others)
+        a, b, first = others
+        if slot == 0:
+            return row_major(kernel(a, row_major(b), first))
+        if slot == 1:
+            return kernel(row_major(a), row_major(b), first)
+        return row_major(kernel(row_major(a), b, first))
 
     def _index(self, first: Array) -> Array:
         return first[None] + np.array(self.offsets, np.int32)[:, None, None]

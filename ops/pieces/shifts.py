@@ -19,6 +19,7 @@ from loopgrad.ops.pieces.blocking import (
     CHAIN,
     is_one_step,
     sum_reduced,
+    sum_reduced_in_chains,
     sum_side_by_side,
     sum_unrolled,
 )
@@ -26,13 +27,15 @@ from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import reshape
 from loopgrad.ops.pieces.separable import Axis, Separable
-from loopgrad.ops.pieces.window import Ints, Window
+from loopgrad.ops.pieces.window import Displacements, Ints, Window
 
 # Up to this many taps are added in one pass; more would be slow to compile.
 _MOST_UNROLLED = 81
 
-# A GPU's compiler is slower still, and has a quick reduction for more taps than this.
+# A GPU's compiler is slower still, and has a reduction for more taps than this. That is quick on a
+# convolution's kernels, but takes four times as long on a cost volume.
 _MOST_UNROLLED_ON_CARD = 49
+_CHANNELS_PER_PASS_ON_CARD = 64
 
 # Planes that lie a multiple of this many elements apart share a few sets of a CPU's first cache.
 # A pass that reads many such planes at once runs at half its speed.
@@ -76,14 +79,14 @@ class _Shifts:
     slots = 3
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
-        # XLA's CPU reductions are slow, so there channels are added in chains.
-        is_small = is_one_step(others[1].size * self.window.taps // CHAIN)
-        add_up = (sum_side_by_side if is_small else sum_unrolled) if blocked else sum_reduced
+        is_volume = isinstance(self.window, Displacements)
+        add_up = self._channel_sum(others[1], blocked, is_volume)
         kernel_gradient = functools.partial(self._kernel_gradient, add_up)
         kernel = (self._image_gradient, kernel_gradient, self._forward)[slot]
         if not blocked and slot == 2:
             kernel = self._forward_spread
-        if not blocked and self.window.taps > _MOST_UNROLLED_ON_CARD:
+        most = _MOST_UNROLLED if is_volume else _MOST_UNROLLED_ON_CARD
+        if not blocked and self.window.taps > most:
             kernel = (self._image_gradient_reduced, kernel_gradient, self._forward_reduced)[slot]
 
         def one(a: Array, b: Array) -> Array:
@@ -92,6 +95,16 @@ class _Shifts:
             return kernel(widen(a), widen(b)).astype(a.dtype)
 
         return jax.vmap(jax.vmap(one))(*others)
+
+    def _channel_sum(self, y: Array, blocked: bool, is_volume: bool) -> Callable[..., Array]:
+        """XLA's own reductions are slow on a CPU, and on a GPU's cost volume."""
+        if blocked:
+            is_small = is_one_step(y.size * self.window.taps // CHAIN)
+            return sum_side_by_side if is_small else sum_unrolled
+        if not isinstance(y.shape[2], int):
+            return sum_reduced
+        in_one_pass = functools.partial(sum_unrolled, step=_CHANNELS_PER_PASS_ON_CARD)
+        return in_one_pass if is_volume else sum_reduced_in_chains
 
     @property
     def _sizes(self) -> Ints:

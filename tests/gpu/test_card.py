@@ -69,6 +69,17 @@ def test_torch_waits_for_a_slow_kernel():
         assert (op(torch.full((1 << 24,), float(step), device=CARD)) == step + 200).all()
 
 
+def test_an_input_may_move_between_torchs_memory_and_xlas():
+    @lg.from_jax
+    def step(h, rows):
+        return h, *[jnp.sort(rows * i, i % 2) for i in range(1, 9)]
+
+    h, rows = torch.ones(1 << 19, device=CARD), torch.randn(32, 32, device=CARD)
+    for _ in range(4):
+        h = step(step(h.clone(), rows)[0], rows)[0]
+    assert (h == 1).all()
+
+
 def test_a_dropped_output_is_freed_with_no_further_op():
     def in_use():
         torch.cuda.synchronize()
@@ -81,6 +92,13 @@ def test_a_dropped_output_is_freed_with_no_further_op():
     assert in_use() > held - (1 << 26)
     del view
     assert in_use() <= held - (1 << 26)
+
+
+def test_a_result_that_no_gpu_holds_raises_torchs_error_and_spoils_nothing():
+    x = torch.ones(1 << 19, device=CARD)
+    with pytest.raises(torch.OutOfMemoryError, match="smaller batch"):
+        lg.from_jax(lambda x: x[:, None] + x)(x)
+    assert (lg.from_jax(jnp.negative)(x) == -1).all()
 
 
 def test_float32_products_are_exact_unless_tf32_is_allowed():

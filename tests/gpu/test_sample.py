@@ -92,6 +92,21 @@ def test_a_loop_with_fixed_indices(name, like_a_card):
         assert_like_loop(CASES[name].loop, *draw(CASES[name]), op=op)
 
 
+@pytest.mark.parametrize("way", ["vectorised_only", "recorded_only"])
+def test_a_job_whose_length_changes(way, like_a_card, request):
+    def recur(xs, w):
+        h, out = xs[0] * 0, []
+        for x in xs:
+            out.append(h := torch.tanh(h @ w / 8 + x))
+        return torch.stack(out)
+
+    request.getfixturevalue(way)
+    like_a_card()
+    op = strict(recur)
+    for length in (20, 31, 17, 40, 26, 150, 23):
+        assert_like_loop(recur, *doubles((length, 3, 8), (8, 8)), op=op)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_recorded_loop(name, like_a_card, recorded_only):
     like_a_card()

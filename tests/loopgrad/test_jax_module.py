@@ -11,6 +11,8 @@ import torch
 import checks
 import loopgrad as lg
 
+pytestmark = pytest.mark.usefixtures("jax_on_the_cpu")  # Parameters start where JAX has them.
+
 
 def batched(model, x):
     return jax.vmap(model)(x)
@@ -67,7 +69,7 @@ def test_statistics_and_random_streams_advance_as_in_flax_and_are_not_trained():
 
 
 def test_copies_checkpoints_dtypes_and_torch_compile():
-    module, x = lg.nn.JaxModule(batched, mlp()).cpu(), torch.randn(5, 3)
+    module, x = lg.nn.JaxModule(batched, mlp()), torch.randn(5, 3)
     other = copy.deepcopy(module)
     other.layers.get_submodule("0").bias.data += 1
     assert not torch.allclose(other(x), module(x))
