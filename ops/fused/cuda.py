@@ -27,8 +27,7 @@ _SHARED_BYTES, _MOST_IN_REGISTERS = 48 << 10, 32
 _MOST_ARGUMENTS = 500  # A kernel's parameters have 4 KiB.
 
 # Rough figures for a large GPU, in seconds: an op that waits for the one before, an op among
-# many, a barrier, and one of XLA's launches. They are estimates, whose choice of a block was the quickest
-# or near it on an H100.
+# many, a barrier, and one of XLA's launches. They are estimates, not measurements.
 _OP, _OP_AMONG_MANY, _BARRIER, LAUNCH = 2e-9, 5e-14, 4e-8, 4e-6
 _LAUNCHES_OF_A_LOOP = 3
 _COSTLY = {"exp": 20, "expm1": 20, "log": 35, "log1p": 45, "tanh": 35, "div": 8, "call": 40}

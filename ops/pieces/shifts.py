@@ -104,7 +104,7 @@ class _Shifts:
         if not isinstance(y.shape[2], int):
             return sum_reduced
         in_one_pass = functools.partial(sum_unrolled, step=_CHANNELS_PER_PASS_ON_CARD)
-        return in_one_pass if is_volume else sum_reduced_in_chains
+        return in_one_pass if is_volume and y.shape[2] > CHAIN else sum_reduced_in_chains
 
     @property
     def _sizes(self) -> Ints:
