@@ -96,7 +96,7 @@ def _choice(text: str) -> Choice:
 
 def _tests(device: torch.device) -> tuple[bool, str]:
     command = [sys.executable, "-m", "pytest", *_TESTS, "-q", "-rfEs", "--tb=short"]
-    command += ["--device", device.type, "-p", "no:cacheprovider"]
+    command += ["--device", device.type, "-p", "no:cacheprovider", "-p", "no:benchmark"]
     if importlib.util.find_spec("xdist"):
         command += ["--numprocesses", "logical", "--maxprocesses", "12"]
     with psutil.Popen(
