@@ -91,6 +91,10 @@ class Outgrown(Missed):
     """The front end has learnt from this call's data, and can now make a plan that takes it."""
 
 
+class NoMemory(Missed):
+    """A plan could not be checked. A later call may find the memory."""
+
+
 class Raises(Exception):
     """The plain function raises for these arguments, so there is nothing to compile."""
 

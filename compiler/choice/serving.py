@@ -18,6 +18,7 @@ from loopgrad.compiler.choice.variants import FrontEnd, Status, Variant, Variant
 from loopgrad.compiler.errors import (
     CompileError,
     Missed,
+    NoMemory,
     Outgrown,
     Raises,
     Site,
@@ -214,7 +215,7 @@ class Server:
         except Missed:
             raise
         except torch.OutOfMemoryError:
-            raise Missed from None
+            raise NoMemory from None
         except Exception as error:
             cause = error if isinstance(error, CompileError) else fault(error, start_of(call.fn))
             variant.give_up_front_end(cause)
@@ -255,6 +256,8 @@ class Server:
 
     def _beyond_plan(self, miss: Missed, state: State, variant: Variant, plan: Plan) -> PlainRun:
         """A call whose data raises, has a tie, or breaks an assumption of its plan."""
+        if isinstance(miss, NoMemory):
+            return PlainRun(reason="memory ran out while its program was being checked")
         is_alike = not (plan.writes or plan.changed or self.subject.is_in_try)
         is_hidden = state.has_jax_arrays or is_transformed()
         if miss.error is not None and (is_hidden or (self.subject.strict and is_alike)):

@@ -15,6 +15,7 @@ from loopgrad.compiler.errors import (
     FEEDS_OTHERS,
     REPORT,
     Missed,
+    NoMemory,
     Unfolded,
     fault,
     refusal,
@@ -75,7 +76,9 @@ class Trial:
         """Refuse a program that differs. Raise `Missed` if this call's data shows nothing."""
         plain, ours, start = self._plain, self._compiled, self._start
         is_missed = isinstance(ours.error, Missed)
-        if ours.was_stopped or (is_missed and plain.error is not None):
+        if ours.was_stopped:
+            raise NoMemory
+        if is_missed and plain.error is not None:
             raise Missed
         # What torch has raised inside a plan is the data's doing only if the plain run raises too.
         if ours.error is not None and is_missed and ours.error.__cause__ is None:

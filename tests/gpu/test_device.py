@@ -365,4 +365,6 @@ def test_no_room_for_the_checks_copies_is_no_refusal(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Copies, "_make", no_room)
         torch.testing.assert_close(op(xs), smooth(xs))
-    assert "loopgrad" in op(xs).grad_fn.name()
+    assert "memory ran out" in str(lg.report())
+    y = op(xs)
+    assert "loopgrad" in y.grad_fn.name()
