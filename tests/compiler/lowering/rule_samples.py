@@ -52,7 +52,12 @@ NOT_SAMPLED |= {
     "rshift",
     "conj_physical",
 }
-NOT_SAMPLED |= {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell", "cudnn_batch_norm"}
+NOT_SAMPLED |= {
+    "_thnn_fused_lstm_cell",
+    "_thnn_fused_gru_cell",
+    "cudnn_batch_norm",
+    "_fused_rms_norm",
+}
 # The few samples miss these, and the tests of whole loops have them.
 NOT_SAMPLED |= {"_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu", "clamp_max"}
 NOT_SAMPLED |= {"max_pool3d_with_indices"}
