@@ -61,8 +61,10 @@ _LAYOUTS = (
 )
 
 
-def layout_for(meta: Meta) -> Layout | None:
-    """None if no layout gives torch's draws for such chances."""
+def layout_for(meta: Meta, is_dense: bool) -> Layout | None:
+    """None if no layout gives torch's draws for such chances. A GPU's is known for dense ones."""
+    if meta.device.type != "cpu" and not is_dense:
+        return None
     layout = _confirmed(meta.dtype, meta.device)
     return layout if layout and math.prod(meta.shape) <= layout.most(meta.device) else None
 

@@ -57,7 +57,7 @@ def as_draw(
     x = args[0]
     flags = Value(x.meta._replace(dtype=torch.bool))
     if op.name == "bernoulli" and "p" not in named:
-        if log.strides[x] != strides or (layout := bernoulli.layout_for(x.meta)) is None:
+        if (layout := bernoulli.layout_for(x.meta, is_dense=log.strides[x] == strides)) is None:
             return None
         x, kind = read(x), bernoulli.noise_for(x.meta)
         _require(memory, apply(_ops.eq.Tensor, apply(_ops.clamp.default, x, 0, 1), x, like=flags))

@@ -366,3 +366,14 @@ def test_without_gradients(replays):
         assert not got[0].requires_grad
         assert_alike(got, stacked(*args))
     assert len(replays) == 2
+
+
+def test_bernoulli_of_a_column_compiles_on_a_cpu():
+    def spikes(chances):
+        h = chances[:, 0] * 0
+        for t in range(chances.shape[1]):
+            h = 0.5 * h + torch.bernoulli(chances[:, t])
+        return h
+
+    chances = torch.rand(7, 20)
+    assert_alike(outcome(strict(spikes), [chances]), outcome(spikes, [chances]))
