@@ -23,10 +23,8 @@ def step_seconds(form: Callable[[dict[str, Any]], Tensor], arguments: dict[str, 
         for name, x in arguments.items()
     }
     tensors = [x for x in apart.values() if isinstance(x, Tensor)]
-    gpu, leaves = (
-        next(x.device for x in tensors if x.is_cuda),
-        [x for x in tensors if x.requires_grad],
-    )
+    gpu = next(x.device for x in tensors if x.is_cuda)
+    leaves = [x for x in tensors if x.requires_grad]
 
     def step() -> float:
         torch.cuda.synchronize(gpu)

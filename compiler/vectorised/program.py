@@ -130,8 +130,8 @@ class VectorisedProgram:
             outputs.update(zip(stage.outputs, found, strict=True))
         if self.usage.masks:
             flags = outputs[len(self.routine.outputs)]
-            is_read = internals.any_requires_grad(*outputs.values()) and is_untraced(flags)
-            taken.append(Download(flags) if flags.is_cuda and is_read else flags)
+            has_backward_on_gpu = flags.is_cuda and internals.any_requires_grad(*outputs.values())
+            taken.append(Download(flags) if has_backward_on_gpu and is_untraced(flags) else flags)
         return [outputs[i] for i in range(len(outputs))]
 
     def _marker(self, device: torch.device) -> list[Tensor]:

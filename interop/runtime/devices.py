@@ -26,9 +26,8 @@ def start(device: torch.device) -> None:
     if (cards := _cards_of_rank(device)) and jax.config.read(_VISIBLE) == "all":
         jax.config.update(_VISIBLE, ",".join(map(str, sorted(cards))))
     try:
-        with ThreadPoolExecutor(
-            1
-        ) as pool:  # The last GPU to be opened stays that thread's current.
+        # The last GPU to be opened stays the current one of the thread that opens it.
+        with ThreadPoolExecutor(1) as pool:
             pool.submit(jax.local_devices).result()
     except RuntimeError as error:
         _failures.append(str(error))

@@ -8,6 +8,7 @@ import torch
 import loopgrad as lg
 from checks import STAND_IN, strict
 from loopgrad.bench.loops import CASES, MODELS
+from loopgrad.bench.stepper import placed
 from op_cases import OPS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU or the stand-in")
@@ -60,10 +61,7 @@ def test_remap_with_a_tensor_of_indices(place):
 
 
 def on_gpu(case):
-    return [
-        x.to(GPU).requires_grad_(x.is_floating_point()) if torch.is_tensor(x) else x
-        for x in case.inputs(1)
-    ]
+    return [placed(x, GPU) for x in case.inputs(1)]
 
 
 @pytest.mark.usefixtures("vectorised_only")

@@ -23,7 +23,6 @@ class Counts(NamedTuple):
 
     waits: int  # of the host for a GPU
     uploads: int
-    uploaded_bytes: int
     asserts: int  # in a kernel. After one, a real GPU is of no more use to the process.
 
     def since(self, before):

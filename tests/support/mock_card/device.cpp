@@ -30,11 +30,11 @@ constexpr size_t kAlignment = 512;
 thread_local DeviceIndex current = 0;
 thread_local bool in_kernel = false;  // The copies that run a kernel on the CPU are not counted.
 
-enum Counter { kWaits, kUploads, kUploadedBytes, kAsserts };
-std::atomic<long> counters[4];
+enum Counter { kWaits, kUploads, kAsserts };
+std::atomic<long> counters[3];
 
-void tally(Counter counter, long amount = 1) {
-  if (!in_kernel) counters[counter] += amount;
+void tally(Counter counter) {
+  if (!in_kernel) ++counters[counter];
 }
 
 struct Memory : c10::Allocator {
@@ -138,7 +138,7 @@ Tensor& set_storage(Tensor& x, Storage storage, int64_t offset, IntArrayRef shap
 
 Tensor& copy_into(Tensor& to, const Tensor& from, bool non_blocking) {
   if (to.is_meta()) return to;
-  if (to.numel() && from.is_cpu()) tally(kUploads), tally(kUploadedBytes, to.nbytes());
+  if (to.numel() && from.is_cpu()) tally(kUploads);
   if (to.numel() && !non_blocking && (to.is_cpu() || from.is_cpu())) tally(kWaits);
   c10::impl::ExcludeDispatchKeyGuard guard(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   on_host(to).copy_(on_host(from));
@@ -169,7 +169,7 @@ Device inspect(const c10::OperatorHandle& op, ArrayRef<IValue> arguments) {
   auto check = [&](const IValue& value, bool is_index) {
     if (!value.isTensor() || !value.toTensor().defined()) return;
     const Tensor& x = value.toTensor();
-    if (is_index && x.is_cpu()) tally(kUploads), tally(kUploadedBytes, x.nbytes());
+    if (is_index && x.is_cpu()) tally(kUploads);
     if (is_index && (x.is_cpu() || x.scalar_type() == kBool)) tally(kWaits);
     if (x.is_cpu() && (is_index || x.dim() == 0 || mentions(name, {"ctc_loss"}))) return;
     TORCH_CHECK(x.is_cuda() && x.device() == device.value_or(x.device()),
