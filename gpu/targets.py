@@ -16,7 +16,7 @@ from jax.experimental import topologies
 
 from loopgrad.interop.kernels.kernel import Kernel
 from loopgrad.interop.runtime import handoff
-from loopgrad.ops.pieces.jax_internals import cuda_folder
+from loopgrad.ops.tracing.jax_internals import cuda_folder
 
 
 @dataclass(frozen=True)

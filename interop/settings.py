@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import torch
 
-from loopgrad.ops.pieces.jax_internals import explicit_x64_dtypes
+from loopgrad.ops.tracing.jax_internals import explicit_x64_dtypes
 
 
 class Width(Enum):

@@ -1,14 +1,11 @@
 """The cost volume of FlowNet and PWC-Net."""
 
 import functools
-import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import Array
 
-from loopgrad.ops.pieces.by_images import bilinear_by_images
 from loopgrad.ops.pieces.checks import (
     check_divides,
     check_entries,
@@ -75,19 +72,6 @@ def correlate(a: Array, b: Array, window: Window, groups: int) -> Array:
     """The mean product over each group's channels, of `a` with each tap of `b`."""
     a, b = promote(a=a, b=b)
     channels = a.shape[1] // groups
-    work = (2 * channels + window.taps) * math.prod(window.sizes)
-    match = functools.partial(bilinear_by_images, _Match(window), work=work)
-    if groups == 1:
-        return match(a, b)
-    # An image's groups are a batch too, and a CPU's steps then go over those.
-    grouped = (reshape_images(x, groups, channels, *window.sizes) for x in (a, b))
-    return reshape_images(jax.vmap(match)(*grouped), groups * window.taps, *window.sizes)
-
-
-@dataclass(frozen=True)
-class _Match:
-    window: Window
-
-    def __call__(self, a: Array, b: Array) -> Array:
-        sums = match_windows(self.window, widen(b)[:, None], widen(a)[:, None])[:, 0]
-        return (sums * (1 / a.shape[1])).astype(a.dtype)
+    a, b = (reshape_images(x, groups, channels, *window.sizes) for x in (a, b))
+    means = match_windows(window, widen(b), widen(a), 1 / channels)
+    return reshape_images(means, groups * window.taps, *window.sizes).astype(a.dtype)

@@ -2,28 +2,21 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.pieces.borders import with_borders
-from loopgrad.ops.pieces.by_images import by_images
 from loopgrad.ops.pieces.checks import check_choice, check_image_axes, check_shape, like_torch
 from loopgrad.ops.pieces.dtypes import widen
-from loopgrad.ops.pieces.images import flat_planes, reshape_images
+from loopgrad.ops.pieces.images import reshape_images
 from loopgrad.ops.pieces.interpolation import (
     CUBIC,
     LINEAR,
     NEAREST,
-    Interpolation,
-    interpolate,
-    with_zeros_around,
 )
-from loopgrad.ops.pieces.permute import transposed
 from loopgrad.ops.pieces.planar import interpolate_planes
 
 MODES = {"bilinear": LINEAR, "nearest": NEAREST, "bicubic": CUBIC}
@@ -34,7 +27,7 @@ def grid_sample(
 ) -> Array:
     """The kernel of `loopgrad.grid_sample`."""
     check_grid_sample(input, grid, mode, padding_mode)
-    return _sample(input, grid, mode, padding_mode, bool(align_corners))
+    return _sample(input, grid, Sample(mode, padding_mode, bool(align_corners)))
 
 
 @like_torch
@@ -51,34 +44,11 @@ def check_grid_sample(input: Array, grid: Array, mode: str, padding_mode: str) -
         )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _sample(x: Array, grid: Array, mode: str, padding: str, aligned: bool) -> Array:
-    taps, points = MODES[mode].width ** (x.ndim - 2), math.prod(grid.shape[1:-1])
-    work = math.prod(x.shape[1:]) + points * (x.shape[1] + taps)
-    sample = Sample(mode, padding, aligned)
-    return by_images(sample, replace(sample, is_planar=True), x, grid, work=work)
-
-
 @dataclass(frozen=True)
 class Sample:
     mode: str
     padding: str
     aligned: bool
-    is_planar: bool = False
-
-    def __call__(self, x: Array, grid: Array) -> Array:
-        _, channels, *sizes = x.shape
-        points = reshape_images(widen(grid), math.prod(grid.shape[1:-1]), len(sizes))
-        coordinates = [self._coordinate(points[..., -1 - i], size) for i, size in enumerate(sizes)]
-        how, border = MODES[self.mode], self.border
-        if self.is_planar:
-            sample = jax.vmap(lambda image, at: interpolate_planes(image, at, how, border))
-            y = sample(widen(x), coordinates)
-        else:
-            padded = _padded(widen(x), how, border)
-            rows = reshape_images(transposed(flat_planes(padded)), *padded.shape[2:], channels)
-            y = transposed(interpolate(rows, coordinates, how))
-        return reshape_images(y, channels, *grid.shape[1:-1]).astype(x.dtype)
 
     @property
     def border(self) -> Any:
@@ -87,22 +57,25 @@ class Sample:
             return None
         return "edge" if self.padding == "border" else "reflect" if self.aligned else "symmetric"
 
-    def _coordinate(self, unit: Array, size: int) -> Array:
-        aligned = self.aligned
-        coordinate = (unit + 1) * ((size - 1) / 2) if aligned else (unit + 1) * (size / 2) - 0.5
-        if self.padding == "reflection":
-            coordinate = _reflected(coordinate, *((0, size - 1) if aligned else (-0.5, size)))
-        if self.padding != "zeros" and self.mode != "bicubic":
-            # As in torch, a point on the border has no gradient, and NaN counts as the first pixel.
-            below_end = jnp.where(coordinate < size - 1, coordinate, size - 1)
-            coordinate = jnp.where(coordinate > 0, below_end, 0)
-        return jnp.rint(coordinate) if self.mode == "nearest" else coordinate
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(x: Array, grid: Array, how: Sample) -> Array:
+    _, channels, *sizes = x.shape
+    points = reshape_images(widen(grid), math.prod(grid.shape[1:-1]), len(sizes))
+    coordinates = [_coordinate(points[..., -1 - i], size, how) for i, size in enumerate(sizes)]
+    read = jax.vmap(lambda image, at: interpolate_planes(image, at, MODES[how.mode], how.border))
+    return reshape_images(read(widen(x), coordinates), channels, *grid.shape[1:-1]).astype(x.dtype)
 
 
-def _padded(x: Array, how: Interpolation, border: Any) -> Array:
-    if border is None:
-        return with_zeros_around(x, how)
-    return with_borders(x, [np.pad(np.arange(n), how.width, border) for n in x.shape[2:]])
+def _coordinate(unit: Array, size: int, how: Sample) -> Array:
+    coordinate = (unit + 1) * ((size - 1) / 2) if how.aligned else (unit + 1) * (size / 2) - 0.5
+    if how.padding == "reflection":
+        coordinate = _reflected(coordinate, *((0, size - 1) if how.aligned else (-0.5, size)))
+    if how.padding != "zeros" and how.mode != "bicubic":
+        # As in torch, a point on the border has no gradient, and NaN counts as the first pixel.
+        below_end = jnp.where(coordinate < size - 1, coordinate, size - 1)
+        coordinate = jnp.where(coordinate > 0, below_end, 0)
+    return jnp.rint(coordinate) if how.mode == "nearest" else coordinate
 
 
 def _reflected(coordinate: Array, low: float, span: int) -> Array:

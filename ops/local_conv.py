@@ -3,13 +3,11 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import Array
 
-from loopgrad.ops.pieces.by_images import bilinear_by_images
 from loopgrad.ops.pieces.checks import (
     check_divides,
     check_shape,
@@ -18,8 +16,8 @@ from loopgrad.ops.pieces.checks import (
     whole_number,
 )
 from loopgrad.ops.pieces.dtypes import promote
-from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.permute import transposed
 from loopgrad.ops.pieces.shifts import filter_windows
 from loopgrad.ops.pieces.window import Window
 
@@ -67,18 +65,8 @@ def check_local_conv(x: Array, kernels: Array, stride: Any, dilation: Any, group
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _convolve(x: Array, kernels: Array, window: Window, groups: int) -> Array:
     x, kernels = promote(x=x, kernels=kernels)
-    work = math.prod(x.shape[1:]) + math.prod(kernels.shape[1:])
-    return bilinear_by_images(_Filter(window, groups), x, kernels, work=work)
-
-
-@dataclass(frozen=True)
-class _Filter:
-    window: Window
-    groups: int
-
-    def __call__(self, x: Array, kernels: Array) -> Array:
-        window, groups, channels = self.window, self.groups, x.shape[1]
-        by_position = reshape_images(kernels, groups, *window.positions, window.taps)
-        by_tap = fence(jax.numpy.moveaxis(by_position, -1, 2))
-        grouped = reshape_images(x, groups, channels // groups, *window.sizes)
-        return reshape_images(filter_windows(window, grouped, by_tap), channels, *window.positions)
+    channels = x.shape[1]
+    by_tap = transposed(reshape_images(kernels, groups, math.prod(window.positions), window.taps))
+    by_tap = reshape_images(by_tap, groups, window.taps, *window.positions)
+    grouped = reshape_images(x, groups, channels // groups, *window.sizes)
+    return reshape_images(filter_windows(window, grouped, by_tap), channels, *window.positions)

@@ -10,18 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from loopgrad.ops.fused.tasks import part
 from loopgrad.ops.pieces import multilinear
-from loopgrad.ops.pieces.blocking import map_in_steps, sum_in_steps
 from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial
 from loopgrad.ops.pieces.dtypes import promote, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import Gather, take
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
 from loopgrad.ops.pieces.permute import transposed
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
 from loopgrad.ops.pieces.sampler import Sampler
-
-# Interleaving more planes than this evicts their cache lines before they are used up.
-_PLANES_PER_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -103,11 +101,20 @@ class _Weighted:
             result = multilinear.apply(Sampler(self.pixels), *operands, index, slot=slot)
             return result if slot == 1 else transposed(result)
 
-        if not blocked:
-            results = jax.vmap(some)(*planes)
-            return results.sum(0) if slot == 1 else results
-        flat = [lax.collapse(x, 0, 2) for x in planes]
+        results = jax.vmap(some)(*planes)
+        return results.sum(0) if slot == 1 else results
+
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        a, b, index = others
+        points, taps = index.shape
+        if 2 * index.size < self.pixels:  # To turn the planes would cost more.
+            return self.solve(slot, others, blocked=True)
+
+        def some(span: Span) -> Taps:
+            return part(index, span).T, None if slot == 1 else part(b if slot else a, 0, span).T
+
+        loops, planes = PlaneLoops(self.pixels, points, some, batch), a if slot else b
+        flat = lax.collapse(planes, 0, 2)
         if slot == 1:
-            return sum_in_steps(some, *flat, step=_PLANES_PER_STEP)
-        result = map_in_steps(some, *flat, step=_PLANES_PER_STEP)
-        return result.reshape(*planes[0].shape[:2], result.shape[1])
+            return loops.tap_dots(flat, lax.collapse(b, 0, 2), taps)[None]
+        return (loops.read if slot else loops.spread)(flat).reshape(*planes.shape[:2], -1)

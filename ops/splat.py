@@ -1,18 +1,13 @@
 """Forward warping: the transpose of sampling."""
 
-import math
-
 import jax
-import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.pieces import multilinear
-from loopgrad.ops.pieces.by_images import are_few, by_images
 from loopgrad.ops.pieces.checks import check_image_axes, check_shape
 from loopgrad.ops.pieces.dtypes import check_real, promote, widen
-from loopgrad.ops.pieces.images import flat_planes, reshape_images
-from loopgrad.ops.pieces.interpolation import LINEAR, near, taps_at
-from loopgrad.ops.pieces.permute import transposed
+from loopgrad.ops.pieces.images import flat_planes
+from loopgrad.ops.pieces.interpolation import LINEAR, near
+from loopgrad.ops.pieces.planar import spread_on_planes
 
 
 def splat(x: Array, flow: Array) -> Array:
@@ -30,21 +25,12 @@ def check_splat(x: Array, flow: Array) -> None:
 @jax.jit
 def _splat(x: Array, flow: Array) -> Array:
     x, flow = promote(x=x, flow=flow)
-    if are_few(x.size):
-        return _spread(x, flow)
-    return by_images(_spread, _spread, x, flow, work=2 * math.prod(x.shape[1:]))
-
-
-def _spread(x: Array, flow: Array) -> Array:
-    _, channels, *sizes = x.shape
+    sizes = x.shape[2:]
     moves = flat_planes(widen(flow))
     pixels = [lax.broadcasted_iota(moves.dtype, sizes, axis).ravel() for axis in range(len(sizes))]
     coordinates = [
-        near(moves[:, -1 - axis] + pixels[axis][None], size, LINEAR.width)[..., None]
+        near(moves[:, -1 - axis] + pixels[axis][None], size, LINEAR.width)
         for axis, size in enumerate(sizes)
     ]
-    padded = [size + 2 * LINEAR.width for size in sizes]
-    sampler, weights, first = taps_at(padded, coordinates, LINEAR)
-    rows = multilinear.apply(sampler, weights, transposed(flat_planes(widen(x))), first, slot=0)
-    inner = (np.s_[LINEAR.width : -LINEAR.width],) * len(sizes)
-    return reshape_images(transposed(rows), channels, *padded)[:, :, *inner].astype(x.dtype)
+    spread = jax.vmap(lambda values, at: spread_on_planes(values, at, LINEAR, sizes))
+    return spread(flat_planes(widen(x)), coordinates).astype(x.dtype)

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from loopgrad.ops.fused.expansions import EXPANSIONS
-from loopgrad.ops.pieces.jax_internals import vary_alike
+from loopgrad.ops.tracing.jax_internals import vary_alike
 
 Function = Callable[..., Array]
 

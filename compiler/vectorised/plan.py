@@ -30,7 +30,7 @@ from loopgrad.compiler.vectorised.values.builder import Task
 from loopgrad.interop.settings import Width, entered, target_for
 from loopgrad.interop.specs import Spec
 from loopgrad.interop.torch_internals import outside_transforms
-from loopgrad.ops.pieces.jax_internals import pruned
+from loopgrad.ops.tracing.jax_internals import pruned
 
 Function = Callable[..., list[jax.Array]]
 

@@ -17,7 +17,7 @@ from loopgrad.interop.runtime import devices, handoff, memory
 from loopgrad.interop.runtime.process import check_not_forked
 from loopgrad.interop.settings import Target, Width, entered
 from loopgrad.interop.specs import Flat, Specs, spec_of_result
-from loopgrad.ops.pieces.jax_internals import pruned
+from loopgrad.ops.tracing.jax_internals import pruned
 
 # How many entries each cache of kernels keeps.
 CACHE_SIZE = 256

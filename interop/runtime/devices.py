@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import torch
 
-from loopgrad.ops.pieces.jax_internals import runtime_has_started
+from loopgrad.ops.tracing.jax_internals import runtime_has_started
 
 _VISIBLE = "jax_cuda_visible_devices"
 

@@ -18,7 +18,7 @@ import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.stages import Compiled
 
-from loopgrad.ops.pieces.jax_internals import (
+from loopgrad.ops.tracing.jax_internals import (
     cache_dir,
     cache_enabled,
     cache_for_xla,

@@ -19,7 +19,7 @@ from loopgrad.interop.settings import Target
 from loopgrad.interop.specs import Flat, Specs, dense_strides
 from loopgrad.interop.torch_internals import capsule_to_tensor
 from loopgrad.ops.fused.runtime import limit_threads
-from loopgrad.ops.pieces.jax_internals import array_to_capsule, capsule_to_array
+from loopgrad.ops.tracing.jax_internals import array_to_capsule, capsule_to_array
 
 Runner = Callable[[Iterable[Tensor]], tuple[Tensor, ...]]
 

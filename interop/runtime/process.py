@@ -5,7 +5,7 @@ import os
 
 import wrapt
 
-from loopgrad.ops.pieces.jax_internals import runtime_has_started
+from loopgrad.ops.tracing.jax_internals import runtime_has_started
 
 _forked_from_runtime = False
 

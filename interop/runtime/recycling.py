@@ -25,7 +25,7 @@ from loopgrad.interop.runtime.devices import jax_device
 from loopgrad.interop.runtime.process import is_forked
 from loopgrad.interop.specs import JAX_DTYPES, Spec
 from loopgrad.interop.torch_internals import capsule_to_tensor
-from loopgrad.ops.pieces.jax_internals import array_to_capsule, runtime_has_started
+from loopgrad.ops.tracing.jax_internals import array_to_capsule, runtime_has_started
 
 _SMALLEST_BYTES = 4 << 20
 _MOST_BYTES_KEPT, _MOST_SHAPES = 256 << 20, 256

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from loopgrad.interop.runtime.devices import jax_device
 from loopgrad.interop.torch_internals import raw_cuda_stream, storage_at
-from loopgrad.ops.pieces.jax_internals import release_returned_arrays
+from loopgrad.ops.tracing.jax_internals import release_returned_arrays
 
 # DLPack's name for the default stream, which torch calls 0.
 _DEFAULT_STREAM = 1

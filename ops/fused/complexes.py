@@ -12,8 +12,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from loopgrad.ops.fused.nests import Declined
 from loopgrad.ops.fused.views import VIEWS
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Loop, aval
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Loop, aval
 
 # These act on the two parts alike, and on each alone.
 _LINEAR = frozenset((

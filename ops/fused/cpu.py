@@ -1,4 +1,4 @@
-"""A scan's kernel for a CPU, which runs one tile of lanes through all the steps."""
+"""A kernel for a CPU. Each of its tasks runs one tile of a scan's lanes through all the steps."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from llvmlite import ir
 
-from loopgrad.ops.fused import loops, nests, runtime, tiling, toolchain
+from loopgrad.ops.fused import arithmetic, loops, nests, runtime, tiling, toolchain
 from loopgrad.ops.fused.emit import I8, I32, I64, POINTER, VOID, Emitter, Memory
 from loopgrad.ops.fused.expressions import Buffer
 from loopgrad.ops.fused.nests import Declined, Nest, Program, Statement
@@ -38,8 +38,12 @@ class Kernel:
         self, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
     ) -> list[Array]:
         module, scratch = self.module()
-        tasks = math.prod(self.tiling.counts)
+        tasks = math.prod(self._grid)
         return runtime.call(toolchain.for_host(str(module)), tasks, scratch, operands, results)
+
+    @property
+    def _grid(self) -> list[int]:
+        return [x.bounds[1] + 1 for x in self.program.tasks] or self.tiling.counts
 
     def module(self) -> tuple[ir.Module, int]:
         """With the bytes of scratch memory that each thread needs."""
@@ -79,11 +83,12 @@ class Kernel:
         for buffer, pointer in zip([*given, *on_stack], pointers, strict=True):
             emitter.memory[buffer] = Memory(pointer, self.tiling.strides(buffer))
         # The last tile ends with the lanes, so it may repeat some of the one before.
-        positions = loops.digits(emitter, task, self.tiling.counts)
+        positions = loops.digits(emitter, task, self._grid)
+        emitter.counters.update(zip(self.program.tasks, positions, strict=False))
         emitter.origins = [
             emitter.call("llvm.smin.i32", I32, b.mul(position, I32(size)), I32(lanes - size))
             for position, size, lanes in zip(
-                positions, self.tiling.tile, self.tiling.lanes, strict=True
+                positions, self.tiling.tile, self.tiling.lanes, strict=False
             )
         ]
 
@@ -97,6 +102,20 @@ class Kernel:
         write(self.program.body)
         b.ret_void()
         return function
+
+
+def computes_in(dtype: np.dtype) -> bool:
+    try:
+        return arithmetic.stored_as(dtype) != np.float16 or toolchain.has_halves()
+    except Declined:
+        return False
+
+
+def kernel_for_tasks(program: Program) -> Kernel:
+    """For a program that has its own tasks, and so no lanes."""
+    return Kernel(
+        program, Processor(*toolchain.vectors(), runtime.threads()), Tiling((), (), None), 0
+    )
 
 
 def kernel_for(program: Program) -> Kernel:

@@ -19,7 +19,7 @@ from loopgrad.ops.fused.expressions import Axis, Buffer
 from loopgrad.ops.fused.loops import Range, Schedule
 from loopgrad.ops.fused.nests import Declined, Nest, Program, Statement
 from loopgrad.ops.fused.spreading import spread
-from loopgrad.ops.pieces.jax_internals import launch_ptx
+from loopgrad.ops.tracing.jax_internals import launch_ptx
 
 _WARP, _MOST_THREADS = 32, 512
 _ALWAYS_FIT = 256  # So many threads fit in a block with any number of registers.

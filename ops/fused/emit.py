@@ -131,8 +131,9 @@ class Emitter:
         first = self.builder.insert_element(kind(ir.Undefined), x, I32(0))
         return self.builder.shuffle_vector(first, kind(ir.Undefined), _numbers([0] * width))
 
-    def pick(self, x: Value, positions: Any) -> Value:
-        return self.builder.shuffle_vector(x, x.type(ir.Undefined), _numbers(positions))
+    def pick(self, x: Value, positions: Any, more: Value = None) -> Value:
+        """Elements of a vector, which `more` may follow."""
+        return self.builder.shuffle_vector(x, more or x.type(ir.Undefined), _numbers(positions))
 
     def evaluate(self, fn: Callable[..., Expr], dtype: np.dtype, *args: Value) -> Value:
         """A function of expressions, on values that have been computed already."""
@@ -228,11 +229,23 @@ class Point:
         if source.kind == "f" and target.kind == "f":
             return (b.fpext if grows else b.fptrunc)(x, result)
         if source.kind == "f":  # As in XLA, NaN gives 0, and any other the nearest integer.
-            name = f"llvm.fpto{'s' if target.kind == 'i' else 'u'}i.sat"
-            return self._emitter.call(f"{name}.{_suffix(result)}.{_suffix(x.type)}", result, x)
+            return self._saturated(x, source, target, result)
         if target.kind == "f":
             return (b.sitofp if source.kind == "i" else b.uitofp)(x, result)
         return ((b.sext if source.kind == "i" else b.zext) if grows else b.trunc)(x, result)
+
+    def _saturated(self, x: Value, source: np.dtype, target: np.dtype, result: Any) -> Value:
+        """LLVM's own saturating conversion takes a vector apart."""
+        b, ends = self._builder, np.iinfo(target)
+        y = (b.fptosi if target.kind == "i" else b.fptoui)(x, result)
+        cases = ("<=", ends.min, ends.min), (">=", ends.max + 1, ends.max), ("uno", 0, 0)
+        for relation, bound, number in cases:
+            limit, instead = (
+                self._emitter.spread(_constant(kind.type(n)), _width(x))
+                for kind, n in ((source, bound), (target, number))
+            )
+            y = b.select(b.fcmp_ordered(relation, x, limit), instead, y)
+        return y
 
     def _position(self, axis: Axis) -> Value:
         if axis.lane is None:
@@ -248,7 +261,7 @@ class Point:
             total = b.add(spread(total, _width(x)), x, flags=["nsw"])
         return total
 
-    def _address(self, buffer: Buffer, index: Index) -> tuple[Value, int, list[tuple[Value, int]]]:
+    def address(self, buffer: Buffer, index: Index) -> tuple[Value, int, list[tuple[Value, int]]]:
         """The first point's pointer, the stride to the next, and any offsets that are vectors."""
         b, (pointer, strides) = self._builder, self._emitter.memory[buffer]
         dims = [*itertools.zip_longest(index, strides, buffer.lanes)]
@@ -277,7 +290,7 @@ class Point:
 
     def _load(self, buffer: Buffer, index: Index) -> Value:
         b, emitter, width = self._builder, self._emitter, self.width
-        first, step, offsets = self._address(buffer, index)
+        first, step, offsets = self.address(buffer, index)
         kind, size = _in_memory(buffer.dtype), buffer.dtype.itemsize
         if not offsets and not step:
             return b.load(first, typ=kind, align=size)
@@ -299,7 +312,7 @@ class Point:
         masks = [self.value(store.mask)] if store.mask else []
         for lane, origin in enumerate(() if buffer.is_local else emitter.origins):
             masks += [b.icmp_signed("==", origin, I32(0))] if lane not in lanes else []
-        first, step, offsets = self._address(buffer, store.place)
+        first, step, offsets = self.address(buffer, store.place)
         is_plain = step == 1 or not (step or _width(value))
         is_scattered = offsets or any(map(_width, masks)) or not is_plain
         width, size = self.width if step or is_scattered else 0, buffer.dtype.itemsize

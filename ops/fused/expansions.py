@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from loopgrad.ops.fused.nests import Declined
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Loop, aval
-from loopgrad.ops.pieces.jax_internals import default_branch, linear_solve
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Loop, aval
+from loopgrad.ops.tracing.jax_internals import default_branch, linear_solve
 
 _LARGEST_MATRIX = 8  # A solver is written out in full.
 _LONGEST_SORTED = 32  # Every key is compared with every other.

@@ -1,14 +1,16 @@
 """Write the loops of nests and scans around their points, for either target."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from loopgrad.ops.fused import arithmetic
+from loopgrad.ops.fused import arithmetic, transposes
+from loopgrad.ops.fused import expressions as e
 from loopgrad.ops.fused.emit import I32, Emitter, Point, Value, computed_for, type_of
-from loopgrad.ops.fused.expressions import Axis, strides_of
+from loopgrad.ops.fused.expressions import Axis, Buffer, Index, strides_of
 from loopgrad.ops.fused.nests import Nest, Repeat, Statement, Store
 
 # A loop is written out if that takes no more operations than this.
@@ -21,6 +23,7 @@ class Range(NamedTuple):
     axis: Axis
     size: int
     step: int = 1
+    unit: int = 1  # What is left over moves back, over points that are done, to a multiple of this.
 
     @property
     def counts(self) -> list[int]:
@@ -39,6 +42,9 @@ class Schedule:
     inner: Sequence[Range]
     vector: Axis | None = None
     given: Mapping[Axis, Value] = field(default_factory=dict)  # the axes that have no loop
+    # The accesses whose neighbouring elements go to neighbouring points, and not along a vector.
+    transposed: Sequence[tuple[Buffer, Index]] = ()
+    written_out: Axis | None = None  # a short innermost loop
 
 
 Place = dict[Axis, tuple[Value, int]]  # by axis: the first position, and how many are taken
@@ -75,38 +81,49 @@ class _Writer:
 
     def run(self) -> None:
         given = {axis: (position, 1) for axis, position in self._schedule.given.items()}
-        self._over(self._schedule.outer, given, self._outer_point)
+        write = self._transposing if self._schedule.transposed else self._outer_point
+        self._over(self._schedule.outer, given, write)
 
     def _over(self, ranges: Sequence[Range], place: Place, write: Callable[[Place], None]) -> None:
         if not ranges:
             return write(place)
-        (axis, size, step), rest = ranges[0], ranges[1:]
-        stop = 0 if self._is_written_out or size < 2 * step else size - size % step
+        (axis, size, step, unit), rest = ranges[0], ranges[1:]
+        is_written_out = self._is_written_out or axis == self._schedule.written_out
+        stop = 0 if is_written_out or size < 2 * step else size - size % step
         if stop:
             with self._emitter.loop(I32(0), I32(stop), step) as i:
                 self._over(rest, place | {axis: (i, step)}, write)
         for start in range(stop, size, step):
-            self._over(rest, place | {axis: (I32(start), min(step, size - start))}, write)
+            count = min(step, size - start)
+            back = min(start, -count % unit)
+            self._over(rest, place | {axis: (I32(start - back), count + back)}, write)
 
     def _points(self, place: Place) -> list[Point]:
         b, vector = self._emitter.builder, self._schedule.vector
-        places: list[dict[Axis, Value]] = [{}]
+        places: list[tuple[dict[Axis, Value], int]] = [({}, 0)]
         for axis, (first, count) in place.items():
-            offsets = range(1, 1 if axis == vector else count)
+            widths = self._widths(count) if axis == vector else [1] * count
+            offsets = itertools.accumulate(widths[:-1])
             positions = [first, *[b.add(first, I32(k), flags=["nsw"]) for k in offsets]]
-            places = [x | {axis: position} for x in places for position in positions]
-        width = place[vector][1] if vector in place else 0
-        return [Point(self._emitter, x, vector, width * (width > 1)) for x in places]
+            pairs = [*zip(positions, widths, strict=True)]
+            places = [(x | {axis: at}, max(n, width)) for x, n in places for at, width in pairs]
+        return [Point(self._emitter, x, vector, width * (width > 1)) for x, width in places]
+
+    def _widths(self, count: int) -> list[int]:
+        """LLVM takes a running sum apart in each step, unless its length is a power of two."""
+        if not self._reductions or self._schedule.vector in self._nest.inner:
+            return [count]
+        return [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
 
     def _outer_point(self, place: Place) -> None:
         emitter, b, points = self._emitter, self._emitter.builder, self._points(place)
         across = [x for x in self._schedule.inner if x.axis == self._schedule.vector]
-        widths = [n * (n > 1) for n in across[0].counts] if across else [points[0].width]
+        widths = [n * (n > 1) for n in across[0].counts] if across else []
         totals = {}
         for k, point in enumerate(points):
             for store in self._reductions:
                 first = point.value(arithmetic.identity(str(store.reduction), store.buffer.dtype))
-                for width in widths:
+                for width in widths or [point.width]:
                     start = emitter.spread(first, width)
                     totals[k, store, width] = emitter.variable(start.type), start.type
                     b.store(start, totals[k, store, width][0])
@@ -122,9 +139,27 @@ class _Writer:
         for k, point in enumerate(points):
             for store in self._reductions:
                 parts = [
-                    b.load(slot, typ=kind) for slot, kind in (totals[k, store, n] for n in widths)
+                    b.load(slot, typ=kind)
+                    for slot, kind in (totals[k, store, n] for n in widths or [point.width])
                 ]
                 point.store(store, self._across(store, parts) if across else parts[0], self._lanes)
+
+    def _transposing(self, place: Place) -> None:
+        """Such a nest has no inner axes, and reads no buffer that it writes."""
+        emitter, points = self._emitter, self._points(place)
+        for first in range(0, len(points), transposes.GROUP):
+            group = points[first : first + transposes.GROUP]
+            shared = self._schedule.transposed if group[0].width and len(group) > 1 else ()
+            for access in (x for x in self._nest.loads if x in shared):
+                for point, x in zip(group, transposes.load(emitter, group, *access), strict=True):
+                    point.values[e.load(*access)] = x
+            for store in self._nest.stores:
+                values = [point.value(store.value) for point in group]
+                if store[:2] in shared:
+                    transposes.store(emitter, group, store.buffer, store.place, values)
+                    continue
+                for point, x in zip(group, values, strict=True):
+                    point.store(store, x, self._lanes)
 
     def _store(self, point: Point) -> None:
         """A buffer that the nest also loads is written last."""

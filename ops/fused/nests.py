@@ -98,9 +98,10 @@ class Program(NamedTuple):
     """What a kernel is written from."""
 
     body: Sequence[Statement]
-    arguments: Sequence[Buffer]  # the number of steps, the scan's operands, and its results
+    arguments: Sequence[Buffer]  # a scan's number of steps, the operands, and the results
     lanes: tuple[int, ...]  # the size of each axis of lanes
     steps: int  # how many to expect. The kernel runs any number.
+    tasks: tuple[Expr, ...] = ()  # counters, each of whose combinations runs the body once
 
 
 Move = Callable[[Buffer, Index], tuple[Buffer, Index]]

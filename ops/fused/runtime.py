@@ -25,8 +25,8 @@ _TARGET = "loopgrad_scan"
 # Places in XLA's table of functions, and its code for an internal error
 _CREATE_ERROR, _SET_STATE, _INTERNAL = 0, 7, 13
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_most_threads = c_int32(_CORES)
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_most_threads = c_int32(CORES)
 
 
 def is_supported() -> bool:
@@ -36,7 +36,7 @@ def is_supported() -> bool:
 
 def limit_threads(count: int) -> None:
     """No kernel that starts from now on takes more threads than this."""
-    _most_threads.value = max(1, min(count, _CORES))
+    _most_threads.value = max(1, min(count, CORES))
 
 
 def threads() -> int:
@@ -49,7 +49,7 @@ def call(
 ) -> list[Array]:  # fmt: skip
     """Run `ENTRY(arguments, task, thread)` for each task. The last argument is scratch memory."""
     _linker.register()
-    count = min(tasks, _CORES)
+    count = min(tasks, CORES)
     kernel = jax.ffi.ffi_call(_TARGET, [*results, jax.ShapeDtypeStruct((count, scratch), np.uint8)])
     return [*kernel(*operands, code=code, tasks=np.int32(tasks), threads=np.int32(count))[:-1]]
 

@@ -19,8 +19,8 @@ from loopgrad.ops.fused.merging import merged
 from loopgrad.ops.fused.nests import Declined, Program
 from loopgrad.ops.fused.splitting import split
 from loopgrad.ops.fused.translate import translate
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Loop, aval
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Loop, aval
 
 
 def program_of(loop: Loop) -> Program:

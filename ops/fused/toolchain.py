@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import llvmlite.binding as llvm
 
-from loopgrad.ops.pieces.jax_internals import cached_bytes, cuda_folder
+from loopgrad.ops.tracing.jax_internals import cached_bytes, cuda_folder
 
 # A driver compiles PTX for its own GPU, and refuses a version that is newer than itself.
 _CUDA_TRIPLE, _OLDEST_GPU, _PTX_VERSION = "nvptx64-nvidia-cuda", "sm_70", "+ptx70"

@@ -1,4 +1,4 @@
-"""Turn a scan into nests.
+"""Turn a scan, or the step of a loop of tasks, into nests.
 
 A value that is read only once is computed where it is read. Any other gets a buffer of its own,
 and so does each version of a table; `copies.py` then finds the ones that can share.
@@ -7,11 +7,11 @@ and so does each version of a table; `copies.py` then finds the ones that can sh
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from loopgrad.ops.fused import arithmetic, views
 from loopgrad.ops.fused import expressions as e
@@ -19,10 +19,14 @@ from loopgrad.ops.fused.arithmetic import ELEMENTWISE, held_as, rounded
 from loopgrad.ops.fused.expressions import Buffer, Expr, Index
 from loopgrad.ops.fused.nests import Declined, Nest, Repeat, Statement, Store, axes_for
 from loopgrad.ops.fused.views import VIEWS, Array, Shape, array
-from loopgrad.ops.pieces.equations import Atom, Loop, aval, reads_a_table, variables
+from loopgrad.ops.tracing.equations import Atom, Loop, aval, reads_a_table, variables
 
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {x: x for x in ("max", "min", "and", "or", "xor")}
 _SCATTERS = {"scatter": None} | {f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}
+
+STORED = "loopgrad_stored"  # the primitive that gives a value a buffer
+
+_READS_ONCE = frozenset(("concatenate", "stack", "pad", "dynamic_update_slice", STORED, *_SCATTERS))
 
 _OFTEN = 8  # A row that is read so many times is copied, to where its layout can be chosen.
 _DEEPEST = 24  # primitives in one expression, which Python builds by recursion
@@ -45,8 +49,7 @@ def translate(loop: Loop) -> tuple[list[Statement], list[Buffer]]:
         return arguments[-1]
 
     def operand(position: int, x: Var) -> Array:
-        buffer, dtype = argument("x", position, x, position >= first_row), aval(x).dtype
-        return array(buffer.shape, lambda i: arithmetic.unpacked(e.load(buffer, i), dtype))
+        return _argument(argument("x", position, x, position >= first_row), (), aval(x).dtype)
 
     operands = [*itertools.starmap(operand, enumerate(body.invars))]
     results = [argument("y", i, y, i >= loop.carries) for i, y in enumerate(body.outvars)]
@@ -56,6 +59,36 @@ def translate(loop: Loop) -> tuple[list[Statement], list[Buffer]]:
     for buffer, last, y in zip(results, lasts, body.outvars, strict=False):
         builder.write(buffer, last, dtype=aval(y).dtype)
     return builder.body, arguments
+
+
+def translate_task(
+    step: ClosedJaxpr, grid: Shape, batched: Sequence[tuple[int, Sequence[bool]]]
+) -> tuple[list[Statement], list[Buffer], Index]:
+    """The statements, the kernel's arguments, and the counters that tell its tasks apart.
+
+    The step takes its place in the grid, the result and the operands. Each of `batched` is the
+    size of a further first axis of the result, and says which operands have that axis too.
+    """
+    jaxpr, sizes = step.jaxpr, (*(size for size, _ in batched), *grid)
+    counters = tuple(e.counter(f"task{i}", size) for i, size in enumerate(sizes))
+    result, *operands = jaxpr.invars[len(grid) :]
+    arguments, arrays = list[Buffer](), list[Array]()
+    for i, x in enumerate((*operands, *jaxpr.constvars, result)):
+        marks = [x is result or (i < len(operands) and has[i]) for _, has in batched]
+        row, dtype = tuple(itertools.compress(counters, marks)), aval(x).dtype
+        shape = *itertools.compress(sizes, marks), *_shape(x)
+        arguments.append(Buffer(f"x{i}", shape, arithmetic.stored_as(dtype), i))
+        arrays.append(_argument(arguments[-1], row, dtype))
+    builder = _Builder(_Result(arrays[-1], arguments[-1], row, dtype))
+    place = [array((), lambda _, x=x: x) for x in counters[len(batched) :]]  # type: ignore[misc]
+    given, constants = arrays[: len(operands)], arrays[len(operands) : -1]
+    builder.run(jaxpr, [*constants, *place, arrays[-1], *given], _times_read(jaxpr), {})
+    return builder.body, arguments, counters
+
+
+def _argument(buffer: Buffer, row: Index, dtype: np.dtype) -> Array:
+    shape = buffer.shape[len(row) :]
+    return array(shape, lambda index: arithmetic.unpacked(e.load(buffer, (*row, *index)), dtype))
 
 
 def _shape(x: Atom) -> Shape:
@@ -88,7 +121,7 @@ def _times_read(jaxpr: Jaxpr) -> dict[Var, float]:
             elif name in ELEMENTWISE:
                 reads = aval(equation.outvars[0]).size
             else:
-                is_once = name.startswith("reduce_") or name in ("concatenate", "stack", "pad")
+                is_once = name.startswith("reduce_") or name in _READS_ONCE
                 reads = aval(x).size * (1 if is_once else 2)
             counts[x] += reads / max(1, aval(x).size)
     return counts
@@ -101,8 +134,20 @@ class _Stack(NamedTuple):
     row: Index = ()
 
 
+class _Result(NamedTuple):
+    """The array that a task changes in place, and the row of the buffer where it lies."""
+
+    array: Array
+    buffer: Buffer
+    row: Index
+    dtype: np.dtype
+
+
 class _Builder:
-    def __init__(self) -> None:
+    """A task's step says itself what is stored, so with a `result` no read is copied."""
+
+    def __init__(self, result: _Result | None = None) -> None:
+        self._result = result
         self.body: list[Statement] = []
         self._numbers = itertools.count()
 
@@ -123,20 +168,49 @@ class _Builder:
     def _held(self, x: Array) -> Array:
         return _stored(self._copy(x))
 
+    def _is_result(self, x: Array) -> bool:
+        return self._result is not None and x is self._result.array
+
+    def _changed(
+        self,
+        x: Array,
+        axes: tuple[e.Axis, ...],
+        place: Index,
+        value: Callable[[Expr], Expr],
+        mask: Expr | None = None,
+        ordered: tuple[e.Axis, ...] = (),
+    ) -> Array:
+        """`x`, with new values at some places. `value` is given the old one."""
+        if self._result and self._is_result(x):
+            _, buffer, row, dtype = self._result
+            new = arithmetic.packed(value(x.at(place)), dtype)
+            self.body.append(Nest(axes, (Store(buffer, (*row, *place), new, None, mask),), ordered))
+            return x
+        buffer = self._copy(x.base or x)
+        place = views.reindexed(place, x.shape, buffer.shape)
+        store = Store(buffer, place, value(e.load(buffer, place)), None, mask)
+        self.body.append(Nest(axes, (store,), ordered))
+        return views.reshaped(_stored(buffer), x.shape)
+
     def scan(
         self, loop: Loop, args: Sequence[Array], length: Expr, stacks: Sequence[_Stack]
     ) -> list[Array]:
         """Gives the last carries."""
         constants, firsts, rows = loop.split(args)
-        carries = [self._copy(x.base or x) for x in firsts]
-        states = [views.reshaped(_stored(c), x.shape) for c, x in zip(carries, firsts, strict=True)]
+        carries = [None if self._is_result(x) else self._copy(x.base or x) for x in firsts]
+        states = [
+            views.reshaped(_stored(c), x.shape) if c else x
+            for c, x in zip(carries, firsts, strict=True)
+        ]
         most = length.bounds[1] if length.bounds else e.LARGEST_INDEX
         time, outer, self.body = e.counter(f"t{next(self._numbers)}", most), self.body, []
         counts = _times_read(loop.body)
         pairs = zip(
             [views.row(x, time) for x in rows], loop.split(loop.body.invars)[2], strict=True
         )
-        rows = [self._held(row) if counts[x] >= _OFTEN else row for row, x in pairs]
+        rows = [
+            self._held(row) if counts[x] >= _OFTEN and not self._result else row for row, x in pairs
+        ]
         stacked = loop.body.outvars[loop.carries :]
         places = [_Stack(buffer, (*index, time)) for buffer, index in stacks]
         inner = {
@@ -150,18 +224,18 @@ class _Builder:
             for y, x in zip(stacked, places, strict=True)
             if isinstance(y, Var) and y in inner and counts[y] == 1
         }
-        results = self._run(loop.body, [*constants, *states, *rows], counts, direct)
+        results = self.run(loop.body, [*constants, *states, *rows], counts, direct)
         for place, y, variable in zip(places, results[loop.carries :], stacked, strict=True):
             if not (isinstance(variable, Var) and variable in direct):
                 self.write(place.buffer, y, place.row, aval(variable).dtype)
-        pairs = zip(results, carries, strict=False)
-        nexts = [self._held(views.reshaped(y, carry.shape)) for y, carry in pairs]
-        for carry, following in zip(carries, nexts, strict=True):
+        ends = zip(results, carries, strict=False)
+        nexts = {x: self._held(views.reshaped(y, x.shape)) for y, x in ends if x}
+        for carry, following in nexts.items():
             self.write(carry, following)
         self.body = [*outer, Repeat(time, length, loop.reverse, self.body)]
         return states
 
-    def _run(
+    def run(
         self,
         jaxpr: Jaxpr,
         args: Sequence[Array],
@@ -169,7 +243,7 @@ class _Builder:
         direct: dict[Var, _Stack],
     ) -> list[Array]:
         """An inner scan's stack that is only handed on goes `direct` to its place."""
-        known: dict[Var, Array] = dict(zip(jaxpr.invars, args, strict=True))
+        known: dict[Var, Array] = dict(zip((*jaxpr.constvars, *jaxpr.invars), args, strict=True))
         depths = defaultdict[Var, int](int)
 
         def read(x: Atom) -> Array:
@@ -189,9 +263,16 @@ class _Builder:
                 else self._apply(equation, args)
             )
             depth = 1 + max((depths[x] for x in variables(equation.invars)), default=0)
-            is_reused = (name in ELEMENTWISE or name == "gather") and counts[first] > 1.001
+            is_work = name in ELEMENTWISE or (name == "gather" and not self._result)
+            is_reused = is_work and counts[first] > 1.001
             # A part of a table is read at once, since the table may change before it is used.
-            if reads_a_table(equation) or is_reused or (depth > _DEEPEST and name in ELEMENTWISE):
+            is_early = reads_a_table(equation) and not self._result
+            if (
+                name == STORED
+                or is_early
+                or is_reused
+                or (depth > _DEEPEST and name in ELEMENTWISE)
+            ):
                 results, depth = [self._held(results[0])], 0
             known.update(zip(equation.outvars, results, strict=True))
             depths.update(dict.fromkeys(equation.outvars, depth))
@@ -220,6 +301,8 @@ class _Builder:
                 return arithmetic.elementwise(name, params, operands, source, dtype)
 
             return [array(shape, at)]
+        if name == STORED:
+            return args
         if name in ("split", "unstack"):
             return [*views.parts(name, params, args[0])]
         if name in VIEWS and name != "iota":
@@ -253,6 +336,8 @@ class _Builder:
         if name == "dot_general":
             return self._product(shape, dtype, params["dimension_numbers"], *args)
         if name.startswith("reduce_") and (join := _REDUCTIONS.get(name.removeprefix("reduce_"))):
+            # A task's sum of products is one of the ops' own, and may round less often.
+            join = "dot" if self._result and join == "add" and dtype.kind == "f" else join
             return self._reduced(args[0], params["axes"], join, dtype)
         if name.startswith("cum") and (join := _REDUCTIONS.get(name.removeprefix("cum"))):
             return self._running(args[0], params["axis"], params["reverse"], join, dtype)
@@ -299,13 +384,12 @@ class _Builder:
         self.body.append(Nest(axes, (store,), (step.value,) if last else ()))
         return _stored(buffer)
 
-    def _put(self, buffer: Buffer, shape: Shape, x: Array, starts: Any, steps: Any = None) -> None:
-        """Write a part of a buffer, which is taken to have `shape`."""
+    def _put(self, buffer: Buffer, x: Array, starts: Any, steps: Any = None) -> None:
+        """Write a part of a buffer."""
         axes, index = axes_for(x.shape)
         triples = zip(index, starts, steps or itertools.repeat(1), strict=False)
         place = tuple(e.linear([(start, 1), (i, step)]) for i, start, step in triples)
-        store = Store(buffer, views.reindexed(place, shape, buffer.shape), x.at(index))
-        self.body.append(Nest(axes, (store,)))
+        self.body.append(Nest(axes, (Store(buffer, place, x.at(index)),)))
 
     def _concatenated(self, shape: Shape, dtype: np.dtype, params: Any, args: list[Array]) -> Array:
         """A read that stays inside one piece goes straight to that piece."""
@@ -315,7 +399,7 @@ class _Builder:
         args = [x for x in args if x.shape[dim]]
         starts = [0, *itertools.accumulate(x.shape[dim] for x in args)]
         for x, start in zip(args, starts, strict=False):
-            self._put(buffer, shape, x, [e.fixed(start * (k == dim)) for k in range(len(shape))])
+            self._put(buffer, x, [e.fixed(start * (k == dim)) for k in range(len(shape))])
 
         def at(index: Index) -> Expr:
             low, high = index[dim].bounds
@@ -339,34 +423,47 @@ class _Builder:
         kept = views.window(x, tuple(counts), firsts)
         if kept.shape == shape:
             return kept
-        buffer = self._copy(array(shape, lambda _: fill.at(())))
+        buffer = self._buffer(shape, fill.at(()).dtype)
+        if self._result and min(counts) > 0 and max(steps) == 1:  # Only the margins are filled.
+            for dim, (start, count) in enumerate(zip(starts, counts, strict=True)):
+                for first, stop in ((0, start.bounds[0]), (start.bounds[0] + count, shape[dim])):
+                    sizes = *counts[:dim], stop - first, *shape[dim + 1 :]
+                    corner = *starts[:dim], e.fixed(first), *[e.ZERO] * len(shape)
+                    if stop > first:
+                        self._put(buffer, array(sizes, lambda _: fill.at(())), corner)
+        else:
+            self.write(buffer, array(shape, lambda _: fill.at(())))
         if min(counts) > 0:
-            self._put(buffer, shape, kept, starts, steps)
+            self._put(buffer, kept, starts, steps)
         return _stored(buffer)
 
     def _with_slice(self, x: Array, update: Array, *starts: Array) -> Array:
-        update, buffer = self._held(update), self._copy(x.base or x)
-        self._put(buffer, x.shape, update, views.starts_of(starts, x.shape, update.shape))
-        return views.reshaped(_stored(buffer), x.shape)
+        update, (axes, index) = (
+            update if self._result else self._held(update),
+            axes_for(update.shape),
+        )
+        pairs = zip(views.starts_of(starts, x.shape, update.shape), index, strict=True)
+        place = tuple(e.linear([(start, 1), (i, 1)]) for start, i in pairs)
+        return self._changed(x, axes, place, lambda _: update.at(index))
 
     def _scattered(self, equation: JaxprEqn, x: Array, indices: Array, updates: Array) -> Array:
         params, join = equation.params, _SCATTERS[equation.primitive.name]
         if join is None and params["update_jaxpr"] is not None:
             raise Declined("it scatters with a function of its own")
-        updates, buffer = self._held(updates), self._copy(x.base or x)
+        updates = updates if self._result else self._held(updates)
         numbers, mode = params["dimension_numbers"], params["mode"].name
         axes, index = axes_for(updates.shape)
         place, fits = views.Slices(x.shape, indices, numbers, updates.shape, mode).place(index)
-        target, value = views.reindexed(place, x.shape, buffer.shape), updates.at(index)
-        if join is not None:
-            total = arithmetic.RULES[join](e.load(buffer, target), value)
-            value = rounded(total, aval(equation.outvars[0]).dtype)
+
+        def value(old: Expr) -> Expr:
+            new, dtype = updates.at(index), aval(equation.outvars[0]).dtype
+            return new if join is None else rounded(arithmetic.RULES[join](old, new), dtype)
+
         # Two updates cannot meet in one cell if they differ along an axis that has a place alone.
         apart = {a for i in place for a in i.axes if len(i.axes) == 1 and _is_step_of(i, a)}
         is_unique = params["unique_indices"] and mode != "CLIP"
         ordered = () if is_unique else tuple(axis for axis in axes if axis not in apart)
-        self.body.append(Nest(axes, (Store(buffer, target, value, None, fits),), ordered))
-        return views.reshaped(_stored(buffer), x.shape)
+        return self._changed(x, axes, place, value, fits, ordered)
 
 
 def _is_step_of(index: Expr, axis: e.Axis) -> bool:

@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from loopgrad.ops.fused.tasks import part
 from loopgrad.ops.pieces.blocking import sum_unrolled
 from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.gather import FixedMap, Gather, take
+from loopgrad.ops.pieces.plane_loops import Span, Taps
 
 
 class Blend(FixedMap):
@@ -19,7 +21,7 @@ class Blend(FixedMap):
 
     def __init__(self, index: np.ndarray, weights: np.ndarray, sources: int) -> None:
         self._gather, self._weights = Gather(index.ravel(), sources), weights
-        self.outputs = index.shape[1]
+        self.sources, self.outputs = sources, index.shape[1]
         self._key = (self._gather, weights.shape, hashlib.sha256(weights.tobytes()).digest())
 
     def __repr__(self) -> str:
@@ -30,6 +32,10 @@ class Blend(FixedMap):
         terms = jnp.asarray(index), jnp.asarray(self._weights, wide.dtype)
         total = sum_unrolled(lambda i, w: _scaled(take(wide, i, axis), w, axis), *terms)
         return total.astype(x.dtype)
+
+    def taps(self, span: Span) -> Taps:
+        index, weights = self._gather.index.reshape(self._weights.shape), self._weights
+        return part(jnp.asarray(index), None, span), part(jnp.asarray(weights), None, span)
 
     def sum_readers(self, y: Array, axis: int = -1) -> Array:
         wide = widen(y)

@@ -19,11 +19,6 @@ CARD_STEP_BYTES = 1 << 28
 CHAIN = 16
 
 
-def is_one_step(work: int) -> bool:
-    """Whether this many elements are too few for a loop over them to pay."""
-    return isinstance(work, int) and work <= _SMALLEST_STEP
-
-
 def entries_per_step(work: int) -> int:
     """How many entries a loop takes at once, if one of them touches `work` elements."""
     return max(1, _SMALLEST_STEP // max(1, work))
@@ -97,21 +92,6 @@ def sum_unrolled(term: Callable[..., Array], *arrays: Array, step: int = CHAIN) 
         return functools.reduce(jnp.add, map(term, *pieces))
 
     return sum_in_steps(chain, *arrays, step=step)
-
-
-def sum_side_by_side(term: Callable[..., Array], *arrays: Array) -> Array:
-    """`sum_unrolled` with all its chains in one pass, which holds a result for each of them.
-
-    On small arrays that is quicker than a loop, whose steps each wait for another thread.
-    """
-    chains, rest = divmod(arrays[0].shape[0], CHAIN)
-    if chains < 2:
-        return sum_unrolled(term, *arrays)
-    # A chain takes neighbours: entries that lie far apart would share a set of the cache.
-    links = [x[rest:].reshape(chains, CHAIN, *x.shape[1:]) for x in arrays]
-    parts = jax.vmap(functools.partial(sum_unrolled, term))(*links)
-    total = sum_unrolled(lambda part: part, fence(parts))
-    return total + sum_unrolled(term, *(x[:rest] for x in arrays)) if rest else total
 
 
 def _piece(arrays: Sequence[Array], first: Array | int, size: int) -> list[Array]:

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from loopgrad.ops.pieces import multilinear
-from loopgrad.ops.pieces.jax_internals import is_exported, is_on_one_device
+from loopgrad.ops.tracing.jax_internals import is_exported, is_on_one_device
 
 
 def fence(x: Array) -> Array:

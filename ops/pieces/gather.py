@@ -7,6 +7,7 @@ Instead each source sums its readers, listed in an inverse table that is built o
 import abc
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from loopgrad.ops.fused.tasks import part
 from loopgrad.ops.pieces.dtypes import widen
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
 
 # Up to this fan-in, a chain of additions fuses into one pass. XLA's CPU reduction is slower,
 # but its code does not grow with the fan-in.
@@ -23,6 +26,9 @@ _SLABS = 16
 
 # Up to this fan-in, padding every source to it is quicker than a pass to put buckets in order.
 _ONE_BUCKET = 4
+
+# Less than this does not repay a CPU for turning planes into rows of channels.
+_FEWEST_PLANES, _FEWEST_VALUES = 3, 1 << 16
 
 # From an array of indices to values, with the indices' axes in the place of one axis.
 Lookup = Callable[[np.ndarray], Array]
@@ -47,6 +53,7 @@ class FixedMap(abc.ABC):
     """A linear form on the last axis. Maps compare by content, so equal ones share kernels."""
 
     slots = 2
+    sources: int
     outputs: int
     _key: Hashable
 
@@ -64,10 +71,26 @@ class FixedMap(abc.ABC):
     def sum_readers(self, y: Array, axis: int = -1) -> Array:
         """The transpose of `read`, in the dtype for sums."""
 
+    @abc.abstractmethod
+    def taps(self, span: Span) -> Taps:
+        """In a task: what some of the outputs read."""
+
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         """The slots are (sources, outputs). One fused pass needs no blocking."""
         (x,) = others
         return self.read(x) if slot == 1 else self.sum_readers(x).astype(x.dtype)
+
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        (x,), loops = others, PlaneLoops(self.sources, self.outputs, self.taps, batch)
+        planes = math.prod(x.shape[:-1])
+        is_large = planes >= _FEWEST_PLANES and batch * planes * self.outputs >= _FEWEST_VALUES
+        if not (
+            is_large and 2 * self.outputs >= self.sources and x.dtype in (np.float32, np.float64)
+        ):
+            return self.solve(slot, others, blocked=True)
+        return (loops.read if slot else loops.spread)(x.reshape(planes, -1)).reshape(
+            *x.shape[:-1], -1
+        )
 
 
 class Gather(FixedMap):
@@ -89,6 +112,9 @@ class Gather(FixedMap):
 
     def sum_readers(self, y: Array, axis: int = -1) -> Array:
         return self.inverse.total(lambda readers: widen(take(y, readers, axis)), axis)
+
+    def taps(self, span: Span) -> Taps:
+        return part(jnp.asarray(self.index), span)[None], None
 
     @functools.cached_property
     def inverse(self) -> Inverse:

@@ -18,7 +18,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from loopgrad.ops.pieces.jax_internals import is_on_one_device, vary_alike
+from loopgrad.ops.fused import tasks
+from loopgrad.ops.tracing.jax_internals import is_exported, is_on_one_device, vary_alike
 
 
 class Form(Protocol):
@@ -34,6 +35,13 @@ class Form(Protocol):
         `blocked` asks for loops over cache-sized pieces. It is set on a single CPU device only:
         a GPU wants the whole batch, and a loop over a sharded axis would move data.
         """
+
+
+class Native(Form, Protocol):
+    """A form whose kernels for a CPU are loops of `fused.tasks`. `solve` then serves the rest."""
+
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        """As `solve`, for arrays that are not empty. `vmap` runs it `batch` times side by side."""
 
 
 class Varying(Form, Protocol):
@@ -62,6 +70,11 @@ class _Batched:
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         return self._map(lambda *xs: self.form.solve(slot, xs, blocked), slot, others)
 
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        marks = self.marked[:slot] + self.marked[slot + 1 :]
+        batch *= len(others[marks.index(True)])
+        return self._map(lambda *xs: _in_tasks(self.form, slot, xs, batch), slot, others)
+
     def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
         def single(*xs: Array) -> Array:
             return self.form.vary(slot, xs[:-1], which, xs[-1])
@@ -72,6 +85,12 @@ class _Batched:
         axes = [0 if marked else None for i, marked in enumerate(self.marked) if i != slot]
         result = jax.vmap(fn, [*axes, *(axes[i] for i in like)])(*xs)
         return result if self.marked[slot] else result.sum(0)
+
+
+def _in_tasks(form: Any, slot: int, others: Sequence[Array], batch: int) -> Array:
+    if hasattr(form, "solve_in_tasks"):
+        return form.solve_in_tasks(slot, others, batch)
+    return form.solve(slot, others, blocked=True)
 
 
 def _whole(*others: Array, form: Form, slot: int) -> Array:
@@ -134,7 +153,11 @@ def _lower_for_cpu(ctx: Any, *others: Any, form: Form, slot: int) -> Any:
     fixed_sizes = all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape)
 
     def kernel(*xs: Array) -> Array:
-        return form.solve(slot, xs, blocked=one_device and fixed_sizes)
+        # An export must run without the code that links a native kernel.
+        blocked = one_device and fixed_sizes
+        if blocked and not is_exported(ctx) and tasks.takes([*ctx.avals_in, *ctx.avals_out]):
+            return _in_tasks(form, slot, xs, 1)
+        return form.solve(slot, xs, blocked)
 
     return mlir.lower_fun(kernel, multiple_results=False)(ctx, *others)
 

@@ -1,19 +1,19 @@
 """Transposes, in the forms that are quick on a CPU."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from loopgrad.ops.fused import tasks
 from loopgrad.ops.pieces import multilinear
-from loopgrad.ops.pieces.fusion import fence
 
 _FEWEST = 1 << 16  # elements that repay a pass of their own
-# Two slabs of up to this many bytes stay in a core's cache.
-_MOST_READ_AHEAD = 1 << 18
+_TILE = 1 << 14  # elements of a task, which stay in a core's cache
 
 
 def permute(x: Array, order: Sequence[int]) -> Array:
@@ -32,32 +32,51 @@ class _Permute:
     slots = 2
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
-        (x,) = others
-        order = self.order if slot == 1 else tuple(np.argsort(self.order).tolist())
-        kept = next((i for i, axis in enumerate(order) if axis != i), x.ndim)
-        if not blocked or x.size < _FEWEST or order[-1] == x.ndim - 1:
+        return others[0].transpose(self._order(slot))
+
+    def _order(self, slot: int) -> list[int]:
+        return [*self.order] if slot else np.argsort(self.order).tolist()
+
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        (x,), order = others, self._order(slot)
+        shape, moves = _simplified(x.shape, order)
+        if batch * x.size < _FEWEST or not moves or moves[-1] == len(moves) - 1:
             return x.transpose(order)
-        x = fence(x)
-        is_plain_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
-        if kept == x.ndim - 2 or not is_plain_float:
-            return fence(x.transpose(order))
-        return fence(_reading_ahead(x.transpose(order), x.reshape(math.prod(x.shape[:kept]), -1)))
+        tile, source = _tile(shape, moves), x.reshape(shape)
+
+        def move(place: list[Array], y: Array) -> Array:
+            starts = {axis: i * tile[axis] for axis, i in zip(moves, place, strict=True)}
+            block = tasks.part(source, *((starts[axis], size) for axis, size in enumerate(tile)))
+            return tasks.put(y, block.transpose(moves), *starts.values())
+
+        grid = tuple(-(-shape[axis] // tile[axis]) for axis in moves)
+        y = tasks.in_tasks(move, grid, jax.ShapeDtypeStruct([shape[i] for i in moves], x.dtype))
+        return y.reshape([x.shape[axis] for axis in order])
 
 
-def _reading_ahead(y: Array, slabs: Array) -> Array:
-    """`y`, bit for bit, from a pass that also reads the next of the `slabs` that it rearranges.
+def _simplified(shape: Sequence[int], order: list[int]) -> tuple[list[int], list[int]]:
+    """Without axes of size 1, and with one axis for any that stay side by side."""
+    kept = [axis for axis, size in enumerate(shape) if size > 1]
+    places = enumerate(axis for axis in order if axis in kept)
+    groups = itertools.groupby(places, lambda pair: kept.index(pair[1]) - pair[0])
+    runs = [[axis for _, axis in group] for _, group in groups]
+    sizes = [math.prod(shape[axis] for axis in run) for run in sorted(runs)]
+    return sizes, [*map(sorted(runs).index, runs)]
 
-    A slab is read as many short streams, which the processor cannot prefetch. XLA has no prefetch
-    instruction, so the next slab is read in order, and masked with a zero that XLA cannot see. Any
-    such arithmetic also keeps the pass from XLA's tiled emitter, which is only quick on matrices.
-    """
 
-    def bits(values: Array) -> Array:
-        return lax.bitcast_convert_type(values, np.dtype(f"u{y.dtype.itemsize}"))
+def _tile(shape: list[int], order: list[int]) -> list[int]:
+    """A block whose stretches in memory are about as long on the way in as on the way out."""
+    tile = [1] * len(shape)
 
-    first = bits(slabs[0, 0])
-    zeros = fence(fence(first) ^ first)
-    if slabs.shape[1] * y.dtype.itemsize <= _MOST_READ_AHEAD:
-        following = lax.pad(slabs, jnp.zeros((), y.dtype), [(-1, 1, 0), (0, 0, 0)])
-        zeros = (bits(following) & zeros).reshape(y.shape)
-    return lax.bitcast_convert_type(bits(y) | zeros, y.dtype)
+    def stretch(axes: Sequence[int]) -> tuple[int, int]:
+        """Its length, and the axis that ends it."""
+        last = next(i for i, axis in enumerate(axes) if tile[axis] < shape[axis])
+        return math.prod(tile[axis] for axis in axes[: last + 1]), axes[last]
+
+    while math.prod(tile) < min(_TILE, math.prod(shape)):
+        _, axis = min(stretch(range(len(shape))[::-1]), stretch(order[::-1]))
+        tile[axis] = min(2 * tile[axis], shape[axis])
+    return [
+        tasks.pieces(size, most, 16)[1] if most >= 16 else most
+        for size, most in zip(shape, tile, strict=True)
+    ]

@@ -1,10 +1,11 @@
-"""Read images between their pixels, in the form that suits a GPU.
+"""Read images that are planes between their pixels, and spread values onto them.
 
-Each value is read by a flat index of its own, which XLA computes inside the kernel that reads it.
-So nothing is padded or transposed, and no tap is written out.
+Nothing is padded or transposed, and no tap is written out. On a GPU each value is read by a flat
+index of its own, which XLA computes inside the kernel that reads it.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from loopgrad.ops.fused.tasks import part
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.checks import check_entries
 from loopgrad.ops.pieces.gather import take
 from loopgrad.ops.pieces.images import reshape
 from loopgrad.ops.pieces.interpolation import Interpolation, first_pixel
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
 
 
 def interpolate_planes(
@@ -32,6 +35,15 @@ def interpolate_planes(
     check_entries(image.shape)
     form = _Planar(image.shape[1:], how, border, (0,) * len(coordinates))
     return multilinear.apply(form, image, jnp.ones_like(coordinates[0]), *coordinates)
+
+
+def spread_on_planes(
+    values: Array, coordinates: Sequence[Array], how: Interpolation, sizes: Sequence[int]
+) -> Array:
+    """The transpose of `interpolate_planes`, with no border."""
+    check_entries((len(values), *sizes))
+    form = _Planar((*sizes,), how, None, (0,) * len(sizes))
+    return multilinear.apply(form, jnp.ones_like(coordinates[0]), values, *coordinates, slot=0)
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,43 @@ class _Planar:
         values = (pixels * weights).sum(taps)
         return (values * b).sum(0) if slot == 1 else values * b[None]
 
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        a, b, *coordinates = others
+        pixels, points, width = math.prod(self.sizes), len(coordinates[0]), self.how.width
+        if 2 * points * width ** len(self.sizes) < pixels:  # To turn the image would cost more.
+            return self.solve(slot, others, blocked=True)
+
+        def taps(span: Span) -> Taps:
+            axes = [self._line(axis, part(x, span)) for axis, x in enumerate(coordinates)]
+            scale = [] if slot == 1 else [part(b if slot else a, span)]
+            index, weights = [], []
+            for corner in itertools.product(*axes):
+                steps, inside, shares = zip(*corner, strict=True)
+                index.append(jnp.where(functools.reduce(jnp.logical_and, inside), sum(steps), -1))
+                weights.append(functools.reduce(jnp.multiply, (*scale, *shares)))
+            return jnp.stack(index), jnp.stack(weights)
+
+        loops = PlaneLoops(pixels, points, taps, batch)
+        if slot == 0:
+            return loops.spread(b).reshape(len(b), *self.sizes)
+        planes = a.reshape(len(a), pixels)
+        return loops.dots(planes, b) if slot == 1 else loops.read(planes)
+
+    def _line(self, axis: int, coordinate: Array) -> list[tuple[Array, Array, Array]]:
+        """For each tap along an axis: its step in the plane, whether it reads, and its weight."""
+        (start, shares), stride = self._along(axis, coordinate), math.prod(self.sizes[axis + 1 :])
+        pixels = (self._pixel(axis, start + tap) for tap in range(self.how.width))
+        return [(x * stride, inside, w) for (x, inside), w in zip(pixels, shares, strict=True)]
+
+    def _pixel(self, axis: int, place: Array) -> tuple[Array, Array]:
+        """What a place on an axis that has its borders reads, and whether it reads anything."""
+        size, width = self.sizes[axis], self.how.width
+        if self.border is None:
+            pixel = place - width
+            return jnp.clip(pixel, 0, size - 1), (pixel >= 0) & (pixel < size)
+        table = np.pad(np.arange(size, dtype=np.int32), width, self.border)
+        return take(jnp.asarray(table), place), jnp.ones(place.shape, bool)
+
     def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
         orders = tuple(order + (axis == which - 2) for axis, order in enumerate(self.orders))
         higher = replace(self, orders=orders)
@@ -81,13 +130,8 @@ class _Planar:
         for axis, (size, coordinate) in enumerate(zip(self.sizes, coordinates, strict=True)):
             start, shares = self._along(axis, jnp.expand_dims(coordinate, range(1 + rank)))
             tap = lax.broadcasted_iota(np.int32, shape, 1 + axis)
-            if self.border is None:
-                pixel = start + tap - width
-                inside, pixel = inside & (pixel >= 0) & (pixel < size), jnp.clip(pixel, 0, size - 1)
-            else:
-                table = np.pad(np.arange(size, dtype=np.int32), width, self.border)
-                pixel = take(jnp.asarray(table), start + tap)
-            index = index * size + pixel
+            pixel, is_read = self._pixel(axis, start + tap)
+            index, inside = index * size + pixel, inside & is_read
             weights *= lax.select_n(tap, *(jnp.broadcast_to(share, shape) for share in shares))
         return index, inside, weights
 

@@ -17,32 +17,21 @@ from jax import Array, lax
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.blocking import (
     CHAIN,
-    is_one_step,
     sum_reduced,
     sum_reduced_in_chains,
-    sum_side_by_side,
     sum_unrolled,
 )
 from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import reshape
 from loopgrad.ops.pieces.separable import Axis, Separable
+from loopgrad.ops.pieces.shift_loops import ShiftLoops
 from loopgrad.ops.pieces.window import Displacements, Ints, Window
 
-# Up to this many taps are added in one pass; more would be slow to compile.
-_MOST_UNROLLED = 81
-
-# A GPU's compiler is slower still, and has a reduction for more taps than this. That is quick on a
-# convolution's kernels, but takes four times as long on a cost volume.
-_MOST_UNROLLED_ON_CARD = 49
-_CHANNELS_PER_PASS_ON_CARD = 64
-
-# Planes that lie a multiple of this many elements apart share a few sets of a CPU's first cache.
-# A pass that reads many such planes at once runs at half its speed.
-_CLASHING_STRIDE = 128
-
-# From this many channels and taps on, that costs more than a copy that moves the planes apart.
-_MANY = 16
+# Up to this many taps are added in one pass; more would be slow to compile. XLA's reduction takes
+# the rest. On a GPU that is quick on a convolution, but takes four times as long on a cost volume.
+_MOST_UNROLLED, _MOST_UNROLLED_IN_VOLUME = 49, 81
+_CHANNELS_PER_PASS = 64
 
 
 def filter_windows(window: Window, x: Array, kernels: Array) -> Array:
@@ -50,9 +39,9 @@ def filter_windows(window: Window, x: Array, kernels: Array) -> Array:
     return multilinear.apply(_Shifts(window), _phases(window, x), kernels)
 
 
-def match_windows(window: Window, x: Array, y: Array) -> Array:
-    """The dot product over channels of `y` with each tap of `x`: the shape of the kernels."""
-    return multilinear.apply(_Shifts(window), _phases(window, x), y, slot=1)
+def match_windows(window: Window, x: Array, y: Array, scale: float = 1) -> Array:
+    """The dot product over channels of `y` with each tap of `x`, scaled: the kernels' shape."""
+    return multilinear.apply(_Shifts(window, scale), _phases(window, x), y, slot=1)
 
 
 def _phases(window: Window, x: Array) -> Array:
@@ -72,38 +61,54 @@ class _Shifts:
     """Slots, after (batch, groups): x (channels, phases, *sizes), kernels (taps, *positions)
     and y (channels, *positions).
 
-    Each kernel pads what it shifts, and then adds slices of it in one pass.
+    Each of XLA's kernels pads what it shifts, and then adds slices of it in one pass.
     """
 
     window: Window
+    scale: float = 1
     slots = 3
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         is_volume = isinstance(self.window, Displacements)
-        add_up = self._channel_sum(others[1], blocked, is_volume)
+        add_up = self._channel_sum(others[1], is_volume)
         kernel_gradient = functools.partial(self._kernel_gradient, add_up)
         kernel = (self._image_gradient, kernel_gradient, self._forward)[slot]
-        if not blocked and slot == 2:
-            kernel = self._forward_spread
-        most = _MOST_UNROLLED if is_volume else _MOST_UNROLLED_ON_CARD
-        if not blocked and self.window.taps > most:
+        if self.window.taps > (_MOST_UNROLLED_IN_VOLUME if is_volume else _MOST_UNROLLED):
             kernel = (self._image_gradient_reduced, kernel_gradient, self._forward_reduced)[slot]
 
         def one(a: Array, b: Array) -> Array:
-            if blocked and slot != 0 and min(a.shape[0], self.window.taps) >= _MANY:
-                b = _staggered(b)  # Slot 0 pads both of its operands anyway.
-            return kernel(widen(a), widen(b)).astype(a.dtype)
+            return (kernel(widen(a), widen(b)) * self.scale).astype(a.dtype)
 
         return jax.vmap(jax.vmap(one))(*others)
 
-    def _channel_sum(self, y: Array, blocked: bool, is_volume: bool) -> Callable[..., Array]:
-        """XLA's own reductions are slow on a CPU, and on a GPU's cost volume."""
-        if blocked:
-            is_small = is_one_step(y.size * self.window.taps // CHAIN)
-            return sum_side_by_side if is_small else sum_unrolled
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        (phases, shifts), batch = self._taps(), batch * math.prod(others[0].shape[:2])
+        sizes, positions, is_line = self._sizes, self.window.positions, len(self._sizes) == 1
+        if is_line:
+            shifts, sizes, positions = _beside(0 * phases, shifts), (1, *sizes), (1, *positions)
+            others = [x[..., None, :] for x in others]
+
+        def onto_phase(kernels: Array, y: Array, taps: np.ndarray) -> Array:
+            if not len(taps):
+                return jnp.zeros((len(y), *sizes), y.dtype)
+            return ShiftLoops(0 * taps, -shifts[taps], sizes, self.scale, batch).filtered(
+                y[:, None], kernels, taps
+            )
+
+        def image_gradient(kernels: Array, y: Array) -> Array:
+            each = (np.flatnonzero(phases == i) for i in range(math.prod(self.window.stride)))
+            return jnp.stack([onto_phase(kernels, y, taps) for taps in each], 1)
+
+        loops = ShiftLoops(phases, shifts, positions, self.scale, batch)
+        kernel: Callable[..., Array] = (image_gradient, loops.matched, loops.filtered)[slot]
+        result = jax.vmap(jax.vmap(kernel))(*others)
+        return result[..., 0, :] if is_line else result
+
+    def _channel_sum(self, y: Array, is_volume: bool) -> Callable[..., Array]:
+        """XLA's own reduction is slow on a GPU's cost volume."""
         if not isinstance(y.shape[2], int):
             return sum_reduced
-        in_one_pass = functools.partial(sum_unrolled, step=_CHANNELS_PER_PASS_ON_CARD)
+        in_one_pass = functools.partial(sum_unrolled, step=_CHANNELS_PER_PASS)
         return in_one_pass if is_volume and y.shape[2] > CHAIN else sum_reduced_in_chains
 
     @property
@@ -120,29 +125,22 @@ class _Shifts:
         padded, starts = _pad_for(x, shifts, self.window.positions)
         return padded, _beside(phases, starts)
 
-    def _forward(self, x: Array, kernels: Array) -> Array:
-        padded, starts = self._padded_image(x)
-
-        def term(tap: Array, start: Array) -> Array:
-            shifted = _box(padded, start, (1, *self.window.positions))[:, 0]
-            return shifted * _corner(lax.dynamic_slice_in_dim(kernels, tap, 1), shifted.shape[1:])
-
-        return _sum_taps(term, np.arange(len(starts), dtype=np.int32), starts)
-
     def _image_gradient(self, kernels: Array, y: Array) -> Array:
         phases, shifts = self._taps()
         planes, starts = _pad_for(y, -shifts, self._sizes)
         weights, _ = _pad_for(kernels, -shifts, self._sizes)
         starts = _beside(np.arange(len(starts)), starts)
 
-        def term(start: Array) -> Array:
+        def term(start: np.ndarray) -> Array:
             return _box(planes, start[1:], self._sizes) * _box(weights, start, (1, *self._sizes))
 
-        sums = {phase: _sum_taps(term, starts[phases == phase]) for phase in np.unique(phases)}
+        sums = {
+            i: functools.reduce(jnp.add, map(term, starts[phases == i])) for i in np.unique(phases)
+        }
         unread = jnp.zeros_like(next(iter(sums.values())))
         return jnp.stack([sums.get(i, unread) for i in range(math.prod(self.window.stride))], 1)
 
-    def _forward_spread(self, x: Array, kernels: Array) -> Array:
+    def _forward(self, x: Array, kernels: Array) -> Array:
         """A GPU's compiler would copy each tap's weights out, in a launch each, to share them
         among the channels. So it is kept from seeing that the channels have the same ones."""
         padded, starts = self._padded_image(x)
@@ -178,7 +176,7 @@ class _Shifts:
 
         def term(planes: Array, results: Array) -> Array:
             shifted = lax.gather(planes, starts, numbers, (1, *positions), mode="promise_in_bounds")
-            return shifted * reshape(_corner(results, positions), 1, *positions)
+            return shifted * reshape(results, 1, *positions)
 
         return add_up(term, padded, y)
 
@@ -186,44 +184,19 @@ class _Shifts:
 def _pad_for(x: Array, shifts: np.ndarray, sizes: Ints) -> tuple[Array, np.ndarray]:
     """Pad the last axes so that a box of `sizes` fits at every shift, and say where each starts."""
     before = -shifts.min(0)
-    after = _unclashing(before + shifts.max(0) + sizes) - before - x.shape[-len(sizes) :]
+    after = shifts.max(0) + sizes - x.shape[-len(sizes) :]
     widths = [(int(a), int(b), 0) for a, b in zip(before, after, strict=True)]
     padded = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - len(sizes)) + widths)
     return fence(padded), shifts + before
-
-
-def _staggered(planes: Array) -> Array:
-    """The planes, padded at their ends if they would clash in the cache."""
-    sizes = planes.shape[1:]
-    if math.prod(sizes) % _CLASHING_STRIDE:
-        return planes
-    return _pad_for(planes, np.zeros((1, len(sizes)), int), sizes)[0]
-
-
-def _unclashing(sizes: np.ndarray) -> np.ndarray:
-    """A plane's sizes, with as few of the first made odd as keep it from clashing."""
-    grown = sizes.copy()
-    for axis in range(len(grown)):
-        if grown.prod() % _CLASHING_STRIDE == 0:
-            grown[axis] |= 1
-    return grown
-
-
-def _corner(x: Array, sizes: Ints) -> Array:
-    return x[..., *map(slice, sizes)]
 
 
 def _beside(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
     return np.column_stack([first, rest]).astype(np.int32)
 
 
-def _box(x: Array, start: Array, sizes: Ints) -> Array:
+def _box(x: Array, start: np.ndarray, sizes: Ints) -> Array:
     """A slice of the last axes."""
-    kept = x.ndim - len(sizes)
-    if isinstance(start, np.ndarray):
-        return x[..., *(slice(int(i), int(i) + n) for i, n in zip(start, sizes, strict=True))]
-    corner = [np.int32(0)] * kept + list(start)
-    return lax.dynamic_slice(x, corner, x.shape[:kept] + sizes, allow_negative_indices=False)
+    return x[..., *(slice(int(i), int(i) + n) for i, n in zip(start, sizes, strict=True))]
 
 
 def _boxes(x: Array, starts: np.ndarray, sizes: Ints) -> Array:
@@ -231,9 +204,3 @@ def _boxes(x: Array, starts: np.ndarray, sizes: Ints) -> Array:
     axes = tuple(range(2, x.ndim))
     numbers = lax.GatherDimensionNumbers((0, *axes), (1,), (1, *axes))
     return lax.gather(x, starts, numbers, (len(x), 1, *sizes), mode="promise_in_bounds")
-
-
-def _sum_taps(term: Callable[..., Array], *tables: np.ndarray) -> Array:
-    if len(tables[0]) > _MOST_UNROLLED:
-        return sum_unrolled(term, *map(jnp.asarray, tables))
-    return functools.reduce(jnp.add, map(term, *tables))

@@ -11,7 +11,7 @@ from jax import lax
 import emulated_gpu
 from loopgrad.compiler.lowering.scans import rewrite
 from loopgrad.ops.fused import cpu, cuda, scan, tiling
-from loopgrad.ops.pieces import equations
+from loopgrad.ops.tracing import equations
 
 
 def _forced_cpu(processor, program):

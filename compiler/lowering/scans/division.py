@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 from loopgrad.compiler.lowering.scans import sums, tables
 from loopgrad.compiler.lowering.scans.history import History
 from loopgrad.ops.pieces.dtypes import accumulator
-from loopgrad.ops.pieces.equations import (
+from loopgrad.ops.tracing.equations import (
     Atom,
     Bind,
     Loop,

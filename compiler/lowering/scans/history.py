@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Atom, Bind, aval, upstream
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Atom, Bind, aval, upstream
 
 
 @dataclass

@@ -20,8 +20,8 @@ from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.specs import Flat, Specs
 from loopgrad.ops.fused.arithmetic import ELEMENTWISE
 from loopgrad.ops.fused.views import VIEWS
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import SMALL_PART, Atom, Loop, aval, reads_a_table
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import SMALL_PART, Atom, Loop, aval, reads_a_table
 
 _COSTLY = "dot_general", "conv_general_dilated", "lu", "cholesky"
 

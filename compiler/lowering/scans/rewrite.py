@@ -15,8 +15,8 @@ from loopgrad.compiler.lowering.scans.history import History
 from loopgrad.ops.fused import cuda
 from loopgrad.ops.fused.nests import Declined
 from loopgrad.ops.fused.scan import Fused, fuse
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Loop, aval
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Loop, aval
 
 # What a value costs that is held for all steps: some seconds, and its bytes at some rate.
 _OUTSIDE_COSTS = {"cpu": (3e-5, 4e9), "cuda": (cuda.LAUNCH, 1e12)}

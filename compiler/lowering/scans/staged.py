@@ -19,8 +19,8 @@ from jax.interpreters import ad, batching, mlir
 from loopgrad.compiler.lowering.scans import rewrite
 from loopgrad.compiler.lowering.scans.totals import with_totals_carried
 from loopgrad.interop.kernels.derivations import spread, varying
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.jax_internals import (
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.jax_internals import (
     holds_any_jaxpr,
     is_by_device,
     is_exported,

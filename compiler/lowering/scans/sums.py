@@ -15,9 +15,9 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from loopgrad.compiler.lowering.scans.history import History
-from loopgrad.ops.pieces import equations
 from loopgrad.ops.pieces.dtypes import accumulator, widen
-from loopgrad.ops.pieces.equations import Atom, aval, variables
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Atom, aval, variables
 
 _MOVES = "transpose", "reshape", "squeeze", "broadcast_in_dim", "rev", "slice"
 _WRITES = "scatter-add", "dynamic_update_slice"

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Atom, Bind, aval
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Atom, Bind, aval
 
 # A padded value is a part of a table if that is at least this many times as large.
 _SMALL_PART = 4

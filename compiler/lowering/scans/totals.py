@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from loopgrad.ops.pieces import equations
-from loopgrad.ops.pieces.equations import Loop, aval
+from loopgrad.ops.tracing import equations
+from loopgrad.ops.tracing.equations import Loop, aval
 
 
 def with_totals_carried(flat: ClosedJaxpr) -> ClosedJaxpr:

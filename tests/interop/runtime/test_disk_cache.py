@@ -6,7 +6,7 @@ import torch
 import loopgrad as lg
 from checks import run_python
 from loopgrad.interop.runtime import disk_cache
-from loopgrad.ops.pieces.jax_internals import cache_enabled
+from loopgrad.ops.tracing.jax_internals import cache_enabled
 
 SCRIPT = """
     import sys, jax, torch, loopgrad as lg

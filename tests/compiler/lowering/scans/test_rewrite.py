@@ -12,7 +12,7 @@ from loopgrad.compiler.lowering import exact
 from loopgrad.compiler.lowering.scans import division, rewrite
 from loopgrad.compiler.lowering.scans.totals import with_totals_carried
 from loopgrad.ops.fused import nests
-from loopgrad.ops.pieces import equations
+from loopgrad.ops.tracing import equations
 from scans import TARGETS, assert_same, noise, scanned, with_gradients
 
 pytestmark = pytest.mark.usefixtures("jax_on_the_cpu")

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from loopgrad.ops.pieces.jax_internals import called_jaxpr, scan_operands
+from loopgrad.ops.tracing.jax_internals import called_jaxpr, scan_operands
 
 Atom = Var | Literal
 Bind = Callable[[JaxprEqn, Sequence[Array]], Sequence[Array]]
