@@ -38,7 +38,7 @@ def apply_stage(
 ) -> Sequence[Tensor]:  # fmt: skip
     """As the bridge's `apply`. The collections hold positions among the tensors.
 
-    Backward computes all but the scans again, so it keeps copies of what the caller could
+    Backward computes most values again, so it keeps copies of what the caller could
     change. A codec may round only the `roundable` ones. Those that the call left `unused` get None.
     """
     has_history = torch.is_grad_enabled() and internals.any_requires_grad(*tensors)

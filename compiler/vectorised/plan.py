@@ -12,6 +12,7 @@ from loopgrad.compiler.guards.state import State
 from loopgrad.compiler.ir.graphs import is_discrete
 from loopgrad.compiler.lowering.rules import NoRule
 from loopgrad.compiler.lowering.scans.staged import staged
+from loopgrad.compiler.lowering.sinks import with_sinks_fused
 from loopgrad.compiler.runtime.plan import Plan
 from loopgrad.compiler.runtime.stages import Stage
 from loopgrad.compiler.runtime.writes import EVERYWHERE, Write
@@ -63,7 +64,7 @@ def _plan(reading: Reading) -> Plan:
     steep = [x for x in applied if calls.needs_masked_gradient(x.call)]
     masked = {x for x in steep if x.call.outs[0] in doubtful}
     routine = Routine(reading.body, inputs_of(program), program.outputs, program.checks, masked)
-    routine.sparse = {x.value: x.most for x in program.checks if x.most}
+    routine.sparse = {x.value: x.most for x in program.checks if x.most} | program.groups
     dtypes = {ir.dtype_of(y) for x in statements for y in x.gives}
     has_64_bits = any(dtype.itemsize == 8 for dtype in dtypes)
     traced = _traced_once(routine)
@@ -144,6 +145,7 @@ def _function_of(routine: Function, reading: Reading) -> Function:
     def compiled_loop(*arrays: jax.Array) -> list[jax.Array]:
         return staged(routine, *arrays) if has_scans else routine(*arrays)
 
+    compiled_loop.rewrite_for_cpu = with_sinks_fused  # type: ignore[attr-defined]
     return compiled_loop
 
 

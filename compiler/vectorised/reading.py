@@ -119,7 +119,7 @@ class Reading:
         applied = [x for x in statements if isinstance(x, ir.Apply) and x.call.outs[0]]
         products = sum(count(loops[x.call.outs[0]]) * products_in(x.call) for x in applied)
         gathered = (x.out for x in statements if isinstance(x, ir.Read) and x.place.values)
-        is_sparse = any(x.most for x in self.program.checks)
+        is_sparse = self.program.groups or any(x.most for x in self.program.checks)
         largest = 0 if is_sparse else max((count(loops[x]) * x.size for x in gathered), default=0)
         grain = self.values / max(1, self.steps)
         return Size(self.steps, grain, len(statements), entries, 0, products, largest)
@@ -231,7 +231,9 @@ def _finished(b: Builder, result: Any, changes: list[effects.Change], start: Sit
     for step in PASSES:
         program = step(program)
     if not b.state.is_for_a_graph:
-        program = sparse.with_sparse_masks(program, functools.partial(guessed_capacity, b))
+        program = sparse.with_sparse_masks(
+            program, functools.partial(guessed_capacity, b), b.distinct
+        )
     if len(program.statements) > _MOST_STATEMENTS:
         raise b.too_long()
     live = flow.with_gradients(program.statements, wanted)

@@ -46,7 +46,8 @@ class Kernel:
             self.traced = jax.make_jaxpr(fn)(*(spec.aval() for spec in inputs))
         self.outputs = tuple(map(spec_of_result, self.traced.out_avals))
         self.differentiable = tuple(spec.differentiable for spec in self.outputs)
-        self._pruned, self.reads = self._prune((True,) * len(self.outputs))
+        self._needed, reads = pruned(self.traced, (True,) * len(self.outputs))
+        self._pruned, self.reads = jaxpr_as_fun(self._needed), tuple(reads)
         self._saved: dict[Flags, Flags] = {}
         self._is_on_card = target.device.type == "cuda"
         self._runners: dict[bool, handoff.Runner] = {}
@@ -99,10 +100,18 @@ class Kernel:
 
     @contextlib.contextmanager
     def lowering(self) -> Iterator[tuple[Flat, Specs]]:
-        """The function that is compiled and its inputs, under the settings that lower it."""
+        """The function that is compiled and its inputs, under the settings that lower it.
+
+        A JAX function may have a `rewrite_for_cpu`, which makes that from a kernel's jaxpr.
+        """
         # The trace has fixed every dtype, and only x64 mode lowers and runs all 64-bit ones.
         with entered(self.target, Width.NARROW if self.width is Width.NARROW else Width.WIDE):
-            yield self._pruned, tuple(compress(self.inputs, self.reads))
+            is_for_speed = self.target.device.type == "cpu" and not self.target.runs_once
+            rewrite = getattr(self.call and self.call.fn, "rewrite_for_cpu", None)
+            yield (
+                rewrite(self._needed) if rewrite and is_for_speed else self._pruned,
+                tuple(compress(self.inputs, self.reads)),
+            )
 
     def _build(self, is_repeatable: bool) -> handoff.Runner:
         device, outputs = self.target.device, self.outputs

@@ -116,7 +116,10 @@ def _select_n(which: Expr, *cases: Expr) -> Expr:
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
 _DIRECT = ("sub", "neg", "and", "or", "xor", "sqrt", "floor", "ceil", *elementary.FUNCTIONS)
-_LIBRARY = "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc cbrt pow exp2"
+IN_LIBRARY = frozenset((
+    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh",
+    "erf", "erfc", "cbrt", "pow", "exp2",
+))  # fmt: skip
 
 # Rules that take no parameter.
 RULES: dict[str, Callable[..., Expr]] = {
@@ -124,7 +127,7 @@ RULES: dict[str, Callable[..., Expr]] = {
     **{name: functools.partial(compare, sign) for name, sign in _RELATIONS.items()},
     **{name: functools.partial(_shift, op) for name, op in _SHIFTS.items()},
     **{name: functools.partial(_divide, name) for name in ("div", "rem")},
-    **{name: functools.partial(_library, name) for name in _LIBRARY.split()},
+    **{name: functools.partial(_library, name) for name in IN_LIBRARY},
     "add": _add,
     "add_any": _add,
     "mul": lambda a, b: a & b if a.dtype == e.BOOL else a * b,

@@ -23,7 +23,10 @@ from loopgrad.ops.tracing.jax_internals import is_exported, is_on_one_device, va
 
 
 class Form(Protocol):
-    """The kernels of one op. Hashable; its last slot is the op's result."""
+    """The kernels of one op. Hashable; its last slot is the op's result.
+
+    It may list as `moving_slots` those whose kernels only move values, and so fuse with anything.
+    """
 
     @property
     def slots(self) -> int:

@@ -113,10 +113,16 @@ def types_in(jaxpr: ClosedJaxpr) -> Iterator[ShapedArray]:
             yield from types_in(equation.params["jaxpr"])
 
 
+def each_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """All the equations that it holds, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from each_in(inner)
+
+
 def primitives_in(jaxpr: Jaxpr) -> set[str]:
-    """The names of all that it holds, at any depth."""
-    inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
-    return {equation.primitive.name for equation in jaxpr.eqns}.union(*map(primitives_in, inner))
+    return {equation.primitive.name for equation in each_in(jaxpr)}
 
 
 class Loop(NamedTuple):

@@ -1,4 +1,4 @@
-"""What forward keeps of a scan, so that backward need not run it again.
+"""What forward keeps of a scan or a long reduction, so that backward need not run it again.
 
 Backward recomputes what is cheap from what is kept, since memory is the scarcer thing in a kernel.
 """
@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from loopgrad.compiler.lowering.scans.staged import staged, unstaged
+from loopgrad.compiler.lowering.sinks import is_long_reduction
 from loopgrad.interop.kernels.derivations import Flags, Vjp, spread, varying
 from loopgrad.interop.kernels.kernel import CACHE_SIZE, Kernel
 from loopgrad.interop.specs import Flat, Specs
@@ -92,7 +93,7 @@ def _is_kept(primitive: Any, *avals: Any, **params: Any) -> bool:
 class Halves:
     """A kernel's forward, which also gives its scans' residuals, and the backward that takes them.
 
-    All that lies outside the scans is computed again in backward, from the inputs.
+    On a CPU it gives the results of long reductions too. Backward computes all else again.
     """
 
     def __init__(self, kernel: Kernel, wanted: Flags) -> None:
@@ -103,8 +104,14 @@ class Halves:
 
     def _derived(self, fn: Flat, inputs: Specs, derivations: tuple[Vjp, ...]) -> Kernel:
         old = self._kernel
+        has_scans = "scan" in equations.primitives_in(old.traced.jaxpr)
         return Kernel(
-            functools.partial(staged, fn), inputs, old.target, old.width, old.call, derivations
+            functools.partial(staged, fn) if has_scans else fn,
+            inputs,
+            old.target,
+            old.width,
+            old.call,
+            derivations,
         )
 
     def _forward(self, *inputs: Array) -> list[Array]:
@@ -121,7 +128,7 @@ class Halves:
         traced = jax.make_jaxpr(linearised)(inputs, [*compress(inputs, self._wanted)])
         self._traced = traced = equations.inlined(traced, unstaged)
         tangents = equations.downstream(traced.eqns, traced.jaxpr.invars[len(inputs) :])
-        scanned = {y for x in traced.eqns for y in _recurrent(x)} - tangents
+        scanned = {y for x in traced.eqns for y in _kept(x, kernel)} - tangents
         self._pushed = traced.jaxpr.outvars[count:]
         needed = equations.upstream(traced.eqns, self._pushed, scanned.__contains__)
         read = equations.variables([x for equation in needed for x in equation.invars])
@@ -159,17 +166,19 @@ class Halves:
 
 @functools.lru_cache(CACHE_SIZE)
 def halves_of(kernel: Kernel, wanted: Flags) -> Halves | None:
-    """None if the kernel has no scan whose values backward needs."""
-    if "scan" not in equations.primitives_in(kernel.traced.jaxpr):
+    """None if the kernel has nothing to keep that backward needs."""
+    every = equations.each_in(kernel.traced.jaxpr)
+    if not any(x.primitive.name == "scan" or _kept(x, kernel) for x in every):
         return None
     halves = Halves(kernel, wanted)
     return halves if len(halves.forward.outputs) > len(kernel.outputs) else None
 
 
-def _recurrent(equation: JaxprEqn) -> list[Var]:
-    """The results of a scan that depend on its carries. The others need no loop."""
+def _kept(equation: JaxprEqn, kernel: Kernel) -> list[Var]:
+    """Of a scan, those are the results that depend on its carries. The others need no loop."""
     if equation.primitive.name != "scan":
-        return []
+        is_kept = kernel.target.device.type == "cpu" and is_long_reduction(equation)
+        return [*equation.outvars] * is_kept
     loop = Loop.of(equation)
     carried = equations.downstream(loop.body.eqns, loop.split(loop.body.invars)[1])
     pairs = enumerate(zip(equation.outvars, loop.body.outvars, strict=True))

@@ -4,7 +4,7 @@ A `Value` never changes, and has the shape that one iteration sees. Only a `Buff
 """
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -253,6 +253,8 @@ class Program:
     statements: list[Statement]
     outputs: list[Value]
     checks: list[Check] = field(default_factory=list)
+    # By mask: the loop in at most one of whose iterations each of its cells holds.
+    groups: dict[Value, Axis] = field(default_factory=dict)
 
 
 def flattened(body: Iterable[Statement | Scan]) -> list[Statement]:
@@ -285,3 +287,11 @@ def pointwise(name: str, args: Sequence[Any], dtype: torch.dtype, shape: Any = N
     """A call of an ATen op on values and numbers, which broadcast."""
     shape = np.broadcast_shapes(*(x.shape for x in operands(args))) if shape is None else shape
     return Call(_op(name, len(args)), tuple(args), (value(dtype, shape),))
+
+
+def conjuncts(mask: Value, maker_of: Callable[[Value], Any]) -> Iterator[Value]:
+    """A mask, and the others that hold wherever it does, since it is made from them by `and`."""
+    yield mask
+    if isinstance(x := maker_of(mask), Apply) and x.call.op.name in ("logical_and", "bitwise_and"):
+        for y in x.operands:
+            yield from conjuncts(y, maker_of) if y.meta.dtype is torch.bool else ()

@@ -116,7 +116,10 @@ def _unique(b: Builder, x: Traced, /, sorted: bool = True) -> Any:
 
     whole = tensors.filled(b, x, torch.iinfo(x.dtype).max)
     args = whole, ragged.as_tensor(b, product(b, x.lengths), x.device)
-    return indexing.get(b, *dispatch.run(b, with_firsts, args, {}, x.device))
+    found = indexing.get(b, *dispatch.run(b, with_firsts, args, {}, x.device))
+    if found.place.axes[0].lead is None:
+        b.distinct.add(tensors.contents(b, found))
+    return found
 
 
 def _masked_select(b: Builder, x: Traced, /, mask: Traced) -> Any:

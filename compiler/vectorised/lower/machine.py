@@ -21,7 +21,7 @@ from loopgrad.compiler.vectorised.ir.statements import Name, Scan, Statement, Un
 from loopgrad.compiler.vectorised.lower import lanes, memory
 from loopgrad.compiler.vectorised.lower.evaluation import Evaluator, Product
 from loopgrad.compiler.vectorised.lower.lanes import Label, Lanes
-from loopgrad.compiler.vectorised.lower.picking import Picker, true_cells
+from loopgrad.compiler.vectorised.lower.picking import Picker, owners, true_cells
 
 MOST_VALUES = 1 << 28  # in one array, unless an input is about as large
 _FEW = 4  # A gather costs about this many times as much as a slice.
@@ -41,7 +41,8 @@ class Routine:
     masked: Collection[Statement]
     notes: dict[tuple[Site | None, str], None] = field(default_factory=dict)
     given: Sequence[Value] = ()
-    sparse: Mapping[Value, int] = field(default_factory=dict)  # the most cells that each mask has
+    # By mask: the most cells that it has, or the loop among whose iterations it shares them out.
+    sparse: Mapping[Value, int | Axis] = field(default_factory=dict)
 
     @functools.cached_property
     def scattered(self) -> set[Value]:
@@ -84,7 +85,7 @@ class Machine(Evaluator):
         self._routine, self._arrays = routine, arrays
         self._most = max([MOST_VALUES, *(2 * x.size for x in arrays.values())])
         self._rows: dict[Name, tuple[Value, Axis]] = {}  # what stacks a value along a loop
-        self._pickers: dict[Value, tuple[Picker, Lanes]] = {}  # with which entries are real
+        self._pickers: dict[Value, Picker] = {}
         self._steps: dict[Axis, Array] = {}  # the running iteration of each open scan
 
     def __setitem__(self, name: Name, x: Lanes) -> None:
@@ -182,35 +183,35 @@ class Machine(Evaluator):
 
     def _sparse_part(self, mask: Value | None) -> Value | None:
         """A sparse mask that holds wherever this one does."""
-        if mask is None or self._steps or mask in self._routine.sparse:
-            return None if self._steps else mask
-        maker = self.sources.get(mask, [None])[0]
-        is_both = isinstance(maker, ir.Apply) and maker.call.op.name == "logical_and"
-        return next(filter(None, map(self._sparse_part, maker.uses if is_both else ())), None)  # type: ignore[union-attr, arg-type]
+        if mask is None or self._steps:
+            return None
+        parts = ir.conjuncts(mask, lambda y: self.sources.get(y, [None])[0])
+        return next((y for y in parts if y in self._routine.sparse), None)
 
     def _write_picked(self, x: ir.Write, sparse: Value) -> None:
-        if sparse not in self._pickers:
-            picks, is_real = true_cells(self[sparse], self._routine.sparse[sparse])
-            self._pickers[sparse] = Picker(self, picks), is_real
-        picker, mask = self._pickers[sparse]
-        picker[sparse] = Lanes(
-            mask.array.reshape(-1, *[1] * len(sparse.shape)),
-            (*mask.labels, *lanes.dims(len(sparse.shape))),
-        )
+        if isinstance(how := self._routine.sparse[sparse], Axis):
+            own = dict(zip(lanes.dims(len(x.place.axes)), x.place.axes, strict=True))
+            picker = Picker(self, *owners(self[sparse], how, own))
+            context, place = picker.among_groups(x.place, x.kind)
+        else:
+            if sparse not in self._pickers:
+                self._pickers[sparse] = Picker(self, *true_cells(self[sparse], how))
+            picker = self._pickers[sparse]
+            context, place = picker.within(x.place)
+        picker.take_for_real(sparse)
         assert x.mask is not None
-        context, place = picker.within(x.place)
         values, mask = (memory.in_terms_of(place, picker[y]) for y in (x.value, x.mask))
         if x.kind == "add":  # The entries stay apart, and all else that shares a cell is summed.
-            merged = [
+            shared = [
                 a for a in memory.unindexed(place, x.loops, context) if a not in context.picked
             ]
             values = lanes.masked(values, mask)
-            repeats = count(a for a in merged if a not in values.labels)
-            values = lanes.total(values, merged)
-            values = Lanes(values.array * repeats, values.labels)
+            values = _repeated(lanes.total(values, shared), shared, [values])
             mask = memory.in_terms_of(place, picker[sparse])
         self[place.buffer] = memory.write(self[place.buffer], place, values, mask, x.kind, context)
-        self._note(x, "a scatter, of the few cells under a mask")
+        self._note(
+            x, "a group-by" if isinstance(how, Axis) else "a scatter, of the few cells under a mask"
+        )
 
     def _extreme(self, x: ir.Write, axes: list[Axis], mask: Lanes | None) -> Lanes:
         values, is_max = memory.in_terms_of(x.place, self[x.value]), x.kind == "max"
@@ -238,8 +239,7 @@ class Machine(Evaluator):
         if found is None:
             found = [lanes.masked(memory.in_terms_of(x.place, self[x.value]), mask)]
             total = lanes.total(found[0], axes)
-        repeats = count(a for a in axes if not any(a in y.labels for y in found))
-        return Lanes(total.array * repeats, total.labels) if repeats > 1 else total
+        return _repeated(total, axes, found)
 
     def _on_scan(self, scan: Scan) -> None:
         axis, inside, routine = scan.axis, ir.flattened(scan.body), self._routine
@@ -293,6 +293,12 @@ class Machine(Evaluator):
                     x,
                     f"a scan of {axis.size:,} steps, because iterations read earlier ones' results",
                 )
+
+
+def _repeated(total: Lanes, axes: list[Axis], summed: list[Lanes]) -> Lanes:
+    """A sum over some axes, from the total over those of them that its terms change along."""
+    repeats = count(a for a in axes if not any(a in y.labels for y in summed))
+    return Lanes(total.array * repeats, total.labels) if repeats > 1 else total
 
 
 def _stacks(x: ir.Write) -> bool:

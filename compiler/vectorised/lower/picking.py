@@ -5,11 +5,13 @@ reads, for the list alone, and XLA drops what is then left unused.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
+from jax import lax
 
 from loopgrad.compiler.ir.graphs import Value
 from loopgrad.compiler.lowering.calls import is_pointwise
@@ -33,12 +35,37 @@ def true_cells(mask: Lanes, capacity: int) -> tuple[Picks, Lanes]:
     return picks, Lanes(is_real, entries)
 
 
-class Picker(Evaluator):
-    """A dimension that is picked has size one in its values."""
+def owners(
+    mask: Lanes, loop: Axis, own: Mapping[int, Axis]
+) -> tuple[Picks, Lanes, dict[Label, Axis]]:
+    """The first iteration of a loop in which each cell of a mask holds, and whether there is one.
 
-    def __init__(self, whole: Evaluator, picks: Picks) -> None:
+    The mask's dimensions stay whole, and so get the axes that `own` has for them.
+    """
+    mask = mask.squeezed()
+    whole: dict[Label, Axis] = {dim: own[dim] for dim in mask.labels if isinstance(dim, int)}
+    mask, at = mask.renamed(whole), mask.labels.index(loop)
+    steps = lax.broadcasted_iota(np.int32, mask.array.shape, at)
+    first = jnp.where(mask.array, steps, loop.size).min(at)
+    labels = tuple(label for label in mask.labels if label is not loop)
+    picks = {dim: Lanes(lax.iota(np.int32, x.size), (x,)) for dim, x in whole.items()}
+    picks[loop] = Lanes(jnp.minimum(first, loop.size - 1), labels)
+    return picks, Lanes(first < loop.size, labels), whole
+
+
+class Picker(Evaluator):
+    """A dimension that is picked has size one in its values.
+
+    Those `in_order` are picked whole and in order, along an axis, so they need no gather.
+    """
+
+    def __init__(
+        self, whole: Evaluator, picks: Picks, is_real: Lanes | None = None,
+        in_order: Mapping[Label, Axis] | None = None,
+    ) -> None:  # fmt: skip
         super().__init__(whole.masked)
         self._whole, self._picks = whole, picks
+        self._is_real, self._in_order = is_real, in_order or {}
         self._loops = {label for label in picks if isinstance(label, Axis)}
 
     def __getitem__(self, name: Name) -> Lanes:
@@ -47,11 +74,20 @@ class Picker(Evaluator):
             self._pick(name)
         return super().__getitem__(name)
 
+    def take_for_real(self, mask: Value) -> None:
+        """The mask that the list was made from holds just in its real entries."""
+        assert self._is_real is not None
+        self[mask] = _with_dims(self._is_real, lanes.dims(len(mask.shape)))
+
     def _pick(self, x: Value) -> None:
         whole, (maker, contents) = self._whole[x], self._whole.sources.get(x, (None, None))
         picked = {label for label, n in whole.sizes.items() if n > 1 and label in self._picks}
         if not picked:
             self[x] = whole
+        elif picked <= self._in_order.keys():
+            self[x] = _with_dims(
+                whole.renamed({dim: self._in_order[dim] for dim in picked}), sorted(picked)
+            )
         elif isinstance(maker, ir.Read) and contents is not None:
             self[x] = self._read(contents, maker.place)
         elif isinstance(maker, ir.Counted):
@@ -106,9 +142,25 @@ class Picker(Evaluator):
         context = memory.Surroundings(counter.count, (), lambda _: None, picked)
         return context, dataclasses.replace(place, axes=axes)
 
+    def among_groups(self, place: Place, kind: str) -> tuple[memory.Surroundings, Place]:
+        """For a write whose view has the axes that are picked `in_order`, and keeps them."""
+        counter = Picker(self._whole, {loop: self._picks[loop] for loop in self._loops})
+        moving = {*place.buffer.loops, *(axis for x in place.index for axis in x.axes)}
+        moving.update(axis for x in place.values for axis in self._whole[x].axes)
+        picked = {*self._loops, *(label for x in self._picks.values() for label in x.labels)}
+        is_plain = kind == "set" and moving.isdisjoint(self._loops)
+        return memory.Surroundings(
+            counter.count, (), lambda _: None, () if is_plain else picked
+        ), place
+
     def position(self, axis: Axis, dtype: Any) -> Lanes:
         return self._picks[axis] if axis in self._picks else super().position(axis, dtype)
 
     def table(self, array: Any, labels: tuple[Label, ...]) -> Lanes:
         whole, nothing = Lanes(array, labels), Place.whole(Buffer((), torch.int64, ()))
         return whole if self._loops.isdisjoint(labels) else self._read(whole, nothing)
+
+
+def _with_dims(x: Lanes, dims: Sequence[Any]) -> Lanes:
+    """With further dimensions, of size one."""
+    return Lanes(x.array.reshape(*x.array.shape, *[1] * len(dims)), (*x.labels, *dims))
