@@ -28,7 +28,7 @@ _PRODUCTS = frozenset(("dot", "mv", "mm", "bmm", "addmv", "addmm"))
 class _Scale:
     """Slots: a slope, a tangent and their product. Zero in either of the last two gives zero."""
 
-    slots = 3
+    slots, fusing_slots = 3, (0, 1, 2)
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         a, b = others

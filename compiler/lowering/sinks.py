@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
+from loopgrad.compiler.lowering.opaque import opaque_p
 from loopgrad.interop.specs import Flat
 from loopgrad.ops.fused.arithmetic import ELEMENTWISE, IN_LIBRARY
 from loopgrad.ops.fused.nests import Declined
@@ -41,7 +42,19 @@ _REDUCTIONS = (
     "argmin",
 )
 _SCATTERS = "scatter", "scatter-add", "scatter-max", "scatter-min"
-_MOVES = frozenset((*VIEWS, "split", "unstack", "concatenate", "gather", "copy", "stop_gradient"))
+_MOVES = frozenset(
+    (
+        *VIEWS,
+        "split",
+        "unstack",
+        "concatenate",
+        "pad",
+        "gather",
+        "copy",
+        "stop_gradient",
+        opaque_p.name,
+    )
+)
 _COSTLY = frozenset(
     ("exp", "expm1", "log", "log1p", "tanh", "logistic", "sqrt", "rsqrt", "div", "rem")
 )
@@ -60,7 +73,9 @@ def with_sinks_fused(traced: ClosedJaxpr) -> Flat:
 
 
 def is_long_reduction(equation: JaxprEqn) -> bool:
-    """Whether it is a sink whose result is far smaller than its terms."""
+    """Whether it is a sink whose result is far smaller than its terms, or a form that searches."""
+    if getattr(equation.params.get("form"), "slots", None) == 1:
+        return True
     terms = _terms(equation)
     return terms >= _FEWEST_TERMS and terms >= _LEAST_SHRINKING * aval(equation.outvars[0]).size
 
@@ -131,7 +146,7 @@ class _Fuser:
 def _only_moves(equation: JaxprEqn) -> bool:
     form = equation.params.get("form")
     return equation.primitive.name in _MOVES or equation.params.get("slot") in getattr(
-        form, "moving_slots", ()
+        form, "fusing_slots", ()
     )
 
 

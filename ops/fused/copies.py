@@ -77,6 +77,7 @@ def without_dead_stores(body: Sequence[Statement]) -> list[Statement]:
     """Keep the stores that lead to a result."""
     every = [nest for nest, _ in nests.nests_in(body)]
     live = {buffer for nest in every for buffer in nest.writes if not buffer.is_local}
+    live.update(*[x.counted for x in body if isinstance(x, Repeat)])
 
     def kept(nest: Nest) -> Nest | None:
         stores = tuple(store for store in nest.stores if store.buffer in live)

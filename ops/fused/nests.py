@@ -75,7 +75,7 @@ class Nest:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """A scan's steps. The outermost one reads its `length` from memory."""
+    """A scan's steps. The outermost one reads its `length` from memory, and others may."""
 
     counter: Expr
     length: Expr
@@ -84,7 +84,13 @@ class Repeat:
 
     @functools.cached_property
     def reads(self) -> set[Buffer]:
-        return set().union(*[x.reads for x in self.body])
+        return self.counted.union(*[x.reads for x in self.body])
+
+    @functools.cached_property
+    def counted(self) -> set[Buffer]:
+        """The buffers that its own length is read from, and those of the scans inside it."""
+        own = {x.value for x in e.walk([self.length]) if x.op == "load"}
+        return own.union(*[x.counted for x in self.body if isinstance(x, Repeat)])
 
     @functools.cached_property
     def writes(self) -> set[Buffer]:

@@ -20,7 +20,7 @@ from loopgrad.ops.fused import cpu, expansions, nests, runtime
 from loopgrad.ops.fused.copies import coalesced, without_dead_stores
 from loopgrad.ops.fused.expressions import Buffer, Index, flattened
 from loopgrad.ops.fused.merging import merged
-from loopgrad.ops.fused.translate import STORED, translate_task
+from loopgrad.ops.fused.translate import LIMITED, STORED, translate_task
 from loopgrad.ops.tracing import equations
 
 Shape = tuple[int, ...]
@@ -104,10 +104,14 @@ def put(result: Array, block: Array, *starts: Any) -> Array:
     return lax.dynamic_update_slice(result, block, corner, allow_negative_indices=False)
 
 
-def repeat(count: int, step: Callable[[Array, Any], Any], state: Any) -> Any:
-    """`lax.fori_loop` from 0, as a scan even under `jax.disable_jit`."""
+def repeat(
+    most: int, step: Callable[[Array, Any], Any], state: Any, count: Array | None = None
+) -> Any:
+    """In a step: `lax.fori_loop` from 0 to `most`, or to a smaller `count` that comes from data."""
+    positions = lax.iota(np.int32, most)
     with jax.disable_jit(False):
-        return lax.scan(lambda x, i: (step(i, x), None), state, lax.iota(np.int32, count))[0]
+        rows = positions if count is None else _limited_p.bind(positions, count)
+        return lax.scan(lambda x, i: (step(i, x), None), state, rows)[0]
 
 
 Batched = tuple[tuple[int, tuple[bool, ...]], ...]  # by `vmap`: its size, and the operands with it
@@ -120,12 +124,12 @@ def program_of(body: ClosedJaxpr, grid: Shape, batched: Batched = ()) -> nests.P
     )
     # With no lanes to find, every buffer may be flat, which takes a reshape's divisions away.
     flat = {
-        x: replace(x, shape=(math.prod(x.shape),), lanes=(None,))
+        x: replace(x, shape=(math.prod(x.shape),), lanes=(None,)) if x.shape else x
         for x in (*arguments, *nests.buffers_in(statements))
     }
 
     def move(x: Buffer, index: Index) -> tuple[Buffer, Index]:
-        return flat[x], (flattened(index, x.shape),)
+        return flat[x], (flattened(index, x.shape),) if index else ()
 
     statements = nests.mapped(statements, lambda nest: nests.moved(nest, move))
     return nests.Program(statements, [*map(flat.__getitem__, arguments)], (), 1, counters)
@@ -156,5 +160,6 @@ _tasks_p.def_abstract_eval(_result)
 batching.primitive_batchers[_tasks_p] = _batch
 mlir.register_lowering(_tasks_p, mlir.lower_fun(_run, multiple_results=False), platform="cpu")
 
-_stored_p = Primitive(STORED)
+_stored_p, _limited_p = Primitive(STORED), Primitive(LIMITED)
 _stored_p.def_abstract_eval(lambda x: x)
+_limited_p.def_abstract_eval(lambda rows, count: rows)

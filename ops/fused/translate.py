@@ -24,7 +24,8 @@ from loopgrad.ops.tracing.equations import Atom, Loop, aval, reads_a_table, vari
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {x: x for x in ("max", "min", "and", "or", "xor")}
 _SCATTERS = {"scatter": None} | {f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}
 
-STORED = "loopgrad_stored"  # the primitive that gives a value a buffer
+# A task's primitives: one gives a value a buffer, and one limits a scan to its first rows.
+STORED, LIMITED = "loopgrad_stored", "loopgrad_limited"
 
 _READS_ONCE = frozenset(("concatenate", "stack", "pad", "dynamic_update_slice", STORED, *_SCATTERS))
 
@@ -147,7 +148,7 @@ class _Builder:
     """A task's step says itself what is stored, so with a `result` no read is copied."""
 
     def __init__(self, result: _Result | None = None) -> None:
-        self._result = result
+        self._result, self._limits = result, dict[Array, Expr]()
         self.body: list[Statement] = []
         self._numbers = itertools.count()
 
@@ -286,7 +287,8 @@ class _Builder:
             direct.get(y) or _Stack(self._buffer(_shape(y), held_as(aval(y).dtype)))
             for y in equation.outvars[loop.carries :]
         ]
-        lasts = self.scan(loop, args, e.fixed(loop.length), stacks)
+        length = next((self._limits[x] for x in args if x in self._limits), e.fixed(loop.length))
+        lasts = self.scan(loop, args, length, stacks)
         return [*lasts, *(_stored(x.buffer) for x in stacks)]
 
     def _apply(self, equation: JaxprEqn, args: list[Array]) -> list[Array]:
@@ -303,6 +305,10 @@ class _Builder:
             return [array(shape, at)]
         if name == STORED:
             return args
+        if name == LIMITED:
+            count = self._held(array((), lambda _: e.clamped(args[1].at(()), shape[0])))
+            self._limits[rows := array(shape, args[0].at)] = e.clamped(count.at(()), shape[0])
+            return [rows]
         if name in ("split", "unstack"):
             return [*views.parts(name, params, args[0])]
         if name in VIEWS and name != "iota":

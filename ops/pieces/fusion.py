@@ -27,7 +27,7 @@ def fence(x: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Fence:
-    slots, moving_slots = 2, (0, 1)
+    slots, fusing_slots = 2, (0, 1)
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         if not blocked:

@@ -135,7 +135,7 @@ class RowGather:
     """A `Gather` on the first axis of a matrix."""
 
     gather: Gather
-    slots, moving_slots = 2, (1,)
+    slots, fusing_slots = 2, (1,)
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         (x,) = others

@@ -25,7 +25,7 @@ from loopgrad.ops.tracing.jax_internals import is_exported, is_on_one_device, va
 class Form(Protocol):
     """The kernels of one op. Hashable; its last slot is the op's result.
 
-    It may list as `moving_slots` those whose kernels only move values, and so fuse with anything.
+    It may list as `fusing_slots` those whose kernels take one element at a time.
     """
 
     @property

@@ -29,7 +29,7 @@ def transposed(x: Array) -> Array:
 @dataclass(frozen=True)
 class _Permute:
     order: tuple[int, ...]
-    slots, moving_slots = 2, (0, 1)
+    slots, fusing_slots = 2, (0, 1)
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         return others[0].transpose(self._order(slot))

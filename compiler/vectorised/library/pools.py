@@ -1,18 +1,27 @@
 """Adaptive pooling and resizing, whose bins follow from sizes that may come from data."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import torch
+from jax import Array
 from torch import Tensor
 
+from loopgrad.compiler.ir.graphs import Call
+from loopgrad.compiler.ir.kernels import JaxFunction
+from loopgrad.compiler.vectorised.ir import statements as ir
+from loopgrad.compiler.vectorised.ir.formulas import Formula, count, sizes
+from loopgrad.compiler.vectorised.ir.statements import Place
 from loopgrad.compiler.vectorised.values import dispatch, ragged, tensors
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import compute
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Traced
+from loopgrad.ops.pieces.boxes import pool_box
 
 
 def _along(is_max: bool, dim: int, bins: int, x: Tensor, length: Tensor) -> Tensor:
@@ -25,6 +34,41 @@ def _along(is_max: bool, dim: int, bins: int, x: Tensor, length: Tensor) -> Tens
     return (values.where(cells < stops, 0).sum(-1) / (stops - starts)[:, 0]).movedim(-1, dim)
 
 
+def _in_place(b: Builder, x: Traced, bins: tuple[int, ...]) -> Traced | None:
+    """The maxima of a box of one image's channels, or None if the view is no such box."""
+    place, rank = x.place, len(bins)
+    lead, axes = len(place.shape) - rank, place.axes[-rank:]
+    if lead < 0 or not x.is_ragged or any(axis.lead is not None for axis in axes):
+        return None
+    corner = [i - Formula.of(axis) for i, axis in zip(place.index[lead:], axes, strict=True)]
+    channels = [axis for axis in place.axes[:-rank] if axis.size > 1]
+    first = lead - len(channels)
+    own = {axis for axis in place.axes if axis.size > 1}
+    is_box = first >= 0 and [*map(place.passes, range(first, lead))] == channels
+    if not is_box or any(own.intersection(i.axes) for i in (*place.index[:first], *corner)):
+        return None
+    image = Formula()
+    for i, size in zip(place.index[:first], place.shape, strict=False):
+        image = image * size + i
+    for axis in (axis for axis in place.axes if axis not in own):
+        image, *corner = (i.replacing(axis, Formula()) for i in (image, *corner))
+    for length in x.lengths[-rank:]:
+        s.require(b, compute(b, operator.gt, length, 0))
+    shape = math.prod(place.shape[:first]), count(channels), *place.shape[lead:]
+
+    def pool(whole: Array, image: Array, *numbers: Array) -> list[Array]:
+        box = jnp.stack(numbers[:rank]), jnp.stack(numbers[rank : 2 * rank])
+        y = pool_box(whole.reshape(shape), image, *box, bins, sizes(axes))
+        return [y.reshape(out.shape)]
+
+    numbers = (*map(s.whole, (image, *corner)), *x.lengths[-rank:])
+    whole = tensors.read(b, x.but(place=Place.whole(place.buffer)))
+    operands = whole, *(s.value_of(b, n, torch.int64) for n in numbers)
+    out = ir.value(x.dtype, (*x.shape[:-rank], *bins))
+    call = Call(JaxFunction(name="pool_box", run=pool, function=pool), operands, (out,))
+    return tensors.new(b, b.apply(call).call.outs[0], device=x.device)
+
+
 def _pool(
     is_max: bool, rank: int, b: Builder, x: Traced, /, output_size: Any, return_indices: Any = False
 ) -> Any:
@@ -34,6 +78,8 @@ def _pool(
         return None
     if return_indices or any(axis.length is not None for axis in x.place.axes[:-rank]):
         return None
+    if is_max and (pooled := _in_place(b, x, tuple(bins))) is not None:
+        return pooled
     result = tensors.padded(b, x, 0)
     for dim in range(-1, -rank - 1, -1):  # The last first, so that a tie goes as in torch.
         s.require(b, compute(b, operator.gt, x.lengths[dim], 0))

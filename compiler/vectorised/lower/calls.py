@@ -22,7 +22,7 @@ _HAS_FINITE_SLOPES = frozenset((
     "round", "trunc", "sign", "sum", "mean", "cat", "stack", "index", "index_select", "gather",
     "embedding", "flip", "roll", "repeat", "reshape", "diagonal", "constant_pad_nd", "cumsum",
     "max.dim", "min.dim", "sort", "topk", "avg_pool2d", "max_pool2d_with_indices",
-    "unseen_write",
+    "unseen_write", "pool_box",
 ))  # fmt: skip
 
 

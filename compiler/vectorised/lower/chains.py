@@ -46,7 +46,7 @@ class _Repeats:
 
     shape: Ints
     axes: Ints
-    slots, moving_slots = 2, (1,)
+    slots, fusing_slots = 2, (1,)
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         (x,) = others
