@@ -2,19 +2,24 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from loopgrad.ops.fused.tasks import part, stored
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.checks import check_entries, check_image_axes, check_shape, per_axis
 from loopgrad.ops.pieces.dtypes import check_real, promote, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
-from loopgrad.ops.pieces.interpolation import boxes_at, near
+from loopgrad.ops.pieces.interpolation import first_pixel, near, sampler_for
 from loopgrad.ops.pieces.permute import transposed
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
 
 
 def correlation_lookup(a: Array, b: Array, coordinates: Array, radius: Any) -> Array:
@@ -45,17 +50,72 @@ def check_correlation_lookup(
 def _look_up(a: Array, b: Array, coordinates: Array, widths: tuple[int, ...]) -> Array:
     """A point's displacements all have one fraction, so the products are blended, and not `b`."""
     a, b, coordinates = promote(a=a, b=b, coordinates=coordinates)
-    padded = jnp.pad(widen(b), [(0, 0), (0, 0), *((width, width) for width in widths)])
-    places = flat_planes(widen(coordinates))[:, ::-1, :, None]
-    axes = enumerate(zip(b.shape[2:], widths, strict=True))
-    nearby = [near(places[:, axis], size, width) for axis, (size, width) in axes]
-    sampler, first, fractions = boxes_at(padded.shape[2:], nearby, widths)
-    rows = (transposed(flat_planes(x)) for x in (padded, widen(a)))
-    dots = multilinear.apply(sampler, *rows, first, slot=1)
-    volume = reshape_images(dots.swapaxes(0, 1), *widths, first.shape[1])
+    places, starts, fractions = flat_planes(widen(coordinates))[:, ::-1], [], []
+    for axis, (size, width) in enumerate(zip(b.shape[2:], widths, strict=True)):
+        start, fraction = first_pixel(near(places[:, axis], size, width), size + 2 * width, width)
+        starts.append(start)
+        fractions.append(fence(fraction))
+    form = _Boxes(b.shape[2:], widths)
+    dots = multilinear.apply(form, widen(b), flat_planes(widen(a)), *starts)
+    volume = reshape_images(dots, *widths, places.shape[2])
     for axis, fraction in enumerate(fractions, 1):
         low, high = (lax.slice_in_dim(volume, i, j, 1, axis) for i, j in ((0, -1), (1, None)))
-        share = jnp.expand_dims(fraction[..., 0], range(1, volume.ndim - 1))
+        share = jnp.expand_dims(fraction, range(1, volume.ndim - 1))
         volume = fence(low * (1 - share) + high * share)
     displacements = math.prod(volume.shape[1:-1])
     return reshape_images(volume * (1 / a.shape[1]), displacements, *a.shape[2:]).astype(a.dtype)
+
+
+@dataclass(frozen=True)
+class _Boxes:
+    """The dot products of each point with the pixels of a box.
+
+    Slots: b (batch, channels, *sizes), a (batch, channels, points) and the products (batch, taps,
+    points). The parameters are the boxes' starts along each axis, which count a border of `widths`.
+    """
+
+    sizes: tuple[int, ...]
+    widths: tuple[int, ...]
+    slots = 3
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        x, y, *starts = others
+        sizes = [size + 2 * width for size, width in zip(self.sizes, self.widths, strict=True)]
+        sampler, first = sampler_for(sizes, [start[..., None] for start in starts], self.widths)
+        if slot:
+            x = jnp.pad(x, [(0, 0), (0, 0), *((width, width) for width in self.widths)])
+        rows = transposed(flat_planes(x))
+        if slot == 2:
+            return sampler.solve(1, [rows, transposed(y), first], blocked)[..., 0].swapaxes(0, 1)
+        weights = y.swapaxes(0, 1)[..., None]
+        if slot == 1:
+            return transposed(sampler.solve(2, [rows, weights, first], blocked))
+        planes = transposed(sampler.solve(0, [weights, rows, first], blocked))
+        inner = (slice(width, -width) for width in self.widths)
+        return reshape_images(planes, x.shape[1], *sizes)[:, :, *inner]
+
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        count = math.prod(self.widths)
+
+        def one(x: Array, y: Array, *starts: Array) -> Array:
+            def taps(span: Span) -> Taps:
+                index, inside, shape = 0, True, (*self.widths, span[1])
+                for axis, (size, width) in enumerate(zip(self.sizes, self.widths, strict=True)):
+                    steps = lax.broadcasted_iota(np.int32, shape, axis) - width
+                    pixel = part(starts[axis], span) + steps
+                    index, inside = index * size + pixel, inside & (pixel >= 0) & (pixel < size)
+                flat = stored(jnp.where(inside, index, -1)).reshape(count, -1)
+                return flat, None if slot == 2 else part(y, None, span)
+
+            loops = PlaneLoops(
+                math.prod(self.sizes), len(starts[0]), taps, batch * len(others[0]), count
+            )
+            if slot == 0:
+                return loops.spread(x).reshape(len(x), *self.sizes)
+            return (
+                loops.tap_dots(lax.collapse(x, 1), y)
+                if slot == 2
+                else loops.read(lax.collapse(x, 1))
+            )
+
+        return jax.vmap(one)(*others)

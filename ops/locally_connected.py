@@ -11,16 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from loopgrad.ops.fused import tasks
+from loopgrad.ops.fused.tasks import part, put, stored
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.blocking import CARD_STEP_BYTES
 from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial
-from loopgrad.ops.pieces.dtypes import accumulator, add_bias, contract, promote
+from loopgrad.ops.pieces.dtypes import accumulator, add_bias, contract, promote, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import Gather
+from loopgrad.ops.pieces.permute import permute
 from loopgrad.ops.pieces.window import Window
 
-# A band's columns, and its slice of the weights, stay in a CPU's cache.
-_COLUMNS_PER_BAND = 1 << 19
+_POSITIONS_PER_TASK, _CHANNELS_PER_TASK = 8, 16
 
 
 def locally_connected(
@@ -59,10 +61,10 @@ def _connect(x: Array, weight: Array, bias: Array | None, window: Window) -> Arr
     x, weight, bias = promote(x=x, weight=weight, bias=bias)
     positions, outputs = window.positions, weight.shape[len(window.sizes)]
     margins = [(0, 0), *((pad, pad) for pad in window.padding), (0, 0)]
-    padded = fence(jnp.pad(jnp.moveaxis(x, 0, -1), margins))
+    padded = fence(jnp.pad(permute(x, (*range(1, x.ndim), 0)), margins))
     matrices = weight.reshape(math.prod(positions), outputs, x.shape[1] * window.taps)
-    y = fence(multilinear.apply(_Unshared(window), padded, matrices))
-    return add_bias(y.transpose(2, 1, 0).reshape(x.shape[0], outputs, *positions), bias)
+    y = multilinear.apply(_Unshared(window), padded, matrices)
+    return add_bias(permute(y, (2, 1, 0)).reshape(x.shape[0], outputs, *positions), bias)
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ class _Unshared:
     """Slots: x (in, *padded sizes, batch), weight (positions, out, in * taps) and y (positions,
     out, batch).
 
-    The batch comes last, so that a tap reads a vector and a position is one matmul. The windows
-    are gathered for a band of the first axis at a time.
+    The batch comes last, so that a tap reads a vector and a position is one matmul. XLA's
+    form gathers the windows for a band of the first axis at a time.
     """
 
     window: Window
@@ -83,7 +85,7 @@ class _Unshared:
         per_row = math.prod(window.positions[1:])
         terms = a.shape[2] if slot == 0 else len(a) * window.taps
         columns = per_row * terms * (b if slot < 2 else a).shape[-1]
-        most = _COLUMNS_PER_BAND if blocked else CARD_STEP_BYTES // accumulator(a.dtype).itemsize
+        most = CARD_STEP_BYTES // accumulator(a.dtype).itemsize
         if isinstance(columns, int):
             height = min(rows, max(1, most // max(1, columns)))
         else:  # The batch is symbolic. A band then has as many columns as the image has values.
@@ -96,15 +98,61 @@ class _Unshared:
 
         def step(i: Array, whole: Array) -> Array:
             row = first + i * height
-            part = fence(band(a, b, row, height))
+            made = band(a, b, row, height)
             if slot == 0:  # These bands overlap.
-                part += lax.dynamic_slice_in_dim(whole, row * pitch, part.shape[axis], axis)
-            return lax.dynamic_update_slice_in_dim(whole, part, row * pitch, axis)
+                made += lax.dynamic_slice_in_dim(whole, row * pitch, made.shape[axis], axis)
+            return lax.dynamic_update_slice_in_dim(whole, made, row * pitch, axis)
 
         start = band(a, b, jnp.int32(0), first)
         widths = [(0, (size - n) * (i == axis)) for i, n in enumerate(start.shape)]
         whole = lax.fori_loop(0, (rows - first) // height, step, jnp.pad(start, widths))
         return whole.astype(a.dtype)
+
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        (a, b), window = others, self.window
+        positions, taps = math.prod(window.positions), window.taps
+        table = self._gather(window.positions[0]).index.reshape(positions, taps)
+        pixels, channels = jnp.asarray(table, np.uint32), len(a) if slot else a.shape[2] // taps
+        images = a.reshape(channels, -1, a.shape[-1]) if slot else None
+
+        def columns(position: Array) -> Array:
+            return widen(jnp.take(images, part(pixels, position), 1, mode="clip")).reshape(
+                channels * taps, -1
+            )
+
+        def forward(position: Array) -> Array:
+            return widen(part(b, position)) @ stored(columns(position))
+
+        def weight_gradient(position: Array) -> Array:
+            return widen(part(b, position)) @ stored(stored(columns(position)).T)
+
+        def by_positions(place: list[Array], result: Array) -> Array:
+            def one(i: Array, result: Array) -> Array:
+                position = jnp.minimum(place[0] * _POSITIONS_PER_TASK + i, positions - 1)
+                return put(result, (weight_gradient, forward)[slot - 1](position), position)
+
+            return tasks.repeat(_POSITIONS_PER_TASK, one, result)
+
+        if slot:
+            shape = positions, b.shape[1], channels * taps if slot == 1 else a.shape[-1]
+            grid = (-(-positions // _POSITIONS_PER_TASK),)
+            return tasks.in_tasks(by_positions, grid, jax.ShapeDtypeStruct(shape, a.dtype))
+        blocks, block = tasks.pieces(channels, _CHANNELS_PER_TASK)
+        shape = channels, math.prod(self._padded), b.shape[2]
+
+        def by_channels(place: list[Array], x: Array) -> Array:
+            first = jnp.minimum(place[0] * block, channels - block)
+
+            def add(position: Array, total: Array) -> Array:
+                weights = widen(part(a, position, None, (first * taps, block * taps)))
+                terms = (weights.T @ widen(part(b, position))).reshape(block, taps, -1)
+                return total.at[:, part(pixels, position)].add(terms, mode="clip")
+
+            zeros = jnp.zeros((block, *shape[1:]), accumulator(a.dtype))
+            return put(x, tasks.repeat(positions, add, zeros), first)
+
+        x = tasks.in_tasks(by_channels, (blocks,), jax.ShapeDtypeStruct(shape, a.dtype))
+        return x.reshape(channels, *self._padded, b.shape[2])
 
     @property
     def _padded(self) -> tuple[int, ...]:
@@ -131,7 +179,7 @@ class _Unshared:
         channels, batch, taps = x.shape[0], x.shape[-1], self.window.taps
         gather = self._gather(height)
         band = lax.dynamic_slice_in_dim(x, row * self.window.stride[0], self._reach(height), 1)
-        read = gather.read(fence(band).reshape(channels, gather.sources, batch), -2)
+        read = gather.read(band.reshape(channels, gather.sources, batch), -2)
         by_position = read.reshape(channels, gather.outputs // taps, taps, batch).swapaxes(0, 1)
         return by_position.reshape(gather.outputs // taps, channels * taps, batch)
 

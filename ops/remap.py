@@ -113,8 +113,8 @@ class _Weighted:
         def some(span: Span) -> Taps:
             return part(index, span).T, None if slot == 1 else part(b if slot else a, 0, span).T
 
-        loops, planes = PlaneLoops(self.pixels, points, some, batch), a if slot else b
+        loops, planes = PlaneLoops(self.pixels, points, some, batch, taps), a if slot else b
         flat = lax.collapse(planes, 0, 2)
         if slot == 1:
-            return loops.tap_dots(flat, lax.collapse(b, 0, 2), taps)[None]
+            return loops.tap_dots(flat, lax.collapse(b, 0, 2)).T[None]
         return (loops.read if slot else loops.spread)(flat).reshape(*planes.shape[:2], -1)

@@ -12,6 +12,7 @@ from loopgrad.bench import peers, resnet
 from loopgrad.bench.activations import Training
 from loopgrad.bench.experts import EXPERTS
 from loopgrad.bench.loops import CASES, MODELS, Case, layers
+from loopgrad.bench.networks import NETWORKS
 from loopgrad.bench.op_workloads import DROP_INS, OWN_OPS, SPHERE_IMAGES
 from loopgrad.bench.sampling import SAMPLING
 from loopgrad.bench.workload import Form, Forms, Workload, normal
@@ -104,6 +105,7 @@ WORKLOADS = {
     workload.name: workload
     for workload in [
         *OPS,
+        *NETWORKS,
         Workload("overhead", normal((8,)), _overhead, compile_peers=False),
         Workload("layer_expand", normal(SPHERE_IMAGES), _layer_expand, 1, compile_peers=False),
         Workload(

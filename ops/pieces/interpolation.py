@@ -56,22 +56,20 @@ def near(coordinate: Array, size: Any, width: int) -> Array:
     return jnp.where(coordinate > -reach, jnp.minimum(coordinate, size + reach - 1), -reach)
 
 
-def boxes_at(
-    sizes: Sequence[int], coordinates: Sequence[Array], widths: Sequence[int]
-) -> tuple[Sampler, Array, list[Array]]:
-    """The sampler of a box of pixels around each point, each box's first pixel, and the fractions.
+def sampler_for(
+    sizes: Sequence[int], starts: Sequence[Array], widths: Sequence[int]
+) -> tuple[Sampler, Array]:
+    """The sampler of a box of pixels from each point's `first_pixel`, and each box's first row.
 
     The `sizes` count a border of `widths`, which coordinates do not count. It holds all the pixels
     of a point that is outside, so that none needs a bounds check of its own.
     """
     check_entries(sizes)
-    first, fractions = jnp.zeros((), np.int32), []
-    for size, coordinate, width in zip(sizes, coordinates, widths, strict=True):
-        start, fraction = first_pixel(coordinate, size, width)
+    first = jnp.zeros((), np.int32)
+    for size, start in zip(sizes, starts, strict=True):
         first = first * size + start
-        fractions.append(fence(fraction))
     offsets = np.ravel_multi_index(tuple(np.indices(widths)), sizes).ravel()
-    return Sampler(math.prod(sizes), tuple(offsets.tolist())), first, fractions
+    return Sampler(math.prod(sizes), tuple(offsets.tolist())), first
 
 
 def taps_at(
@@ -81,8 +79,10 @@ def taps_at(
     scale: Array | None = None,
 ) -> tuple[Sampler, Array, Array]:
     """A sampler, with its weights and its first rows, for coordinates (..., points, samples)."""
-    sampler, first, fractions = boxes_at(sizes, coordinates, [how.width] * len(sizes))
-    shares = [*map(how.weights, fractions), *([] if scale is None else [[scale]])]
+    widths = [how.width] * len(sizes)
+    starts, fractions = zip(*map(first_pixel, coordinates, sizes, widths), strict=True)
+    sampler, first = sampler_for(sizes, starts, widths)
+    shares = [*(how.weights(fence(x)) for x in fractions), *([] if scale is None else [[scale]])]
     weights = [functools.reduce(jnp.multiply, factors) for factors in itertools.product(*shares)]
     return sampler, jnp.stack(weights), first
 
@@ -92,7 +92,7 @@ def interpolate(
 ) -> Array:
     """Read (..., *sizes, channels) at coordinates (..., points), giving (..., points, channels).
 
-    The images have a border of `how.width` pixels, as for `boxes_at`.
+    The images have a border of `how.width` pixels, as for `sampler_for`.
     """
     rank, samples = len(coordinates), [x[..., None] for x in coordinates]
     scale = None if scale is None else scale[..., None]

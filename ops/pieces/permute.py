@@ -40,7 +40,7 @@ class _Permute:
     def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
         (x,), order = others, self._order(slot)
         shape, moves = _simplified(x.shape, order)
-        if batch * x.size < _FEWEST or not moves or moves[-1] == len(moves) - 1:
+        if batch * x.size < _FEWEST or len(moves) < 2:
             return x.transpose(order)
         tile, source = _tile(shape, moves), x.reshape(shape)
 

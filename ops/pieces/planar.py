@@ -89,7 +89,7 @@ class _Planar:
                 weights.append(functools.reduce(jnp.multiply, (*scale, *shares)))
             return jnp.stack(index), jnp.stack(weights)
 
-        loops = PlaneLoops(pixels, points, taps, batch)
+        loops = PlaneLoops(pixels, points, taps, batch, width ** len(self.sizes))
         if slot == 0:
             return loops.spread(b).reshape(len(b), *self.sizes)
         planes = a.reshape(len(a), pixels)

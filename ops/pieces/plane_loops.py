@@ -24,6 +24,7 @@ Taps = tuple[Array, Array | None]  # each (taps, points): the pixels, or -1 for 
 _TILE = 1 << 12  # values of a few points, which stay in the first cache
 _ROWS = 1 << 17  # values of a block of planes, which should stay in the second
 _FEWEST_CHANNELS, _MOST_CHANNELS = 8, 32
+_MANY_TAPS = 32  # Each block finds all the taps again, so with this many the blocks are wider.
 VECTOR = 4  # A row has a multiple of this many channels.
 
 
@@ -35,6 +36,7 @@ class PlaneLoops:
     points: int
     taps: Callable[[Span], Taps]  # of some points. It runs inside a task.
     batch: int  # how many such images share the cores
+    width: int = 1  # about how many taps a point has
 
     def read(self, x: Array) -> Array:
         """`y`."""
@@ -54,15 +56,15 @@ class PlaneLoops:
 
         return self._summed_over_blocks(x, (self.points,), write)
 
-    def tap_dots(self, x: Array, y: Array, taps: int) -> Array:
-        """The gradient of the weights: (points, taps)."""
+    def tap_dots(self, x: Array, y: Array) -> Array:
+        """The gradient of the weights: (`width`, points)."""
 
         def write(sums: Array, rows: Array, channels: Span, points: Span) -> Array:
             values = take_rows(rows, self._index(self.taps(points)[0]).T)[..., : channels[1]]
             total = (values * stored(widen(part(y, channels, points)).T)[:, None]).sum(2)
-            return put(sums, total, channels[0] // channels[1], points[0])
+            return put(sums, total.T, channels[0] // channels[1], 0, points[0])
 
-        return self._summed_over_blocks(x, (self.points, taps), write)
+        return self._summed_over_blocks(x, (self.width, self.points), write)
 
     def spread(self, y: Array) -> Array:
         """The transpose of `read`."""
@@ -144,12 +146,13 @@ class PlaneLoops:
     def _block(self, channels: int, batch: int | None = None) -> int:
         """With a `batch`, there are also enough blocks for the cores."""
         most = np.clip(_ROWS // self.pixels, 2 * _FEWEST_CHANNELS, _MOST_CHANNELS)
+        most = most if self.width < _MANY_TAPS else 2 * _MOST_CHANNELS
         if batch is not None:
             most = min(most, channels // tasks.parts_for(channels * self.points, batch))
         return tasks.pieces(channels, max(int(most), _FEWEST_CHANNELS), _FEWEST_CHANNELS)[1]
 
     def _chunks(self, block: int) -> tuple[int, int]:
-        return tasks.pieces(self.points, min(256, max(48, _TILE // block)), 16)
+        return tasks.pieces(self.points, min(256, max(16, _TILE // (block + 2 * self.width))), 16)
 
 
 def take_rows(rows: Array, index: Array) -> Array:
