@@ -18,6 +18,7 @@ from loopgrad.ops.pieces.checks import (
     whole_number,
 )
 from loopgrad.ops.pieces.images import reshape_images
+from loopgrad.ops.pieces.permute import permute
 
 
 def pixel_shuffle(input: Array, upscale_factor: Any) -> Array:
@@ -80,4 +81,4 @@ def _on_last_axes(op: Callable[..., Array], x: Array, blocks: tuple[int, ...]) -
 @functools.partial(jax.jit, static_argnums=1)
 def _interleave(x: Array, groups: int) -> Array:
     planes = reshape_images(x, groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-    return reshape_images(planes.swapaxes(1, 2), *x.shape[1:])
+    return reshape_images(permute(planes, (0, 2, 1, 3)), *x.shape[1:])

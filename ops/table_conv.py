@@ -19,7 +19,7 @@ from loopgrad.ops.pieces.dtypes import accumulator, add_bias, contract, promote,
 from loopgrad.ops.pieces.fusion import fence, row_major
 from loopgrad.ops.pieces.gather import FixedMap
 from loopgrad.ops.pieces.images import flat_planes, reshape, reshape_images
-from loopgrad.ops.pieces.plane_loops import VECTOR, PlaneLoops, Span, rows_of
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, row_length, rows_of
 from loopgrad.ops.taps import TapTable, check_image
 
 _LARGEST_IN_CACHE = 1 << 16  # weights. A CPU leaves a larger product to XLA's matmul.
@@ -187,7 +187,9 @@ class _TableLoops:
 
     def image_gradient(self, weight: Array, y: Array) -> Array:
         by_tap = weight.reshape(len(weight), self.taps, self.channels)
-        matrix = lax.collapse(jnp.pad(by_tap, [(0, 0), (0, 0), (0, -self.channels % VECTOR)]), 1)
+        matrix = lax.collapse(
+            jnp.pad(by_tap, [(0, 0), (0, 0), (0, row_length(self.channels) - self.channels)]), 1
+        )
 
         def terms(_: Span, reads: Span) -> Array:
             some = stored(widen(part(y, None, (reads[0] // self.taps, self._chunk))))

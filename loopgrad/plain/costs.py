@@ -24,8 +24,8 @@ _DROP_INS = "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "pad", "unfol
 _FEWEST_VALUES = 1 << 16
 # Torch copies as quickly as a kernel until its allocator takes fresh pages for each result.
 _MOST_BYTES_IN_HEAP = 32 << 20
-# By mode, from how many channels on our 2-D sampler is no slower than torch's.
-_FEWEST_CHANNELS = {"bilinear": 64, "bicubic": 8, "nearest": math.inf}
+# Our 2-D sampler moves a pixel's channels as one vector, and leads from these sizes on.
+_FEWEST_CHANNELS, _FEWEST_SAMPLES = 3, 1 << 18
 
 
 def held_values(op: str, arguments: dict[str, Any]) -> float:
@@ -44,8 +44,8 @@ def is_quicker(op: str, arguments: dict[str, Any]) -> bool:
     if x is None or not x.is_cpu:
         return False
     if op == "grid_sample" and x.ndim == 4 and not is_transformed():
-        is_small = x.shape[1] * arguments["grid"].numel() < _FEWEST_VALUES
-        return is_small or x.shape[1] < _FEWEST_CHANNELS.get(arguments["mode"], 0)
+        is_small = x.shape[1] * arguments["grid"].numel() < 2 * _FEWEST_SAMPLES
+        return is_small or x.shape[1] < _FEWEST_CHANNELS or arguments["mode"] == "nearest"
     if op == "channel_shuffle":
         return x.numel() * x.itemsize <= _MOST_BYTES_IN_HEAP
     return op in _DROP_INS and x.numel() < _FEWEST_VALUES

@@ -13,7 +13,7 @@ from loopgrad.ops.fused import tasks
 from loopgrad.ops.pieces import multilinear
 
 _FEWEST = 1 << 16  # elements that repay a pass of their own
-_TILE = 1 << 14  # elements of a task, which stay in a core's cache
+_TILE = 1 << 16  # elements of a task, which stay in a core's cache
 
 
 def permute(x: Array, order: Sequence[int]) -> Array:

@@ -25,7 +25,7 @@ _TILE = 1 << 12  # values of a few points, which stay in the first cache
 _ROWS = 1 << 17  # values of a block of planes, which should stay in the second
 _FEWEST_CHANNELS, _MOST_CHANNELS = 8, 32
 _MANY_TAPS = 32  # Each block finds all the taps again, so with this many the blocks are wider.
-VECTOR = 4  # A row has a multiple of this many channels.
+_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class PlaneLoops:
                 terms_by_point = index.T[..., None], values.swapaxes(0, 1)
                 return lax.scatter_add(rows, *terms_by_point, numbers, mode="clip")
 
-            zeros = jnp.zeros((self.pixels + 1, block + -block % VECTOR), accumulator(dtype))
+            zeros = jnp.zeros((self.pixels + 1, row_length(block)), accumulator(dtype))
             return put(x, tasks.repeat(chunks, add, zeros)[:-1, :block].T, channels[0])
 
         like = jax.ShapeDtypeStruct((count, self.pixels), dtype)
@@ -155,6 +155,11 @@ class PlaneLoops:
         return tasks.pieces(self.points, min(256, max(16, _TILE // (block + 2 * self.width))), 16)
 
 
+def row_length(channels: int) -> int:
+    """A row fills whole vectors, unless it is so short that the vectors lie along the points."""
+    return channels if channels <= 2 else channels + -channels % _VECTOR
+
+
 def take_rows(rows: Array, index: Array) -> Array:
     """In a task. An index that is out of range gives the nearest row."""
     numbers = lax.GatherDimensionNumbers((index.ndim,), (0,), (0,))
@@ -168,6 +173,6 @@ def rows_of(planes: Array) -> Array:
 
 def _as_rows(planes: Array) -> Array:
     """The last channel is repeated, to fill a vector."""
-    if len(planes) % VECTOR:
-        planes = take_rows(planes, lax.iota(np.int32, len(planes) + -len(planes) % VECTOR))
+    if (length := row_length(len(planes))) > len(planes):
+        planes = take_rows(planes, lax.iota(np.int32, length))
     return widen(planes).T

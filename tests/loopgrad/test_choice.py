@@ -110,8 +110,8 @@ def test_a_drop_in_that_would_lose_uses_torchs_kernel_and_keeps_its_derivatives(
     def is_ours(y):
         return y.grad_fn.name().startswith("loopgrad::")
 
-    grid = randn(1, 32, 32, 2)
-    assert [is_ours(sample(randn(1, channels, 4, 4))) for channels in (3, 64)] == [False, True]
+    grid = randn(1, 300, 300, 2)
+    assert [is_ours(sample(randn(1, channels, 4, 4))) for channels in (2, 3)] == [False, True]
     assert [is_ours(lg.pad(randn(size), (1, 1))) for size in (9, 1 << 16)] == [False, True]
     assert not is_ours(lg.channel_shuffle(randn(1, 4, 1 << 16), 2))
     args = doubles((1, 2, 3, 3), (1, 2, 2, 2))

@@ -7,7 +7,7 @@ import loopgrad as lg
 from checks import assert_same, doubles, import_or_skip, randn, run_python
 from op_cases import OPS, TAPS
 
-every_op = pytest.mark.parametrize("name", [name for name in OPS if "by_images" not in name])
+every_op = pytest.mark.parametrize("name", OPS)
 
 
 class Model(torch.nn.Module):

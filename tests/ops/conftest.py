@@ -3,7 +3,7 @@ import pytest
 
 import loopgrad as lg
 
-KERNELS_ONLY = "test_by_images", "test_codecs", "test_transforms"
+KERNELS_ONLY = "test_codecs", "test_transforms"
 
 
 def pytest_generate_tests(metafunc):

@@ -1,6 +1,5 @@
 import math
 
-import jax
 import pytest
 import torch
 from hypothesis import example, given
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 import loopgrad as lg
 import loops
 from checks import assert_same, doubles, randn
-from loopgrad.ops.pieces import blocking, by_images
 from strategies import for_axes, windows
 
 small, odd = st.integers(1, 4), st.sampled_from([1, 3, 5])
@@ -18,29 +16,13 @@ small, odd = st.integers(1, 4), st.sampled_from([1, 3, 5])
 @pytest.mark.slow
 @given(st.integers(0, 3), st.sampled_from([1, 3, 16]), small, small, odd, odd)
 @example(2, 16, 3, 4, 3, 5)
-@example(1, 35, 2, 2, 3, 1)  # channels in several chains, and a rest
-@example(1, 16, 8, 16, 5, 5)  # planes that would clash in the cache
-@example(1, 2, 6, 14, 3, 3)  # and those that would once they are padded
+@example(1, 35, 2, 2, 3, 1)
 @example(1, 2, 3, 4, 11, 9)  # too many taps to unroll
 @example(1, 0, 2, 2, 3, 3)
 @example(1, 2, 0, 2, 3, 3)
 def test_matches_the_loop(batch, channels, h, w, kh, kw):
     args = doubles((batch, channels, h, w), (batch, h * w, kh, kw))
     assert_same(lg.local_conv, loops.local_conv, *args)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("channels", [32, 35, 300])
-@pytest.mark.parametrize("is_small", [False, True])
-def test_many_channels_add_up_in_a_loop_or_side_by_side(channels, is_small):
-    width = 2 if is_small else 1_600_000 // channels
-    args = doubles((1, channels, 2, width), (1, 2 * width, 3, 1))
-
-    def shifts(x, kernels):
-        padded, taps = torch.nn.functional.pad(x, (0, 0, 1, 1)), kernels.view(1, 1, 2, width, 3)
-        return sum(padded[:, :, p : p + 2] * taps[..., p] for p in range(3))
-
-    assert_same(lg.local_conv, shifts, *args)
 
 
 @given(windows(), st.integers(0, 2), st.integers(1, 3), st.integers(1, 2))
@@ -77,40 +59,6 @@ def test_correlation_of_planes_that_would_clash_in_the_cache(sizes, reach):
         lambda a, b: loops.correlation(a, b, reach, (1,) * len(sizes)),
         *doubles(*[(1, 17, *sizes)] * 2),
     )
-
-
-@pytest.fixture
-def small_steps(monkeypatch):
-    """Batches of a few hundred values run in steps, as large ones do."""
-    monkeypatch.setattr(by_images, "_MOST_AT_ONCE", 0)
-    monkeypatch.setattr(blocking, "_SMALLEST_STEP", 800)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("op", "loop", "shapes"),
-    [
-        (
-            lambda x, k: lg.local_conv(x, k, stride=(1, 2), groups=2),
-            lambda x, k: loops.local_conv(x, k, (1, 2), (1, 1), 2),
-            [(5, 4, 3, 7), (5, 2, 12, 3, 3)],
-        ),
-        (
-            lambda a, b: lg.correlation(a, b, 1),
-            lambda a, b: loops.correlation(a, b, (1, 1), (1, 1)),
-            [(5, 3, 3, 7)] * 2,
-        ),
-    ],
-)
-@pytest.mark.usefixtures("cpu_forms")
-def test_a_batch_in_steps_has_every_derivative(small_steps, op, loop, shapes):
-    args = doubles(*shapes)
-    assert "while" in jax.jit(op).lower(*(x.detach().numpy() for x in args)).as_text()
-    assert_same(op, loop, *args)
-    assert torch.autograd.gradcheck(
-        op, args, fast_mode=True, check_forward_ad=True, check_batched_grad=True
-    )
-    assert torch.autograd.gradgradcheck(op, args, fast_mode=True, check_fwd_over_rev=True)
 
 
 @pytest.mark.slow

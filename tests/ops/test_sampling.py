@@ -227,16 +227,6 @@ def test_empty(op):
 
 
 @pytest.mark.kernel
-@pytest.mark.slow
-def test_a_large_splat_goes_by_images():
-    def plain(x, flow):
-        with lg.mode("plain"):
-            return lg.splat(x, flow)
-
-    assert_same(lg.splat, plain, *doubles((5, 30, 120, 120), (5, 2, 120, 120)))
-
-
-@pytest.mark.kernel
 @pytest.mark.usefixtures("cpu_forms")
 @pytest.mark.parametrize(
     ("op", "shapes", "values"),

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import loopgrad as lg
-from loopgrad.ops.pieces.by_images import bilinear_by_images
 
 TAPS = lg.TapTable.sphere(4, 6)
 
@@ -19,12 +18,6 @@ class Op(NamedTuple):
     shapes: list
     batched: int = 1  # how many arrays, from the first, have the batch
     scatters: bool = False  # Its backward may add in any order.
-
-
-@lg.from_jax
-def _local_conv_by_images(x, kernels):
-    """The path that a large batch takes."""
-    return bilinear_by_images(lg.local_conv, x, kernels, work=1 << 30)
 
 
 def _deform(x, offset, mask, weight):
@@ -45,7 +38,6 @@ OPS = {
     "strided_local_conv": Op(
         lambda x, k: lg.local_conv(x, k, stride=2, groups=2), [(2, 2, 5), (2, 2, 3, 3)], 2
     ),
-    "local_conv_by_images": Op(_local_conv_by_images, [(2, 2, 7), (2, 7, 3)], 2),
     "locally_connected": Op(lg.locally_connected, [(2, 2, 4), (3, 2, 2, 2), (2, 3)]),
     "correlation": Op(lambda a, b: lg.correlation(a, b, 1), [(2, 2, 4)] * 2, 2),
     "deform_conv2d": Op(_deform, [(2, 1, 2, 3), (2, 4, 2, 2), (2, 2, 2, 2), (2, 1, 1, 2)], 3, True),

@@ -18,6 +18,7 @@ from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
 
 CPU = torch.device("cpu")
 MOVES = frozenset(("clone", "_to_copy", "reshape", "flip", "roll", "repeat", "cat", "stack"))
+CONJUNCTIONS = frozenset(("logical_and", "bitwise_and"))
 
 
 SIMPLIFY = "Move that out of the loop, or write it with tensors of fixed shapes."
@@ -292,6 +293,6 @@ def pointwise(name: str, args: Sequence[Any], dtype: torch.dtype, shape: Any = N
 def conjuncts(mask: Value, maker_of: Callable[[Value], Any]) -> Iterator[Value]:
     """A mask, and the others that hold wherever it does, since it is made from them by `and`."""
     yield mask
-    if isinstance(x := maker_of(mask), Apply) and x.call.op.name in ("logical_and", "bitwise_and"):
+    if isinstance(x := maker_of(mask), Apply) and x.call.op.name in CONJUNCTIONS:
         for y in x.operands:
             yield from conjuncts(y, maker_of) if y.meta.dtype is torch.bool else ()

@@ -5,7 +5,6 @@ cell, with that iteration's values. That is a group-by, which costs what one ite
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 
@@ -34,42 +33,44 @@ def groups_in(
         is_fixed = isinstance(read, ir.Read) and read.place.buffer not in written
         return makers[read.place.buffer].value if is_fixed else None  # type: ignore[attr-defined]
 
-    def labelling(label: Value, dtype: torch.dtype) -> Axis | None:
-        """The loop in which a number never repeats, even when it is compared as `dtype`."""
-        x = makers[label]
+    def labelling(label: Value, dtypes: set[torch.dtype]) -> Axis | None:
+        """The loop in which a number never repeats, even once it is cast to these dtypes."""
+        x, dtypes = makers[label], dtypes | {label.meta.dtype}
+        if isinstance(x, ir.Apply) and x.call.op.name == "_to_copy":
+            return labelling(x.operands[0], dtypes)
+        if isinstance(x, ir.Counted) and x.formula.values:
+            (number, *_), formula = x.formula.values, x.formula
+            return labelling(number, dtypes) if formula.key() == Formula.of(number).key() else None
         if isinstance(x, ir.Counted):
-            term = _lone_term(x.formula)
-            if isinstance(term, Value):
-                return labelling(term, dtype) if x.formula.key() == Formula.of(term).key() else None
-            return (
-                term
-                if term and _fit(x.formula, dtype) and _fit(x.formula, label.meta.dtype)
-                else None
-            )
+            return _stepping(x.formula) if all(_fits(x.formula, y) for y in dtypes) else None
         vector = source(x)
-        if isinstance(x, ir.Read) and vector in distinct and vector.meta.dtype == dtype:
-            term = _lone_term(x.place.index[0]) if x.place.shape == vector.shape else None
-            is_forward = isinstance(term, Axis) and x.place.index[0].strides[term] > 0
-            return term if is_forward and term not in loops[vector] else None  # type: ignore[return-value]
-        return None
+        if not (isinstance(x, ir.Read) and vector in distinct and x.place.shape == vector.shape):
+            return None
+        (index,), is_cast = x.place.index, not dtypes <= {vector.meta.dtype, torch.int64}
+        loop = _stepping(index)
+        is_fixed = all(loop not in loops[y] for y in (vector, *index.values))
+        return loop if loop and is_fixed and index.strides[loop] > 0 and not is_cast else None
 
     found: dict[Value, Axis] = {}
     for x in program.statements:
         if isinstance(x, ir.Read) and x.place.is_reshape and (mask := source(x)) in found:
             found[x.out] = found[mask]
+        elif isinstance(x, ir.Apply) and x.call.op.name in ir.CONJUNCTIONS:
+            found |= {x.call.outs[0]: found[y] for y in x.operands if y in found}
         elif isinstance(x, ir.Apply) and x.call.op.name == "eq" and len(x.operands) == 2:
             for keys, label in (x.operands, x.operands[::-1]):
-                loop = labelling(label, keys.meta.dtype) if label.size == 1 else None
+                loop = labelling(label, {keys.meta.dtype}) if label.size == 1 else None
                 if loop in x.loops and loop not in loops[keys] and loop.size >= _FEWEST_GROUPS:
                     found[x.call.outs[0]] = loop
     return found
 
 
-def _lone_term(formula: Formula) -> Any:
-    return next(iter(formula.strides)) if len(formula.strides) == 1 and not formula.tables else None
+def _stepping(formula: Formula) -> Axis | None:
+    """The one axis that a formula has, if it takes equal steps along that."""
+    return formula.axes[0] if len(formula.axes) == 1 and not formula.tables else None
 
 
-def _fit(formula: Formula, dtype: torch.dtype) -> bool:
+def _fits(formula: Formula, dtype: torch.dtype) -> bool:
     """Whether a formula's numbers stay apart in a dtype."""
     low, high = formula.span()
     if dtype in (torch.float32, torch.float64):

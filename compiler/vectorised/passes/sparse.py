@@ -39,8 +39,8 @@ def with_sparse_masks(
             mask = write.mask
             if mask is None or mask not in from_data:
                 continue
-            if part := next((y for y in ir.conjuncts(mask, makers.get) if y in groups), None):
-                new[x], grouped[part] = statements, groups[part]
+            if parts := [y for y in ir.conjuncts(mask, makers.get) if y in groups]:
+                new[x], grouped[parts[-1]] = statements, groups[parts[-1]]
                 continue
             if mask not in checks:
                 seen[x.site] += 1

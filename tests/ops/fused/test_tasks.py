@@ -1,0 +1,56 @@
+"""Loops whose steps are shared among the cores."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from loopgrad.ops.fused import nests, tasks
+from loopgrad.ops.fused.tasks import in_tasks, part, put, repeat
+
+pytestmark = pytest.mark.kernel
+
+
+def prefix_sums(rows, counts):
+    """For each row, the sum of its first entries."""
+
+    def step(place, sums):
+        def add(i, total):
+            return total + part(rows, place[0], i)
+
+        count = part(counts, place[0])
+        return put(sums, repeat(rows.shape[1], add, jnp.zeros(rows.shape[2]), count), place[0])
+
+    return in_tasks(step, (len(rows),), jax.ShapeDtypeStruct(rows.shape[::2], rows.dtype))
+
+
+def test_a_count_from_data_is_kept_within_its_limits():
+    rows, counts = np.float32(np.random.rand(5, 4, 11)), np.int32([2, 0, -3, 4, 99])
+    want = [row[: max(0, n)].sum(0) for row, n in zip(rows, counts, strict=True)]
+    np.testing.assert_allclose(jax.jit(prefix_sums)(rows, counts), want, rtol=1e-6)
+
+
+def test_vmap_adds_tasks():
+    rows, counts = np.float32(np.random.rand(2, 3, 4, 2)), np.random.randint(5, size=(3, 5))
+    both = jax.vmap(jax.vmap(prefix_sums, (None, 1)), (0, None))
+    want = np.einsum("aijk,ibj->abik", rows, np.arange(4) < counts[..., None])
+    np.testing.assert_allclose(jax.jit(both)(rows, np.int32(counts)), want, rtol=1e-6)
+
+
+def test_a_step_reads_and_writes_in_place(no_xla):
+    def turned(x):
+        def step(place, y):
+            return put(y, part(x, place[0]).T, place[0])
+
+        return in_tasks(step, (3,), jax.ShapeDtypeStruct((3, 5, 4), x.dtype))
+
+    (equation,) = jax.make_jaxpr(turned)(np.zeros((3, 4, 5), np.float32)).eqns
+    text = nests.as_text(tasks.program_of(**equation.params).body)
+    assert text == "i0 < 5, i1 < 4:\n  x1[20*task0+4*i0+i1] = x0[20*task0+5*i1+i0]"
+
+
+@pytest.mark.parametrize("size", [1, 7, 24, 25, 100, 101])
+def test_pieces_cover_their_size(size):
+    count, length = tasks.pieces(size, 24, 6)
+    assert (count - 1) * length < size <= count * length and length <= min(size, 24)
+    assert not size % tasks.divisor(size, 24, 4)
