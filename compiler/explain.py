@@ -14,9 +14,9 @@ from loopgrad.compiler.compiled import Compiled, compile
 from loopgrad.compiler.errors import CompileError, Raises, Site
 from loopgrad.compiler.invocation import Invocation
 from loopgrad.compiler.lifting.loops import Loops
-from loopgrad.compiler.lowering.scans.staged import without_kernels
 from loopgrad.compiler.runtime.plan import Plan
 from loopgrad.interop.naming import public
+from loopgrad.ops.fused.linking import without_kernels
 
 _MOST_NOTES_PER_LINE = 6
 

@@ -87,6 +87,7 @@ def _prepare() -> None:
     mock.patch("loopgrad.compiler.choice.assessment.can_try", return_value=False).start()
     blocks.GROUPS["cpu"] = blocks.GROUPS["cuda"]
     residuals.LARGE_STACK_BYTES = sys.maxsize  # Only a CPU takes its steps again.
+    mock.patch.object(residuals, "is_long_reduction", return_value=False).start()  # Or keeps sums.
     torch.set_num_threads(1)
 
 

@@ -99,7 +99,7 @@ class _Boxes:
 
         def one(x: Array, y: Array, *starts: Array) -> Array:
             def taps(span: Span) -> Taps:
-                index, inside, shape = 0, True, (*self.widths, span[1])
+                index, inside, shape = jnp.int32(0), jnp.array(True), (*self.widths, span[1])
                 for axis, (size, width) in enumerate(zip(self.sizes, self.widths, strict=True)):
                     steps = lax.broadcasted_iota(np.int32, shape, axis) - width
                     pixel = part(starts[axis], span) + steps

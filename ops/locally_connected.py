@@ -113,7 +113,7 @@ class _Unshared:
         positions, taps = math.prod(window.positions), window.taps
         table = self._gather(window.positions[0]).index.reshape(positions, taps)
         pixels, channels = jnp.asarray(table, np.uint32), len(a) if slot else a.shape[2] // taps
-        images = a.reshape(channels, -1, a.shape[-1]) if slot else None
+        images = a.reshape(len(a), -1, a.shape[-1])  # unless it is the weights
 
         def columns(position: Array) -> Array:
             return widen(jnp.take(images, part(pixels, position), 1, mode="clip")).reshape(

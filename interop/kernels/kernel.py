@@ -100,24 +100,20 @@ class Kernel:
 
     @contextlib.contextmanager
     def lowering(self) -> Iterator[tuple[Flat, Specs]]:
-        """The function that is compiled and its inputs, under the settings that lower it.
-
-        A JAX function may have a `rewrite_for_cpu`, which makes that from a kernel's jaxpr.
-        """
+        """The function that is compiled and its inputs, under the settings that lower it."""
         # The trace has fixed every dtype, and only x64 mode lowers and runs all 64-bit ones.
         with entered(self.target, Width.NARROW if self.width is Width.NARROW else Width.WIDE):
-            is_for_speed = self.target.device.type == "cpu" and not self.target.runs_once
-            rewrite = getattr(self.call and self.call.fn, "rewrite_for_cpu", None)
-            yield (
-                rewrite(self._needed) if rewrite and is_for_speed else self._pruned,
-                tuple(compress(self.inputs, self.reads)),
-            )
+            yield self._pruned, tuple(compress(self.inputs, self.reads))
 
     def _build(self, is_repeatable: bool) -> handoff.Runner:
+        """The JAX function may have a `rewrite_for_cpu`, which makes a quicker one of a jaxpr."""
         device, outputs = self.target.device, self.outputs
+        rewrite = getattr(self.call and self.call.fn, "rewrite_for_cpu", None)
         if device.type == "meta":
             return lambda _: tuple(torch.empty(s, dtype=d, device=device) for s, d in outputs)
         with self.lowering() as (fn, read):
+            if rewrite and device.type == "cpu" and not self.target.runs_once:
+                fn = rewrite(self._needed)
             runner = handoff.build(fn, read, outputs, self.target, is_repeatable)
         return runner if self.width is Width.NARROW else functools.partial(_run_wide, runner)
 

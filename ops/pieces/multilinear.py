@@ -18,8 +18,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from loopgrad.ops.fused import tasks
-from loopgrad.ops.tracing.jax_internals import is_exported, is_on_one_device, vary_alike
+from loopgrad.ops.fused import linking, tasks
+from loopgrad.ops.tracing.jax_internals import is_on_one_device, vary_alike
 
 
 class Form(Protocol):
@@ -156,9 +156,8 @@ def _lower_for_cpu(ctx: Any, *others: Any, form: Form, slot: int) -> Any:
     fixed_sizes = all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape)
 
     def kernel(*xs: Array) -> Array:
-        # An export must run without the code that links a native kernel.
         blocked = one_device and fixed_sizes
-        if blocked and not is_exported(ctx) and tasks.takes([*ctx.avals_in, *ctx.avals_out]):
+        if blocked and linking.is_allowed(ctx) and tasks.takes([*ctx.avals_in, *ctx.avals_out]):
             return _in_tasks(form, slot, xs, 1)
         return form.solve(slot, xs, blocked)
 

@@ -83,7 +83,7 @@ class Sampler:
         offsets = jnp.asarray(self.offsets, np.uint32)[:, None, None]
         taps = samples * len(offsets)
 
-        def index(span: tuple[Array, int]) -> Array:
+        def index(span: tuple[Array | int, int]) -> Array:
             return stored(part(first, span).astype(np.uint32) + offsets)
 
         chunks, chunk = tasks.pieces(points, max(8, _TILE // max(taps, channels)), 8)
@@ -110,7 +110,7 @@ class Sampler:
         def scatter(place: list[Array], x: Array) -> Array:
             start = place[0] * block
 
-            def add(span: tuple[Array, int], x: Array) -> Array:
+            def add(span: tuple[Array | int, int], x: Array) -> Array:
                 rows = index(span).transpose(1, 2, 0)
                 terms = (
                     part(a, None, span).transpose(1, 2, 0)[..., None]

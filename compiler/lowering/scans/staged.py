@@ -4,10 +4,8 @@ Its derivatives and its batched form are kept together likewise. So the rewritin
 that autodiff has made, and is never differentiated itself: it cannot change what a gradient means.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -19,11 +17,11 @@ from jax.interpreters import ad, batching, mlir
 from loopgrad.compiler.lowering.scans import rewrite
 from loopgrad.compiler.lowering.scans.totals import with_totals_carried
 from loopgrad.interop.kernels.derivations import spread, varying
+from loopgrad.ops.fused import linking
 from loopgrad.ops.tracing import equations
 from loopgrad.ops.tracing.jax_internals import (
     holds_any_jaxpr,
     is_by_device,
-    is_exported,
     lower_locally,
     pruned,
     register_pruning,
@@ -31,8 +29,6 @@ from loopgrad.ops.tracing.jax_internals import (
     vary_alike,
     varying_like,
 )
-
-_takes_kernels = ContextVar("takes_kernels", default=True)
 
 
 def staged(fn: Callable[..., Sequence[Array]], *args: Array) -> list[Array]:
@@ -63,21 +59,11 @@ def _plain(*args: Array, jaxpr: ClosedJaxpr) -> list[Array]:
     return jaxpr_as_fun(jaxpr)(*args)
 
 
-@contextlib.contextmanager
-def without_kernels() -> Iterator[None]:
-    """What is lowered in here keeps its loops, as an export does."""
-    token = _takes_kernels.set(False)
-    try:
-        yield
-    finally:
-        _takes_kernels.reset(token)
-
-
 def _lower(platform: str, context: Any, *args: Any, jaxpr: ClosedJaxpr) -> Any:
     """XLA cannot divide a kernel among devices, and an export cannot hold one."""
     if any(x.sharding.mesh.explicit_axes for x in jaxpr.in_avals):  # New values would lack types.
         return mlir.lower_fun(_plain)(context, *args, jaxpr=jaxpr)
-    takes_kernels = _takes_kernels.get() and is_by_device(context) and not is_exported(context)
+    takes_kernels = is_by_device(context) and linking.is_allowed(context)
     how = functools.partial(rewrite.bind, rewrite.Destination(platform, takes_kernels))
 
     def rewritten(*arrays: Array) -> list[Array]:

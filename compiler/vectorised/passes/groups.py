@@ -43,8 +43,9 @@ def groups_in(
             return labelling(number, dtypes) if formula.key() == Formula.of(number).key() else None
         if isinstance(x, ir.Counted):
             return _stepping(x.formula) if all(_fits(x.formula, y) for y in dtypes) else None
-        vector = source(x)
-        if not (isinstance(x, ir.Read) and vector in distinct and x.place.shape == vector.shape):
+        if not (isinstance(x, ir.Read) and (vector := source(x))) or vector not in distinct:
+            return None
+        if x.place.shape != vector.shape:
             return None
         (index,), is_cast = x.place.index, not dtypes <= {vector.meta.dtype, torch.int64}
         loop = _stepping(index)
@@ -56,7 +57,7 @@ def groups_in(
         if isinstance(x, ir.Read) and x.place.is_reshape and (mask := source(x)) in found:
             found[x.out] = found[mask]
         elif isinstance(x, ir.Apply) and x.call.op.name in ir.CONJUNCTIONS:
-            found |= {x.call.outs[0]: found[y] for y in x.operands if y in found}
+            found.update((x.call.outs[0], found[y]) for y in x.operands if y in found)
         elif isinstance(x, ir.Apply) and x.call.op.name == "eq" and len(x.operands) == 2:
             for keys, label in (x.operands, x.operands[::-1]):
                 loop = labelling(label, {keys.meta.dtype}) if label.size == 1 else None
