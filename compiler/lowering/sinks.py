@@ -64,7 +64,7 @@ def with_sinks_fused(traced: ClosedJaxpr) -> Flat:
     """The same function, for arrays on one CPU."""
 
     def fused(*arrays: Array) -> list[Array]:
-        flat = equations.inlined(traced, _with_scatters)
+        flat = equations.inlined(traced, equations.without_repeats(_with_scatters))
         live = equations.upstream(flat.eqns, flat.jaxpr.outvars)
         return _Fuser(flat, live).run(arrays)
 

@@ -17,10 +17,11 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import batching, mlir
 
 from loopgrad.ops.fused import cpu, expansions, nests, runtime
+from loopgrad.ops.fused.builder import LIMITED, STORED
 from loopgrad.ops.fused.copies import coalesced, without_dead_stores
 from loopgrad.ops.fused.expressions import Buffer, Index, flattened
 from loopgrad.ops.fused.merging import merged
-from loopgrad.ops.fused.translate import LIMITED, STORED, translate_task
+from loopgrad.ops.fused.translate import translate_task
 from loopgrad.ops.tracing import equations
 
 Shape = tuple[int, ...]

@@ -23,7 +23,7 @@ _PLAIN, _CALL, _GATHERED, _SCATTERED, _ACROSS, _LOOP = 0.5, 40, 1.5, 3, 6, 4
 _FAR, _BLOCK = 1.5, 6  # What a load from a matrix adds, and how many rows of a product share it
 _NEW_ROW, _WAKING = 100, 300_000  # A stream's jump to its next row, and a sleeping thread's start
 # How much slower a tile's step is once its buffers pass so many bytes.
-_CACHES = (512 << 10, 2.0), (32 << 10, 1.25), (0, 1.0)
+_CACHES = (2 << 20, 3.0), (512 << 10, 2.0), (32 << 10, 1.25), (0, 1.0)
 _LINE, _PAGE = 64, 4096  # Rows that lie whole pages apart evict each other from the cache.
 _LIGHT = 8  # A nest with no more cycles than this waits for its sums, unless it has several.
 
@@ -95,6 +95,13 @@ class Profile:
             nest.inner or nest.reads & nest.writes or any(s.mask for s in nest.stores)
         )
 
+    def may_be_vector(self, axis: Axis) -> bool:
+        """The cells of one of a scatter's slices are all different, so they need no order."""
+        if self.nest.reduces or axis in self.nest.outer:
+            return True
+        stores = (x for x in self.accesses if x.is_store)
+        return all(x.irregular and axis in x.axes - x.irregular for x in stores)
+
     def cycles_along(self, vector: Axis | None) -> float:
         """Without the scalar work, such as on an index, that a whole vector shares."""
         ops = (x for x in self._ops if vector is None or vector in x.axes)
@@ -157,8 +164,8 @@ def _best_vector(
     nest, steps = profile.nest, _steps(profile, tiling)
     points, results = (math.prod(map(tiling.size, axes)) for axes in (nest.axes, nest.outer))
     options: list[tuple[float, list[Axis]]] = []
-    for axis in reversed(nest.axes if nest.reduces else nest.outer):
-        if tiling.size(axis) == 1:
+    for axis in reversed(nest.axes):
+        if tiling.size(axis) == 1 or not profile.may_be_vector(axis):
             continue
         group = _contiguous(profile, tiling, steps, axis)
         size, width = math.prod(map(tiling.size, group)), processor.vector_bytes // profile.itemsize

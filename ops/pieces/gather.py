@@ -27,8 +27,9 @@ _SLABS = 16
 # Up to this fan-in, padding every source to it is quicker than a pass to put buckets in order.
 _ONE_BUCKET = 4
 
-# Less than this does not repay a CPU for turning planes into rows of channels.
-_FEWEST_PLANES, _FEWEST_VALUES = 3, 1 << 16
+# Less than this does not repay a CPU for turning planes into rows of channels. Nor does a table
+# that reads each source just once.
+_FEWEST_PLANES, _FEWEST_SOURCES, _FEWEST_VALUES = 3, 128, 1 << 16
 
 # From an array of indices to values, with the indices' axes in the place of one axis.
 Lookup = Callable[[np.ndarray], Array]
@@ -85,7 +86,9 @@ class FixedMap(abc.ABC):
         planes = math.prod(x.shape[:-1])
         is_large = planes >= _FEWEST_PLANES and batch * planes * self.outputs >= _FEWEST_VALUES
         if not (
-            is_large and 2 * self.outputs >= self.sources and x.dtype in (np.float32, np.float64)
+            is_large
+            and self.outputs >= 2 * max(self.sources, _FEWEST_SOURCES)
+            and x.dtype in (np.float32, np.float64)
         ):
             return self.solve(slot, others, blocked=True)
         return (loops.read if slot else loops.spread)(x.reshape(planes, -1)).reshape(

@@ -23,6 +23,7 @@ Taps = tuple[Array, Array | None]  # each (taps, points): the pixels, or -1 for 
 
 _TILE = 1 << 12  # values of a few points, which stay in the first cache
 _ROWS = 1 << 17  # values of a block of planes, which should stay in the second
+_MOST_COPIED = 1 << 23  # values of a block's rows, in all the tasks that share it
 _FEWEST_CHANNELS, _MOST_CHANNELS = 8, 32
 _MANY_TAPS = 32  # Each block finds all the taps again, so with this many the blocks are wider.
 _VECTOR = 4
@@ -88,8 +89,7 @@ class PlaneLoops:
     ) -> Array:
         """Run `write(result, rows, channels, points)` for all blocks of channels and of points."""
         blocks, (chunks, chunk) = -(-len(x) // block), self._chunks(block)
-        parts = tasks.parts_for(block * self.points, blocks * self.batch)
-        parts, each = tasks.pieces(chunks, -(-chunks // parts))
+        parts, each = self.parts(chunks, block, blocks)
 
         def step(place: list[Array], result: Array) -> Array:
             channels = place[0] * block, block
@@ -101,6 +101,12 @@ class PlaneLoops:
             return tasks.repeat(each, some, result)
 
         return tasks.in_tasks(step, (blocks, parts), jax.ShapeDtypeStruct(shape, dtype))
+
+    def parts(self, chunks: int, block: int, blocks: int = 1) -> tuple[int, int]:
+        """How many tasks share a block's chunks, and how many each takes. Each has its own rows."""
+        wanted = tasks.parts_for(block * self.points, blocks * self.batch)
+        most = max(2, _MOST_COPIED // (block * self.pixels))
+        return tasks.pieces(chunks, -(-chunks // min(wanted, most)))
 
     def scatter(
         self, count: int, block: int, dtype: Any, terms: Callable[[Span, Span], Array], chunk: int

@@ -25,7 +25,7 @@ _CHANNELS = 24  # at a time, where they do not mix
 class ShiftLoops:
     """At each position, tap `t` reads phase `phases[t]` of an image at `position + shifts[t]`.
 
-    An image is (channels, phases, *sizes), with at least two sizes.
+    An image is (channels, phases, *sizes).
     """
 
     phases: np.ndarray

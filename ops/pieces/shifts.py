@@ -83,10 +83,7 @@ class _Shifts:
 
     def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
         (phases, shifts), batch = self._taps(), batch * math.prod(others[0].shape[:2])
-        sizes, positions, is_line = self._sizes, self.window.positions, len(self._sizes) == 1
-        if is_line:
-            shifts, sizes, positions = _beside(0 * phases, shifts), (1, *sizes), (1, *positions)
-            others = [x[..., None, :] for x in others]
+        sizes, positions = self._sizes, self.window.positions
 
         def onto_phase(kernels: Array, y: Array, taps: np.ndarray) -> Array:
             if not len(taps):
@@ -101,8 +98,7 @@ class _Shifts:
 
         loops = ShiftLoops(phases, shifts, positions, self.scale, batch)
         kernel: Callable[..., Array] = (image_gradient, loops.matched, loops.filtered)[slot]
-        result = jax.vmap(jax.vmap(kernel))(*others)
-        return result[..., 0, :] if is_line else result
+        return jax.vmap(jax.vmap(kernel))(*others)
 
     def _channel_sum(self, y: Array, is_volume: bool) -> Callable[..., Array]:
         """XLA's own reduction is slow on a GPU's cost volume."""

@@ -1,9 +1,10 @@
 """A jaxpr as a flat list of equations, and the ways to walk and to run them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
@@ -62,6 +63,28 @@ def call(closed: ClosedJaxpr, args: Sequence[Array], how: Bind = bind) -> list[A
 def inlined(jaxpr: ClosedJaxpr, how: Bind = bind) -> ClosedJaxpr:
     """The same function, with no calls among its equations."""
     return jax.make_jaxpr(lambda *args: call(jaxpr, args, how))(*jaxpr.in_avals)
+
+
+def without_repeats(how: Bind) -> Bind:
+    """`how`, for one trace, in which an equation that has come before gives its earlier results."""
+    done: dict[Hashable, tuple[Sequence[Array], Sequence[Array]]] = {}
+
+    def once(equation: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
+        if equation.effects:
+            return how(equation, args)
+        pairs = zip(equation.invars, args, strict=True)
+        operands = (
+            id(y) if isinstance(x, Var) else (x.aval, np.asarray(y).tobytes()) for x, y in pairs
+        )
+        key = equation.primitive, *operands, *equation.params.items()
+        if key not in done:
+            done[key] = (
+                args,
+                how(equation, args),
+            )  # The arguments stay alive, and so keep their ids.
+        return done[key][1]
+
+    return once
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

@@ -13,24 +13,26 @@ from hypothesis import strategies as st
 
 import loopgrad as lg
 from checks import MOVABLE, assert_same, doubles, exact
-from loopgrad.ops import locally_connected, table_conv
-from loopgrad.ops.fused import tasks
-from loopgrad.ops.pieces import gather, permute, plane_loops, sampler, shift_loops
+from loopgrad.ops import locally_connected
+from loopgrad.ops.fused import runtime, tasks
+from loopgrad.ops.pieces import gather, permute, plane_loops, sampler, shift_loops, table_loops
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("cpu_forms")]
 
 SMALL = [
+    (runtime, "CORES", 5),
     (tasks, "_LEAST_WORK", 1),
     (permute, "_FEWEST", 0),
     (permute, "_TILE", 600),
     (gather, "_FEWEST_VALUES", 0),
+    (gather, "_FEWEST_SOURCES", 0),
     (plane_loops, "_TILE", 0),
     (plane_loops, "_ROWS", 0),
     (sampler, "_TILE", 0),
     (sampler, "_CACHE_LINE", 2),
     (shift_loops, "_BAND", 0),
     (shift_loops, "_CHANNELS", 6),
-    (table_conv, "_POSITIONS", 7),
+    (table_loops, "_POSITIONS", 7),
     (locally_connected, "_CHANNELS_PER_TASK", 2),
 ]
 

@@ -1,5 +1,6 @@
 """Reads and writes of buffers, each by the cheapest form that fits."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.permute import permute
 
-_LONG = 8
+_LONG, _FEW_REPEATS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -203,8 +204,16 @@ def _placed(like: Any, strides: Strides, values: Lanes) -> Any:
     axes = [axis for axis, digits in strides.digits.items() if digits]
     axes += [axis for lookup in strides.lookups for axis in lookup.table.axes]
     sizes = lanes.layout([values], {axis: axis.size for axis in in_order(axes)})
-    put = jax.linear_transpose(lambda x: slices.read(x, strides, [*sizes]).array, like)
-    return put(values.spread(sizes).array.astype(like.dtype))[0]
+    # Values that are repeated are spread straight into the buffer's own order.
+    order = [*sizes] if _FEW_REPEATS * values.array.size > math.prod(sizes.values()) else []
+
+    def read(x: Any) -> Any:
+        found = slices.read(x, strides, order)
+        order[:] = found.labels
+        return found.array
+
+    put = jax.linear_transpose(read, like)
+    return put(values.spread({label: sizes[label] for label in order}).array.astype(like.dtype))[0]
 
 
 def _by_slices(cells: Cells, strides: Strides, values: Lanes, mask: Lanes | None, kind: str) -> Any:

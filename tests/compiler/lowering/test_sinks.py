@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax import lax
 
 import checks
 from loopgrad.compiler.lowering import sinks
@@ -34,6 +35,9 @@ SINKS = {
     "a product with a vector": lambda x, i: jnp.concatenate([x[i], x[i + 1]], 2) @ x[:2].ravel(),
     "batched dot products": lambda x, i: jnp.einsum("ijk,ik->ij", x[i], x[:30]),
     "a maximum": lambda x, i: jnp.where(x[i] > 0.5, x[i], -x[i]).argmax(1),
+    "slices that overlap": lambda x, i: lax.scatter_add(
+        x, i[:, :2] % 4, x[i, :5], lax.ScatterDimensionNumbers((1, 2), (), (0, 1))
+    ),
     "a scatter": lambda x, i: x.at[2 * i].add(x[i] * 3, mode="drop"),
 }
 
