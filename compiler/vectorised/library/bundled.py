@@ -10,11 +10,10 @@ from loopgrad.compiler import bundles
 from loopgrad.compiler.bundles import Array, Fields, Listed, Rows
 from loopgrad.compiler.vectorised.ir.formulas import Axis
 from loopgrad.compiler.vectorised.library.series import Series
-from loopgrad.compiler.vectorised.values import indexing, ragged, tensors, views
+from loopgrad.compiler.vectorised.values import indexing, ragged, rows, tensors, views
 from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.arithmetic import compute
 from loopgrad.compiler.vectorised.values.builder import Builder
-from loopgrad.compiler.vectorised.values.tensors import Traced
 
 
 def stand_in(b: Builder, x: Any) -> Any:
@@ -41,23 +40,18 @@ def _first_tensor(column: Any) -> Tensor:
     return column.values if type(column) is Rows else column.bounds
 
 
-def _row(b: Builder, values: Tensor, i: Any) -> Traced:
-    x = tensors.lift(b, values)
-    return x.but(place=views.select(x.place, 0, s.formula_of(i)), strides=x.strides[1:])
-
-
 def _item(b: Builder, column: Any, i: Any) -> Any:
     if type(column) is Fields:
         parts = [_item(b, x, i) for x in column.columns]
         return column.kind(zip(column.keys, parts, strict=True) if column.kind is dict else parts)
     if type(column) is Rows:
-        row = _row(b, column.values, i)
+        row = rows.at(tensors.lift(b, column.values), i)
         return (
             row.but(kind=column.kind)
             if column.kind in (Tensor, np.ndarray)
             else tensors.number(b, row)
         )
-    bounds = _row(b, column.bounds, i)
+    bounds = rows.at(tensors.lift(b, column.bounds), i)
     start, stop = (tensors.number(b, indexing.get(b, bounds, k)) for k in (0, 1))
     axis = Axis(column.capacity, length=compute(b, op.sub, stop, start))
     ragged.note_capacity(b, axis.length, axis)

@@ -215,13 +215,10 @@ def item(b: Builder, items: Packed, index: Any) -> Any:
 def row_of(b: Builder, found: Rows, row: Any) -> Any:
     """The item that a row holds."""
 
-    def cell(x: Traced) -> Traced:
-        return x.but(place=views.select(x.place, 0, s.formula_of(row)), strides=x.strides[1:])
-
     def part(column: Column) -> Any:
-        x = cell(column.rows)
+        x = rows.at(column.rows, row)
         for dim, lengths in column.lengths.items():
-            axis = Axis(max(2, column.shape[dim]), length=tensors.number(b, cell(lengths)))
+            axis = Axis(max(2, column.shape[dim]), length=tensors.number(b, rows.at(lengths, row)))
             resize = views.repeated if x.shape[dim] == 1 else views.resized
             x = x.but(place=resize(x.place, dim, axis))
         is_number = issubclass(column.kind, s.NUMBERS)

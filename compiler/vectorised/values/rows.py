@@ -11,6 +11,7 @@ from loopgrad.compiler.vectorised.ir import statements as ir
 from loopgrad.compiler.vectorised.ir.formulas import Axis, Formula, sizes
 from loopgrad.compiler.vectorised.ir.statements import Buffer, Place, Unfit
 from loopgrad.compiler.vectorised.values import dispatch, tensors, views
+from loopgrad.compiler.vectorised.values import symbols as s
 from loopgrad.compiler.vectorised.values.builder import Builder
 from loopgrad.compiler.vectorised.values.tensors import Storage, Traced
 from loopgrad.interop.specs import dense_strides
@@ -64,3 +65,8 @@ def stacked(b: Builder, items: Sequence[Traced]) -> Traced:
         return tensors.new(b, tensors.held(b, row.but(place=place)), device=row.device)
     with b.grad_mode(True):
         return dispatch.run(b, torch.stack, [[*items]], {}, items[0].device)
+
+
+def at(x: Traced, row: Any) -> Traced:
+    """The row at a number that may change, and that is known to be in range."""
+    return x.but(place=views.select(x.place, 0, s.formula_of(row)), strides=x.strides[1:])
