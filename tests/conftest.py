@@ -1,6 +1,8 @@
+import collections
 import logging
 import os
 import sys
+import zlib
 
 import jax
 import pytest
@@ -25,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests' tensors live: cpu or cuda")
     parser.addoption("--quick", action="store_true", help="no slow tests, and unoptimised XLA")
     parser.addoption("--card-forms", action="store_true", help="the CPU runs the forms for a GPU")
+    parser.addoption("--cases", type=int, help="at most this many of each test's parameter cases")
 
 
 def pytest_configure(config):
@@ -51,9 +54,18 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.name == NEEDS_TENSORFLOW:
             item.add_marker("slow")
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [x for x in items if not x.get_closest_marker("slow")]
+    kept = [x for x in items if not (config.getoption("--quick") and x.get_closest_marker("slow"))]
+    chosen = _sample(kept, config.getoption("--cases"))
+    config.hook.pytest_deselected(items=[x for x in items if x not in chosen])
+    items[:] = [x for x in items if x in chosen]
+
+
+def _sample(items, most):
+    """The same cases in every run, taken from all over each test's list."""
+    by_test = collections.defaultdict(list)
+    for item in sorted(items, key=lambda x: zlib.crc32(x.nodeid.encode())):
+        by_test[item.nodeid.partition("[")[0]].append(item)
+    return {item for cases in by_test.values() for item in cases[:most]}
 
 
 @pytest.fixture(autouse=True)

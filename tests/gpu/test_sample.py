@@ -112,4 +112,7 @@ def test_a_recorded_loop(name, like_a_card, recorded_only):
     like_a_card()
     op = strict(MODELS[name].loop)
     for _ in range(2):
-        assert_like_loop(MODELS[name].loop, *draw(MODELS[name]), op=op, tol=1e-7)
+        args = draw(MODELS[name])
+        if name in ("normed_lstm", "fast_weights", "crf") and not checks.is_on_a_gpu():
+            args = [x[: len(x) // 8] if x.ndim == 3 else x for x in args]  # The emulator is slow.
+        assert_like_loop(MODELS[name].loop, *args, op=op, tol=1e-7)

@@ -44,9 +44,19 @@ def test_the_forms_of_a_workload_agree(name):
     whole = WORKLOADS[name].inputs()
     cut = [x[:2] if i < WORKLOADS[name].batched else x for i, x in enumerate(whole)]
     workload = dataclasses.replace(WORKLOADS[name], inputs=lambda: cut)
-    row = measure.measure(workload, checks.DEVICE, compile_s=0)
-    assert len(row.forms) > 1
-    assert all(len(form.rounds_s) == 2 for form in row.forms.values())
+    assert len(measure.prepare(workload, checks.DEVICE, compile_s=0).steps) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [("net_raft_256x320", [(1, 3, 128, 128)] * 2), ("net_deformable_detr", [(2, 3, 32, 64)])],
+)
+def test_a_network_is_the_same_with_either_form(name, shapes):
+    row = measure.measure(
+        dataclasses.replace(WORKLOADS[name], inputs=normal(*shapes)), checks.DEVICE, 0
+    )
+    assert [len(form.rounds_s) for form in row.forms.values()] == [2, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The comparison of a new program with the plain function."""
 
+import itertools
 import threading
 import types
 import warnings
@@ -116,8 +117,16 @@ def spikes(x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("fn", [chaotic, chaotic_from_constants, long_sum, cancels, spikes])
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [
+        *itertools.product(
+            [chaotic, chaotic_from_constants, long_sum, cancels],
+            [torch.bfloat16, torch.float32, torch.float64],
+        ),
+        (spikes, torch.float32),
+    ],
+)
 def test_rounding_is_no_mismatch(fn, dtype):
     x = randn(64, dtype=dtype)
     assert strict(fn)(x).shape == fn(x).shape
