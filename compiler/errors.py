@@ -64,6 +64,13 @@ class Idle(Unfolded):
     """A loop computes no tensor that is used, so there is nothing to compile or to report."""
 
 
+class Fleeting(CompileError):
+    """The refused loop keeps its results on many objects, such as a tree's nodes.
+
+    Those are seldom the same twice, and a recording holds only for one set of them.
+    """
+
+
 class Suspect(CompileError):
     """Reading a loop has raised an error. Unless the plain loop raises too, that is our fault."""
 

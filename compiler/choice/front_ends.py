@@ -15,6 +15,7 @@ from loopgrad.compiler.choice.trial_runs import can_try
 from loopgrad.compiler.choice.variants import LOCK, FrontEnd, Variant
 from loopgrad.compiler.errors import (
     CompileError,
+    Fleeting,
     Postponed,
     Raises,
     Suspect,
@@ -87,6 +88,8 @@ def _ask(
         if variant.scheme is not None:
             with working_on("recording its calls at a few sizes"):
                 return plan_by_probing(call, reach, budget, for_speed, variant.scheme)
+        if weigh and Fleeting in map(type, variant.refusals.values()):
+            weigh(Size(0, 0), True)
         may_unroll = subject.strict and len(variant.front_ends) == 1  # as the last resort
         with working_on("recording its calls"):
             plan, state = plan_by_recording(call, reach, budget, for_speed, may_unroll)

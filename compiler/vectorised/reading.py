@@ -11,6 +11,7 @@ import torch
 
 from loopgrad.compiler.errors import (
     CompileError,
+    Fleeting,
     Idle,
     Site,
     Stopped,
@@ -50,6 +51,7 @@ from loopgrad.interop.torch_internals import outside_transforms
 
 _MOST_ATTEMPTS = 200
 _MOST_STATEMENTS = 1500  # XLA would take too long over more.
+_MANY_OBJECTS = 8
 _MOST_STAGES = 4  # Each is compiled by itself.
 
 PASSES = (
@@ -175,7 +177,8 @@ def read(task: Task) -> Reading:
                 hints.aligns &= not b.has_aligned
                 hints.clips = False if b.has_clipped and not b.has_aligned else hints.clips
                 continue
-            raise unfit.refusal(b.site or start) from None
+            kind = Fleeting if _is_fleeting(b) else CompileError
+            raise unfit.refusal(b.site or start, kind) from None
         except (CompileError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -199,8 +202,25 @@ def _interpreted(b: Builder) -> tuple[Any, list[effects.Change]]:
         result = interpret(b, call)
         results.settle_lists(b)
     finally:
-        changes, _ = b.sandbox.undo()
-    return result, changes
+        b.changes, _ = b.sandbox.undo()
+    return result, b.changes
+
+
+def _is_fleeting(b: Builder) -> bool:
+    """Whether the part that was read changes many objects, and spoils nothing for backward."""
+    made = {x.out: x.value for x in b.statements if isinstance(x, ir.Make)}
+    used: set[Name] = set()
+    for x in b.statements:
+        if isinstance(x, ir.Write) and not x.place.buffer.is_pythons:
+            if (
+                x.loops
+                or x.place.buffer not in made
+                or {x.place.buffer, made[x.place.buffer]} & used
+            ):
+                return False
+        elif not isinstance(x, ir.Make):
+            used.update(x.uses)
+    return len(b.changes) >= _MANY_OBJECTS
 
 
 def _finished(b: Builder, result: Any, changes: list[effects.Change], start: Site) -> Reading:

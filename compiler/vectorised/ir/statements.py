@@ -36,9 +36,9 @@ class Unfit(Exception):
         cause, _, cure = str(error).rpartition("\n")
         return Unfit(cause.partition("\n")[0], cure)
 
-    def refusal(self, site: Site | None) -> CompileError:
+    def refusal(self, site: Site | None, kind: type[CompileError] = CompileError) -> CompileError:
         """`site` is the line to show, if it has none of its own."""
-        return refusal(self.cause, self.site or site, self.cure)
+        return refusal(self.cause, self.site or site, self.cure, kind)
 
 
 class Assumption(NamedTuple):

@@ -149,6 +149,7 @@ class Builder:
         self.capacities: set[Hashable] = set()  # the lengths that come from data, by path and place
         self.capacity_of: dict[Axis, Hashable] = {}
         self.guessed: set[Hashable] = set()  # the capacities that the data has to confirm
+        self.changes: list[Any] = []  # to the caller's objects, once they have been undone
         self.distinct: set[Value] = set()  # the vectors in which no real entry repeats
         self.undos: list[Callable[[], Any]] = []  # for the loops' changes to lists
         self.reads: list[tuple[Value, Value | None]] = []  # of floats, with a mask from data

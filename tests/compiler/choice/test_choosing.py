@@ -467,3 +467,23 @@ def test_a_layers_own_hooks_still_run():
 def test_a_strict_function_pickles_as_one():
     with warnings.catch_warnings(action="ignore"), pytest.raises(lg.CompileError):
         pickle.loads(pickle.dumps(strict(chatty)))(randn(2))
+
+
+def test_a_recursion_that_leaves_its_results_on_new_objects_is_not_recorded(monkeypatch):
+    def visit(node, x):
+        total = x
+        for child in node.children:
+            total = total + visit(child, x)
+        node.state = total.tanh()
+        return node.state
+
+    def forest(roots, x):
+        return torch.stack([visit(root, x) for root in roots])
+
+    def tree(depth):
+        return types.SimpleNamespace(children=[tree(depth - 1) for _ in range(depth)])
+
+    monkeypatch.setattr("loopgrad.compiler.vectorised.values.builder.MOST_STATEMENTS", 200)
+    monkeypatch.setattr(front_ends, "plan_by_recording", pytest.fail)
+    x, roots = randn(3), [tree(4 - i % 2) for i in range(6)]
+    torch.testing.assert_close(lg.compile(forest)(roots, x), forest(roots, x))
