@@ -6,7 +6,6 @@ cheap arithmetic before it. This runs after autodiff, so it cannot change what a
 """
 
 import collections
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -32,32 +31,15 @@ _LONGEST_SUM = 1 << 12  # A kernel adds in order, and a longer sum would lose di
 _LEAST_SHRINKING = 16
 _MOST_OPS = 24  # in one kernel. Each sink repeats those that it shares with others.
 
-_REDUCTIONS = (
-    "reduce_sum",
-    "reduce_max",
-    "reduce_min",
-    "reduce_or",
-    "reduce_and",
-    "argmax",
-    "argmin",
-)
+_REDUCTIONS = frozenset((
+    "reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and", "argmax", "argmin",
+))  # fmt: skip
 _SCATTERS = "scatter", "scatter-add", "scatter-max", "scatter-min"
-_MOVES = frozenset(
-    (
-        *VIEWS,
-        "split",
-        "unstack",
-        "concatenate",
-        "pad",
-        "gather",
-        "copy",
-        "stop_gradient",
-        opaque_p.name,
-    )
-)
-_COSTLY = frozenset(
-    ("exp", "expm1", "log", "log1p", "tanh", "logistic", "sqrt", "rsqrt", "div", "rem")
-)
+_MOVES = frozenset((
+    *VIEWS, "split", "unstack", "concatenate", "pad", "gather", "copy", "stop_gradient",
+    opaque_p.name,
+))  # fmt: skip
+_COSTLY = "exp", "expm1", "log", "log1p", "tanh", "logistic", "sqrt", "rsqrt", "div", "rem"
 
 
 def with_sinks_fused(traced: ClosedJaxpr) -> Flat:
@@ -111,18 +93,20 @@ class _Fuser:
         return equations.run(self._live, self._known, jaxpr.outvars, self._bind)
 
     def _bind(self, sink: JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
-        if (terms := _terms(sink)) >= _FEWEST_TERMS:
-            feeding = self._feeding(sink, terms)
-            made = {y for x in feeding for y in x.outvars}
+        if (terms := _terms(sink)) < _FEWEST_TERMS:
+            return equations.bind(sink, args)
+        feeding = self._feeding(sink, terms)
+        read = {y for x in (*feeding, sink) for y in equations.variables(x.invars)}
+        given = read.difference(*(x.outvars for x in feeding))
 
-            def step(*_: Any) -> tuple[tuple[()], Array]:
-                known = {x: y for x, y in self._known.items() if x not in made}
-                return (), _partly(sink, equations.run(feeding, known, sink.invars, equations.bind))
+        def step(*_: Any) -> tuple[tuple[()], Array]:
+            known = {x: self._known[x] for x in given}
+            return (), _partly(sink, equations.run(feeding, known, sink.invars, equations.bind))
 
-            with contextlib.suppress(Declined):
-                kernel = fuse(lambda: lax.scan(step, (), length=1)[1], "cpu")
-                return [_finished(sink, kernel()[0])]
-        return equations.bind(sink, args)
+        try:
+            return [_finished(sink, fuse(lambda: lax.scan(step, (), length=1)[1], "cpu")()[0])]
+        except Declined:
+            return equations.bind(sink, args)
 
     def _feeding(self, sink: JaxprEqn, terms: int) -> list[JaxprEqn]:
         """The equations before a sink whose results need not be written out, in their order."""
@@ -144,10 +128,8 @@ class _Fuser:
 
 
 def _only_moves(equation: JaxprEqn) -> bool:
-    form = equation.params.get("form")
-    return equation.primitive.name in _MOVES or equation.params.get("slot") in getattr(
-        form, "fusing_slots", ()
-    )
+    slots = getattr(equation.params.get("form"), "fusing_slots", ())
+    return equation.primitive.name in _MOVES or equation.params.get("slot") in slots
 
 
 def _terms(equation: JaxprEqn) -> int:
@@ -201,8 +183,5 @@ def _products(a: Array, b: Array, numbers: Any) -> tuple[Array, list[int]]:
 
 def _finished(sink: JaxprEqn, partly: Array) -> Array:
     result = aval(sink.outvars[0])
-    return (
-        partly.sum(range(partly.ndim - result.ndim), partly.dtype).astype(result.dtype)
-        if partly.ndim > result.ndim
-        else partly
-    )
+    later = range(partly.ndim - result.ndim)
+    return partly.sum(later, partly.dtype).astype(result.dtype) if later else partly

@@ -40,7 +40,7 @@ class PlaneLoops:
     width: int = 1  # about how many taps a point has
 
     def read(self, x: Array) -> Array:
-        """`y`."""
+        """`y`, from each point's taps."""
 
         def write(y: Array, rows: Array, channels: Span, points: Span) -> Array:
             return put(y, self.blend(rows, points)[:, : channels[1]].T, channels[0], points[0])
@@ -118,10 +118,8 @@ class PlaneLoops:
             channels = place[0] * block, block
 
             def add(i: Array, rows: Array) -> Array:
-                (index, weights), values = (
-                    self.taps((i * chunk, chunk)),
-                    terms(channels, (i * chunk, chunk)),
-                )
+                points = i * chunk, chunk
+                (index, weights), values = self.taps(points), terms(channels, points)
                 # The last chunk has moved back, over points that have been added already.
                 is_new = lax.iota(np.int32, chunk) >= (i + 1) * chunk - self.points
                 index = self._index(jnp.where(is_new, index, -1))

@@ -53,14 +53,11 @@ class TableLoops:
                 start = self._start(first)
                 is_new = lax.iota(np.int32, chunk) >= first * chunk - start
                 columns = self._columns(rows, start, is_new)
-                return (
-                    total
-                    + stored(jnp.where(is_new, widen(part(y, None, (start, chunk))), 0)) @ columns
-                )
+                some = jnp.where(is_new, widen(part(y, None, (start, chunk))), 0)
+                return total + stored(some) @ columns
 
-            return put(
-                sums, tasks.repeat(each, add, jnp.zeros(like.shape[1:], like.dtype)), place[0]
-            )
+            zeros = jnp.zeros(like.shape[1:], like.dtype)
+            return put(sums, tasks.repeat(each, add, zeros), place[0])
 
         return tasks.in_tasks(step, (parts,), like)
 
