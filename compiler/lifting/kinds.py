@@ -30,7 +30,7 @@ _LIGHT = frozenset((
     *LEAVING, *_VIEWS, "flip", "repeat", "to", "type", "type_as", "cpu",
     "float", "double", "half", "long",
     "int", "bool", "where", "masked_fill", "square", "mean", "max", "min", "amax", "amin",
-    "logsumexp", "softmax", "log_softmax", "pad", "einsum", "append", "reverse", "range", "list",
+    "logsumexp", "pad", "einsum", "append", "reverse", "range", "list",
     "tuple", "dict", "set", "zip", "enumerate", "reversed", "sorted", "iter", "divmod", "slice",
 ))  # fmt: skip
 _PURE_MODULES = "np", "numpy", "math", "itertools"
