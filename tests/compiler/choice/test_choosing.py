@@ -485,5 +485,6 @@ def test_a_recursion_that_leaves_its_results_on_new_objects_is_not_recorded(monk
 
     monkeypatch.setattr("loopgrad.compiler.vectorised.values.builder.MOST_STATEMENTS", 200)
     monkeypatch.setattr(front_ends, "plan_by_recording", pytest.fail)
-    x, roots = randn(3), [tree(4 - i % 2) for i in range(6)]
+    x = torch.randn(3, requires_grad=True)  # Only on a CPU is a first call put off.
+    roots = [tree(4 - i % 2) for i in range(6)]
     torch.testing.assert_close(lg.compile(forest)(roots, x), forest(roots, x))
