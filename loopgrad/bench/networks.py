@@ -1,4 +1,4 @@
-"""Whole networks, each timed with loopgrad's op and with the torch code that its authors use.
+"""Compact rewrites of whole networks, each timed with loopgrad's op and with its torch form.
 
 They have the layers and sizes of the papers, with random weights, and leave out the losses.
 """
