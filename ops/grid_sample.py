@@ -12,11 +12,7 @@ from jax import Array, lax
 from loopgrad.ops.pieces.checks import check_choice, check_image_axes, check_shape, like_torch
 from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.images import reshape_images
-from loopgrad.ops.pieces.interpolation import (
-    CUBIC,
-    LINEAR,
-    NEAREST,
-)
+from loopgrad.ops.pieces.interpolation import CUBIC, LINEAR, NEAREST
 from loopgrad.ops.pieces.planar import interpolate_planes
 
 MODES = {"bilinear": LINEAR, "nearest": NEAREST, "bicubic": CUBIC}

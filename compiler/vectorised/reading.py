@@ -165,9 +165,9 @@ def read(task: Task) -> Reading:
         b, bounds = Builder(task, Sandbox(task.call, task.reach)), {**hints.bounds}
         try:
             with outside_transforms():
-                result, changes = _interpreted(b)
+                result = _interpreted(b)
                 if not b.guessed or hints.bounds == bounds:
-                    return _finished(b, result, changes, start)
+                    return _finished(b, result, start)
         except Restart:
             pass
         except Stopped as stopped:
@@ -192,8 +192,8 @@ def read(task: Task) -> Reading:
 _MEND = "If plain Python raises this too, mend this line. Otherwise please report a bug."
 
 
-def _interpreted(b: Builder) -> tuple[Any, list[effects.Change]]:
-    """What the function returns, and its changes to objects, which are then undone."""
+def _interpreted(b: Builder) -> Any:
+    """What the function returns. Its changes to objects are undone, and kept in `b.changes`."""
     call = b.task.call
     if (padding := b.task.padding) is not None:
         tensors.add_sizes(b, padding)
@@ -203,11 +203,13 @@ def _interpreted(b: Builder) -> tuple[Any, list[effects.Change]]:
         results.settle_lists(b)
     finally:
         b.changes, _ = b.sandbox.undo()
-    return result, b.changes
+    return result
 
 
 def _is_fleeting(b: Builder) -> bool:
     """Whether the part that was read changes many objects, and spoils nothing for backward."""
+    if len(b.changes) < _MANY_OBJECTS:
+        return False
     made = {x.out: x.value for x in b.statements if isinstance(x, ir.Make)}
     used: set[Name] = set()
     for x in b.statements:
@@ -220,11 +222,11 @@ def _is_fleeting(b: Builder) -> bool:
                 return False
         elif not isinstance(x, ir.Make):
             used.update(x.uses)
-    return len(b.changes) >= _MANY_OBJECTS
+    return True
 
 
-def _finished(b: Builder, result: Any, changes: list[effects.Change], start: Site) -> Reading:
-    b.site = None
+def _finished(b: Builder, result: Any, start: Site) -> Reading:
+    b.site, changes = None, b.changes
     results.check_returnable(b, (result, changes))
     template, holes = make_template((result, changes), b.state, start, (Traced, Symbol))
     outputs, built = results.outputs_for(b, holes)

@@ -13,10 +13,9 @@ from loopgrad.ops.fused import arithmetic, loops, nests, runtime, tiling, toolch
 from loopgrad.ops.fused.emit import I8, I32, I64, POINTER, VOID, Emitter, Memory
 from loopgrad.ops.fused.expressions import Buffer
 from loopgrad.ops.fused.nests import Declined, Nest, Program, Statement
-from loopgrad.ops.fused.tiling import Processor, Tiling
+from loopgrad.ops.fused.tiling import CACHE_LINE, Processor, Tiling
 
 _HERTZ = 3e9
-_LINE = 64
 _MOST_ON_STACK = 48 << 10
 
 # XLA spreads each op of a step over the cores, which repays a step of this many cycles.
@@ -51,7 +50,7 @@ class Kernel:
         own = sorted(
             (x for x in nests.buffers_in(self.program.body) if x.is_local), key=self.tiling.bytes
         )
-        sizes = [-(-self.tiling.bytes(x) // _LINE) * _LINE for x in own]
+        sizes = [-(-self.tiling.bytes(x) // CACHE_LINE) * CACHE_LINE for x in own]
         small = int(np.searchsorted(np.cumsum(sizes), _MOST_ON_STACK))
         tile = self._tile(module, [*arguments, *own[small:]], own[:small])
         entry = ir.Function(module, ir.FunctionType(VOID, [POINTER, I32, I32]), runtime.ENTRY)
@@ -113,14 +112,12 @@ def computes_in(dtype: np.dtype) -> bool:
 
 def kernel_for_tasks(program: Program) -> Kernel:
     """For a program that has its own tasks, and so no lanes."""
-    return Kernel(
-        program, Processor(*toolchain.vectors(), runtime.threads()), Tiling((), (), None), 0
-    )
+    return Kernel(program, _host(), Tiling((), (), None), 0)
 
 
 def kernel_for(program: Program) -> Kernel:
     """It raises `Declined` where XLA's loop would be faster."""
-    processor = Processor(*toolchain.vectors(), runtime.threads())
+    processor = _host()
     best, cycles = tiling.best_tiling(program.body, program.lanes, program.steps, processor)
     if cycles > _LONG_STEP * program.steps and 2 * math.prod(best.counts) < processor.threads:
         raise Declined("its steps are large, and have too few lanes for the cores")
@@ -137,6 +134,10 @@ def kernel_for(program: Program) -> Kernel:
     if calls > _MOST_CALLS * program.steps:
         raise Declined("a step would call C's mathematics library for many elements")
     return Kernel(program, processor, best, cycles / _HERTZ)
+
+
+def _host() -> Processor:
+    return Processor(*toolchain.vectors(), runtime.threads())
 
 
 def _bytes_of_step(buffer: Buffer) -> int:

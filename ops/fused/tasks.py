@@ -22,9 +22,8 @@ from loopgrad.ops.fused.copies import coalesced, without_dead_stores
 from loopgrad.ops.fused.expressions import Buffer, Index, flattened
 from loopgrad.ops.fused.merging import merged
 from loopgrad.ops.fused.translate import translate_task
+from loopgrad.ops.fused.views import Shape
 from loopgrad.ops.tracing import equations
-
-Shape = tuple[int, ...]
 
 _MOST_ELEMENTS = 1 << 30  # A padded copy must still have indices of 32 bits.
 _LEAST_WORK = 1 << 16  # Fewer elements than this do not repay the waking of a thread.

@@ -24,7 +24,8 @@ _FAR, _BLOCK = 1.5, 6  # What a load from a matrix adds, and how many rows of a 
 _NEW_ROW, _WAKING = 100, 300_000  # A stream's jump to its next row, and a sleeping thread's start
 # How much slower a tile's step is once its buffers pass so many bytes.
 _CACHES = (2 << 20, 3.0), (512 << 10, 2.0), (32 << 10, 1.25), (0, 1.0)
-_LINE, _PAGE = 64, 4096  # Rows that lie whole pages apart evict each other from the cache.
+CACHE_LINE = 64  # bytes
+_PAGE = 4096  # Rows that lie whole pages apart evict each other from the cache.
 _LIGHT = 8  # A nest with no more cycles than this waits for its sums, unless it has several.
 
 
@@ -84,8 +85,8 @@ class Profile:
         nodes = [*e.walk([x for store in nest.stores for x in computed_for(store)], (), operands)]
         self.nest = nest
         # What no inner axis changes is computed outside their loops.
-        ops = [x for x in nodes if x.args and x.op != "load" and self.is_repeated(x.axes)]
-        self._ops, self.cycles = ops, sum(_CYCLES.get(x.op, _PLAIN) for x in ops)
+        self._ops = [x for x in nodes if x.args and x.op != "load" and self.is_repeated(x.axes)]
+        self.cycles = self.cycles_along(None)
         self.calls = sum(x.op == "call" for x in nodes)
         self.itemsize = max(4, *(x.dtype.itemsize for x in nodes if x.axes or x is nodes[-1]))
         self.as_numbers = {x.value for x in nodes if x.op == "axis"}
@@ -279,7 +280,7 @@ def schedule(nest: Nest, tiling: Tiling, processor: Processor) -> Schedule:
             clashes = any(
                 n[along] and not n[along] * x.buffer.dtype.itemsize % _PAGE for x, n in pairs
             )
-            steps[along] = GROUP if clashes or not is_light else _LINE // profile.itemsize
+            steps[along] = GROUP if clashes or not is_light else CACHE_LINE // profile.itemsize
     if others and sums > 1:
         size = sizes[
             axis := max(reversed(sharing or others), key=lambda axis: min(sizes[axis], sums))

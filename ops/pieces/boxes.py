@@ -13,8 +13,7 @@ from loopgrad.ops.fused import tasks
 from loopgrad.ops.fused.tasks import part, put
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.permute import transposed
-
-Ints = tuple[int, ...]
+from loopgrad.ops.pieces.window import Ints
 
 
 def pool_box(

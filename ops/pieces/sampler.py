@@ -20,6 +20,13 @@ _TILE = 1 << 11  # indices or values of a few points, which stay in a CPU's firs
 _CACHE_LINE = 16  # values. Two threads that add to one line would wait for each other.
 
 
+def _over_batch(kernel: Callable[..., Array], slot: int) -> Callable[..., Array]:
+    """A slot's kernel for one more batch axis, which the weights have behind their offsets."""
+    axes = [0, 1, 0, 0]
+    result = axes.pop(slot)
+    return jax.vmap(kernel, axes, result)
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Each point has some samples, and each sample reads the rows at `offsets` from its first.
@@ -35,10 +42,8 @@ class Sampler:
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         kernel: Callable[..., Array] = (self._scatter, self._dots, self._blend)[slot]
-        axes = [0, 1, 0, 0]
-        result = axes.pop(slot)
         for _ in range(others[2].ndim - 2):
-            kernel = jax.vmap(kernel, axes, result)
+            kernel = _over_batch(kernel, slot)
         a, b, first = others
         if slot == 0:
             return row_major(kernel(a, row_major(b), first))
@@ -73,11 +78,7 @@ class Sampler:
     def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
         a, b, first = others
         if first.ndim > 2:
-            axes = [0, 1, 0, 0]
-            result = axes.pop(slot)
-            each = jax.vmap(
-                lambda *xs: self.solve_in_tasks(slot, xs, batch * len(first)), axes, result
-            )
+            each = _over_batch(lambda *xs: self.solve_in_tasks(slot, xs, batch * len(first)), slot)
             return each(*others)
         (points, samples), channels = first.shape, (b if slot == 0 else a).shape[1]
         offsets = jnp.asarray(self.offsets, np.uint32)[:, None, None]

@@ -78,10 +78,8 @@ def without_repeats(how: Bind) -> Bind:
         )
         key = equation.primitive, *operands, *equation.params.items()
         if key not in done:
-            done[key] = (
-                args,
-                how(equation, args),
-            )  # The arguments stay alive, and so keep their ids.
+            # The arguments stay alive, and so keep their ids.
+            done[key] = args, how(equation, args)
         return done[key][1]
 
     return once

@@ -192,7 +192,7 @@ class Machine(Evaluator):
         if isinstance(how := self._routine.sparse[sparse], Axis):
             own = dict(zip(lanes.dims(len(x.place.axes)), x.place.axes, strict=True))
             picker = Picker(self, *owners(self[sparse], how, own))
-            context, place = picker.among_groups(x.place, x.kind)
+            context, place = picker.among_groups(x.place, x.kind), x.place
         else:
             if sparse not in self._pickers:
                 self._pickers[sparse] = Picker(self, *true_cells(self[sparse], how))

@@ -142,16 +142,14 @@ class Picker(Evaluator):
         context = memory.Surroundings(counter.count, (), lambda _: None, picked)
         return context, dataclasses.replace(place, axes=axes)
 
-    def among_groups(self, place: Place, kind: str) -> tuple[memory.Surroundings, Place]:
+    def among_groups(self, place: Place, kind: str) -> memory.Surroundings:
         """For a write whose view has the axes that are picked `in_order`, and keeps them."""
         counter = Picker(self._whole, {loop: self._picks[loop] for loop in self._loops})
         moving = {*place.buffer.loops, *(axis for x in place.index for axis in x.axes)}
         moving.update(axis for x in place.values for axis in self._whole[x].axes)
         picked = {*self._loops, *(label for x in self._picks.values() for label in x.labels)}
         is_plain = kind == "set" and moving.isdisjoint(self._loops)
-        return memory.Surroundings(
-            counter.count, (), lambda _: None, () if is_plain else picked
-        ), place
+        return memory.Surroundings(counter.count, (), lambda _: None, () if is_plain else picked)
 
     def position(self, axis: Axis, dtype: Any) -> Lanes:
         return self._picks[axis] if axis in self._picks else super().position(axis, dtype)
