@@ -29,7 +29,13 @@ def splat(x: Array, flow: Array, *, channels_last: bool = False) -> Array:
 
 @public
 def correlation_lookup(
-    a: Array, b: Array, coordinates: Array, radius: Sizes, *, channels_last: bool = False
+    a: Array,
+    b: Array,
+    coordinates: Array,
+    radius: Sizes,
+    *,
+    levels: int = 1,
+    channels_last: bool = False,
 ) -> Array:
     """The mean over channels of `a[p] * b[coordinates[p] + d]`, for each `d` within `radius`.
 
@@ -37,13 +43,18 @@ def correlation_lookup(
     axes, *a's spatial shape), in `b`'s pixels, and lists the last axis first. `b` is read
     bilinearly, with zeros around it. The result's channels are ordered as `correlation`'s.
 
+    With `levels`, it looks up in a pyramid, as RAFT does. Each further level pools `b` by 2 and
+    halves the coordinates. The levels follow each other in the result's channels.
+
     >>> a, b = torch.zeros(2, 32, 24, 40), torch.zeros(2, 32, 12, 20)
     >>> correlation_lookup(a, b, torch.zeros(2, 2, 24, 40), 4).shape
     torch.Size([2, 81, 24, 40])
+    >>> correlation_lookup(a, b, torch.zeros(2, 2, 24, 40), 4, levels=3).shape
+    torch.Size([2, 243, 24, 40])
     """
     arrays = {"a": a, "b": b, "coordinates": coordinates}
     channels = Channels(channels_last, ("a", "b", "coordinates"))
-    return dispatch(lookup.correlation_lookup, arrays, channels, radius=radius)
+    return dispatch(lookup.correlation_lookup, arrays, channels, radius=radius, levels=levels)
 
 
 @public

@@ -13,7 +13,13 @@ from jax import Array, lax
 
 from loopgrad.ops.fused.tasks import part, stored
 from loopgrad.ops.pieces import multilinear
-from loopgrad.ops.pieces.checks import check_entries, check_image_axes, check_shape, per_axis
+from loopgrad.ops.pieces.checks import (
+    check_entries,
+    check_image_axes,
+    check_shape,
+    per_axis,
+    whole_number,
+)
 from loopgrad.ops.pieces.dtypes import check_real, promote, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
@@ -22,13 +28,14 @@ from loopgrad.ops.pieces.permute import transposed
 from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
 
 
-def correlation_lookup(a: Array, b: Array, coordinates: Array, radius: Any) -> Array:
+def correlation_lookup(a: Array, b: Array, coordinates: Array, radius: Any, levels: int) -> Array:
     """The kernel of `loopgrad.correlation_lookup`."""
-    return _look_up(a, b, coordinates, check_correlation_lookup(a, b, coordinates, radius))
+    widths = check_correlation_lookup(a, b, coordinates, radius, levels)
+    return _look_up(a, b, coordinates, widths, levels)
 
 
 def check_correlation_lookup(
-    a: Array, b: Array, coordinates: Array, radius: Any
+    a: Array, b: Array, coordinates: Array, radius: Any, levels: int
 ) -> tuple[int, ...]:
     """Along each axis, how many whole pixels a point's displacements lie between."""
     check_image_axes("a", a)
@@ -41,29 +48,53 @@ def check_correlation_lookup(
     wanted = a.shape[0], a.ndim - 2, *a.shape[2:]
     check_shape("coordinates", coordinates, wanted, f"`a` has shape {a.shape}")
     check_real(a=a, b=b, coordinates=coordinates)
+    if whole_number("levels", levels) > (most := min(b.shape[2:]).bit_length()):
+        raise ValueError(
+            f"`levels` is {levels}, but `b` has shape {b.shape}, and each level halves its sizes. "
+            f"Pass at most {most}."
+        )
     widths = tuple(2 * r + 2 for r in per_axis("radius", radius, a.ndim - 2, least=0))
     check_entries([size + 2 * width for size, width in zip(b.shape[2:], widths, strict=True)])
     return widths
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _look_up(a: Array, b: Array, coordinates: Array, widths: tuple[int, ...]) -> Array:
-    """A point's displacements all have one fraction, so the products are blended, and not `b`."""
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _look_up(a: Array, b: Array, coordinates: Array, widths: tuple[int, ...], levels: int) -> Array:
     a, b, coordinates = promote(a=a, b=b, coordinates=coordinates)
-    places, starts, fractions = flat_planes(widen(coordinates))[:, ::-1], [], []
+    points, places = flat_planes(widen(a)), flat_planes(widen(coordinates))[:, ::-1]
+    images = [widen(b)]
+    while len(images) < levels:
+        images.append(_halved(images[-1]))
+    found = [_around(points, x, places / 2**level, widths) for level, x in enumerate(images)]
+    volume = jnp.concatenate(found, 1) * (1 / a.shape[1])
+    return reshape_images(volume, volume.shape[1], *a.shape[2:]).astype(a.dtype)
+
+
+def _halved(x: Array) -> Array:
+    """Average pooling, which leaves out the last pixel of an odd axis."""
+    for axis in range(2, x.ndim):
+        half = x.shape[axis] // 2
+        even = lax.slice_in_dim(x, 0, 2 * half, 1, axis)
+        pairs = reshape_images(even, *x.shape[1:axis], half, 2, *x.shape[axis + 1 :])
+        first, second = jnp.unstack(pairs, axis=axis + 1)
+        x = first / 2 + second / 2
+    return fence(x)
+
+
+def _around(a: Array, b: Array, places: Array, widths: tuple[int, ...]) -> Array:
+    """A point's displacements all have one fraction, so the products are blended, and not `b`."""
+    starts, fractions = [], []
     for axis, (size, width) in enumerate(zip(b.shape[2:], widths, strict=True)):
         start, fraction = first_pixel(near(places[:, axis], size, width), size + 2 * width, width)
         starts.append(start)
         fractions.append(fence(fraction))
-    form = _Boxes(b.shape[2:], widths)
-    dots = multilinear.apply(form, widen(b), flat_planes(widen(a)), *starts)
+    dots = multilinear.apply(_Boxes(b.shape[2:], widths), b, a, *starts)
     volume = reshape_images(dots, *widths, places.shape[2])
     for axis, fraction in enumerate(fractions, 1):
         low, high = (lax.slice_in_dim(volume, i, j, 1, axis) for i, j in ((0, -1), (1, None)))
         share = jnp.expand_dims(fraction, range(1, volume.ndim - 1))
         volume = fence(low * (1 - share) + high * share)
-    displacements = math.prod(volume.shape[1:-1])
-    return reshape_images(volume * (1 / a.shape[1]), displacements, *a.shape[2:]).astype(a.dtype)
+    return reshape_images(volume, math.prod(volume.shape[1:-1]), places.shape[2])
 
 
 @dataclass(frozen=True)

@@ -53,25 +53,28 @@ class Sample:
             return None
         return "edge" if self.padding == "border" else "reflect" if self.aligned else "symmetric"
 
+    def __call__(self, unit: Array, size: int) -> Array:
+        """A place of the grid, in pixels."""
+        coordinate = (
+            (unit + 1) * ((size - 1) / 2) if self.aligned else (unit + 1) * (size / 2) - 0.5
+        )
+        if self.padding == "reflection":
+            coordinate = _reflected(coordinate, *((0, size - 1) if self.aligned else (-0.5, size)))
+        if self.padding != "zeros" and self.mode != "bicubic":
+            # As in torch, a point on the border has no gradient, and NaN counts as the first pixel.
+            below_end = jnp.where(coordinate < size - 1, coordinate, size - 1)
+            coordinate = jnp.where(coordinate > 0, below_end, 0)
+        return jnp.rint(coordinate) if self.mode == "nearest" else coordinate
+
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample(x: Array, grid: Array, how: Sample) -> Array:
-    _, channels, *sizes = x.shape
-    points = reshape_images(widen(grid), math.prod(grid.shape[1:-1]), len(sizes))
-    coordinates = [_coordinate(points[..., -1 - i], size, how) for i, size in enumerate(sizes)]
-    read = jax.vmap(lambda image, at: interpolate_planes(image, at, MODES[how.mode], how.border))
-    return reshape_images(read(widen(x), coordinates), channels, *grid.shape[1:-1]).astype(x.dtype)
-
-
-def _coordinate(unit: Array, size: int, how: Sample) -> Array:
-    coordinate = (unit + 1) * ((size - 1) / 2) if how.aligned else (unit + 1) * (size / 2) - 0.5
-    if how.padding == "reflection":
-        coordinate = _reflected(coordinate, *((0, size - 1) if how.aligned else (-0.5, size)))
-    if how.padding != "zeros" and how.mode != "bicubic":
-        # As in torch, a point on the border has no gradient, and NaN counts as the first pixel.
-        below_end = jnp.where(coordinate < size - 1, coordinate, size - 1)
-        coordinate = jnp.where(coordinate > 0, below_end, 0)
-    return jnp.rint(coordinate) if how.mode == "nearest" else coordinate
+    places = reshape_images(widen(grid), math.prod(grid.shape[1:-1]), grid.shape[-1])
+    places = lax.stop_gradient(places) if how.mode == "nearest" else places
+    read = jax.vmap(
+        lambda image, at: interpolate_planes(image, at, MODES[how.mode], how, how.border)
+    )
+    return reshape_images(read(widen(x), places), x.shape[1], *grid.shape[1:-1]).astype(x.dtype)
 
 
 def _reflected(coordinate: Array, low: float, span: int) -> Array:

@@ -1,6 +1,7 @@
 """Forward warping: the transpose of sampling."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from loopgrad.ops.pieces.checks import check_image_axes, check_shape
@@ -28,9 +29,10 @@ def _splat(x: Array, flow: Array) -> Array:
     sizes = x.shape[2:]
     moves = flat_planes(widen(flow))
     pixels = [lax.broadcasted_iota(moves.dtype, sizes, axis).ravel() for axis in range(len(sizes))]
-    coordinates = [
-        near(moves[:, -1 - axis] + pixels[axis][None], size, LINEAR.width)
-        for axis, size in enumerate(sizes)
-    ]
-    spread = jax.vmap(lambda values, at: spread_on_planes(values, at, LINEAR, sizes))
-    return spread(flat_planes(widen(x)), coordinates).astype(x.dtype)
+    places = (moves + jnp.stack(pixels[::-1])[None]).mT
+    spread = jax.vmap(lambda values, at: spread_on_planes(values, at, LINEAR, _locate, sizes))
+    return spread(flat_planes(widen(x)), places).astype(x.dtype)
+
+
+def _locate(place: Array, size: int) -> Array:
+    return near(place, size, LINEAR.width)

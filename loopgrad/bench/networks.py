@@ -24,11 +24,11 @@ _WIDTH, _HEADS, _POINTS, _LAYERS, _QUERIES = 256, 8, 4, 6, 300
 
 
 def pyramid_by_lookups(a: Tensor, b: Tensor, radius: int) -> Lookup:
-    levels, side = [F.avg_pool2d(b, 2**i) for i in range(_LEVELS)], 2 * radius + 1
+    side = 2 * radius + 1
 
     def look_up(at: Tensor) -> Tensor:
-        found = [sampling.correlation_lookup(a, x, at / 2**i, radius) for i, x in enumerate(levels)]
-        by_axis = torch.stack(found, 1).unflatten(2, (side, side)).transpose(2, 3)
+        found = sampling.correlation_lookup(a, b, at, radius, levels=_LEVELS)
+        by_axis = found.unflatten(1, (_LEVELS, side, side)).transpose(2, 3)
         return by_axis.flatten(1, 3) * a.shape[1] ** 0.5
 
     return look_up

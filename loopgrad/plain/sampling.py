@@ -41,9 +41,21 @@ def splat(x: Tensor, flow: Tensor) -> Tensor:
     return cast(inner.movedim(x.ndim - 1, 1), dtype)
 
 
-def correlation_lookup(a: Tensor, b: Tensor, coordinates: Tensor, radius: Any) -> Tensor:
-    widths = checked(check_correlation_lookup, a, b, coordinates, radius)
+def correlation_lookup(
+    a: Tensor, b: Tensor, coordinates: Tensor, radius: Any, levels: int
+) -> Tensor:
+    widths = checked(check_correlation_lookup, a, b, coordinates, radius, levels)
     dtype, (a, b, coordinates) = promoted(a=a, b=b, coordinates=coordinates)
+    found = [_around(a, b, coordinates, widths)]
+    for level in range(1, levels):
+        for axis in range(2, b.ndim):
+            half = b.shape[axis] // 2
+            b = b.narrow(axis, 0, 2 * half).unflatten(axis, (half, 2)).mean(axis + 1)
+        found.append(_around(a, b, coordinates / 2**level, widths))
+    return cast(torch.cat(found, 1), dtype)
+
+
+def _around(a: Tensor, b: Tensor, coordinates: Tensor, widths: tuple[int, ...]) -> Tensor:
     sizes, places = b.shape[2:], coordinates.flatten(2)
     nearby = [near(places[:, -1 - i], sizes[i], width) for i, width in enumerate(widths)]
     index, inside, fractions = boxes_at(sizes, nearby, widths)
@@ -66,7 +78,7 @@ def correlation_lookup(a: Tensor, b: Tensor, coordinates: Tensor, radius: Any) -
         low, high = (volume.narrow(axis, start, width - 1) for start in (0, 1))
         volume = low * (1 - share) + high * share
     y = volume.flatten(2).transpose(1, 2)
-    return cast(y.reshape(*y.shape[:2], *a.shape[2:]), dtype)
+    return y.reshape(*y.shape[:2], *a.shape[2:])
 
 
 def _in_batch(index: Tensor, pixels: int) -> Tensor:

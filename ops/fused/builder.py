@@ -24,10 +24,12 @@ from loopgrad.ops.tracing.equations import Atom, Loop, aval, reads_a_table, vari
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {x: x for x in ("max", "min", "and", "or", "xor")}
 _SCATTERS = {"scatter": None} | {f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}
 
-# A task's primitives: one gives a value a buffer, and one limits a scan to its first rows.
-STORED, LIMITED = "loopgrad_stored", "loopgrad_limited"
+# A task's primitives: two give a value a buffer, and one limits a scan to its first rows.
+STORED, STORED_INDEX, LIMITED = "loopgrad_stored", "loopgrad_stored_index", "loopgrad_limited"
 
-_READS_ONCE = frozenset(("concatenate", "stack", "pad", "dynamic_update_slice", STORED, *_SCATTERS))
+_READS_ONCE = frozenset(
+    ("concatenate", "stack", "pad", "dynamic_update_slice", STORED, STORED_INDEX, *_SCATTERS)
+)
 
 _OFTEN = 8  # A row that is read so many times is copied, to where its layout can be chosen.
 _DEEPEST = 24  # primitives in one expression, which Python builds by recursion
@@ -251,6 +253,10 @@ class Builder:
             return [array(shape, at)]
         if name == STORED:
             return args
+        if name == STORED_INDEX:
+            last = params["size"] - 1
+            inside = self._held(array(shape, lambda index: e.clamped(args[0].at(index), last)))
+            return [array(shape, lambda index: e.bounded(inside.at(index), last))]
         if name == LIMITED:
             count = self._held(array((), lambda _: e.clamped(args[1].at(()), shape[0])))
             self._limits[rows := array(shape, args[0].at)] = e.clamped(count.at(()), shape[0])

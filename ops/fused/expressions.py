@@ -217,8 +217,12 @@ def clamped(x: Expr, high: int) -> Expr:
     if x.bounds and x.bounds[0] >= 0 and x.bounds[1] <= high:
         return x
     top = min(high, np.iinfo(x.dtype).max)
-    inside = convert(select(x < 0, 0, select(x > top, top, x)), INDEX)
-    return make("index", INDEX, (inside,), None, (0, high))
+    return bounded(convert(select(x < 0, 0, select(x > top, top, x)), INDEX), high)
+
+
+def bounded(x: Expr, high: int) -> Expr:
+    """As an index, a value that has been clamped already."""
+    return make("index", INDEX, (x,), None, (0, high))
 
 
 def flattened(index: Index, shape: Sequence[int]) -> Expr:

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import batching, mlir
 
 from loopgrad.ops.fused import cpu, expansions, nests, runtime
-from loopgrad.ops.fused.builder import LIMITED, STORED
+from loopgrad.ops.fused.builder import LIMITED, STORED, STORED_INDEX
 from loopgrad.ops.fused.copies import coalesced, without_dead_stores
 from loopgrad.ops.fused.expressions import Buffer, Index, flattened
 from loopgrad.ops.fused.merging import merged
@@ -58,6 +58,14 @@ def in_tasks(step: Callable[[list[Array], Array], Array], grid: Shape, like: Any
 def stored(x: Array) -> Array:
     """In a step: `x`, written to the thread's own memory, with its last axis innermost."""
     return _stored_p.bind(x)
+
+
+def stored_index(x: Array, size: int) -> Array:
+    """`stored`, for indices into an axis of this size. One that is out of range becomes the last.
+
+    They are clipped here, as vectors, so that no gather or scatter has to check each.
+    """
+    return _index_p.bind(x.astype(np.uint32), size=size)
 
 
 def parts_for(work: int, tasks: int = 1) -> int:
@@ -142,7 +150,11 @@ def _result(*_: Any, body: ClosedJaxpr, grid: Shape, batched: Batched) -> Any:
 
 def _run(*operands: Array, body: ClosedJaxpr, **params: Any) -> Array:
     kernel, result = cpu.kernel_for_tasks(program_of(body, **params)), _result(body=body, **params)
-    return kernel([*operands, *body.consts], [jax.ShapeDtypeStruct(result.shape, result.dtype)])[0]
+    # For an axis of size 1, XLA may choose another layout than the call's, and copy.
+    flat = [jnp.ravel(x) for x in (*operands, *body.consts)]
+    return kernel(flat, [jax.ShapeDtypeStruct((result.size,), result.dtype)])[0].reshape(
+        result.shape
+    )
 
 
 def _batch(
@@ -160,6 +172,7 @@ _tasks_p.def_abstract_eval(_result)
 batching.primitive_batchers[_tasks_p] = _batch
 mlir.register_lowering(_tasks_p, mlir.lower_fun(_run, multiple_results=False), platform="cpu")
 
-_stored_p, _limited_p = Primitive(STORED), Primitive(LIMITED)
+_stored_p, _index_p, _limited_p = map(Primitive, (STORED, STORED_INDEX, LIMITED))
+_index_p.def_abstract_eval(lambda x, size: x.update(dtype=np.dtype(np.int32)))
 _stored_p.def_abstract_eval(lambda x: x)
 _limited_p.def_abstract_eval(lambda rows, count: rows)

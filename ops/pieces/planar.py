@@ -7,7 +7,7 @@ index of its own, which XLA computes inside the kernel that reads it.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,82 +24,108 @@ from loopgrad.ops.pieces.images import reshape
 from loopgrad.ops.pieces.interpolation import Interpolation, first_pixel
 from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
 
+Locate = Callable[[Array, int], Array]  # from a place and its axis' size, to a coordinate in pixels
+
 
 def interpolate_planes(
-    image: Array, coordinates: Sequence[Array], how: Interpolation, border: str | None
+    image: Array, places: Array, how: Interpolation, locate: Locate, border: str | None
 ) -> Array:
-    """Read (channels, *sizes) at coordinates (points,), giving (channels, points).
+    """Read (channels, *sizes) at places (points, axes), giving (channels, points).
 
-    `border` is the mode of `np.pad` that extends the image. Without one, zeros lie around it.
+    A place lists the last axis first. `border` is the mode of `np.pad` that extends the image.
+    Without one, zeros lie around it.
     """
     check_entries(image.shape)
-    form = _Planar(image.shape[1:], how, border, (0,) * len(coordinates))
-    return multilinear.apply(form, image, jnp.ones_like(coordinates[0]), *coordinates)
+    form = _Planar(image.shape[1:], how, locate, border, ((0,) * places.shape[1],))
+    return multilinear.apply(form, image, jnp.ones_like(places[:, :1]), places)
 
 
 def spread_on_planes(
-    values: Array, coordinates: Sequence[Array], how: Interpolation, sizes: Sequence[int]
+    values: Array, places: Array, how: Interpolation, locate: Locate, sizes: Sequence[int]
 ) -> Array:
     """The transpose of `interpolate_planes`, with no border."""
     check_entries((len(values), *sizes))
-    form = _Planar((*sizes,), how, None, (0,) * len(sizes))
-    return multilinear.apply(form, jnp.ones_like(coordinates[0]), values, *coordinates, slot=0)
+    form = _Planar((*sizes,), how, locate, None, ((0,) * len(sizes),))
+    return multilinear.apply(form, jnp.ones_like(places[:, :1]), values, places, slot=0)
 
 
 @dataclass(frozen=True)
 class _Planar:
-    """Slots: the image, a scale for each point, and the result. The parameters are coordinates.
+    """Slots: the image, scales (points, terms), and the result. The parameter is the places.
 
-    A derivative by a coordinate is the same form, with the derivative of that axis' weights.
+    The result sums some terms, each of which reads with a derivative of the weights. To vary the
+    places splits each term into one for each axis, so one pass gives the gradients of all axes.
     """
 
     sizes: tuple[int, ...]
     how: Interpolation
+    locate: Locate
     border: Any
-    orders: tuple[int, ...]  # of the weights' derivative, by axis
+    terms: tuple[tuple[int, ...], ...]  # each one's order of derivative, by axis
     slots = 3
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
-        a, b, *coordinates = others
-        channels, taps = len(a if slot else b), range(1, 1 + len(self.sizes))
-        index, inside, weights = self._taps(channels, coordinates)
+        a, b, places = others
+        channels, axes = len(a if slot else b), range(1, 1 + len(self.sizes))
+        index, inside, weights = self._taps(channels, places)
+        if slot != 1:
+            scales = jnp.expand_dims((b if slot else a).T, (*axes, axes.stop))
+            weights = [_sum(map(jnp.multiply, scales, weights))]
         if slot == 0:
             zeros = jnp.zeros_like(b, shape=channels * math.prod(self.sizes))
-            terms = weights * jnp.expand_dims(a[None] * b, taps)
             at = zeros.at[jnp.where(inside, index, -1)]
+            terms = weights[0] * jnp.expand_dims(b, axes)
             total = at.add(terms, mode="drop", wrap_negative_indices=False)
             return reshape(total, channels, *self.sizes)
         pixels = jnp.where(inside, take(reshape(a, math.prod(a.shape)), index), 0)
-        values = (pixels * weights).sum(taps)
-        return (values * b).sum(0) if slot == 1 else values * b[None]
+        values = [(pixels * w).sum(axes) for w in weights]
+        return jnp.stack([(x * b).sum(0) for x in values], 1) if slot == 1 else values[0]
 
     def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
-        a, b, *coordinates = others
-        pixels, points, width = math.prod(self.sizes), len(coordinates[0]), self.how.width
-        if 2 * points * width ** len(self.sizes) < pixels:  # To turn the image would cost more.
+        a, b, places = others
+        pixels, points, count = (
+            math.prod(self.sizes),
+            len(places),
+            self.how.width ** len(self.sizes),
+        )
+        if 2 * points * count < pixels:  # To turn the image would cost more.
             return self.solve(slot, others, blocked=True)
 
         def taps(span: Span) -> Taps:
-            axes = [self._line(axis, part(x, span)) for axis, x in enumerate(coordinates)]
-            scale = [] if slot == 1 else [part(b if slot else a, span)]
+            axes = [self._line(axis, x) for axis, x in enumerate(part(places, span).T[::-1])]
             index, weights = [], []
             for corner in itertools.product(*axes):
                 steps, inside, shares = zip(*corner, strict=True)
-                index.append(jnp.where(functools.reduce(jnp.logical_and, inside), sum(steps), -1))
-                weights.append(functools.reduce(jnp.multiply, (*scale, *shares)))
-            return jnp.stack(index), jnp.stack(weights)
+                index.append(jnp.where(functools.reduce(jnp.logical_and, inside), _sum(steps), -1))
+                weights.append([*map(_product, zip(*shares, strict=True))])
+            if slot == 1:
+                return jnp.stack(index), jnp.array([*zip(*weights, strict=True)])
+            scales = [*part(b if slot else a, span).T]
+            scaled = [_sum(map(jnp.multiply, scales, each)) for each in weights]
+            return jnp.stack(index), jnp.stack(scaled)
 
-        loops = PlaneLoops(pixels, points, taps, batch, width ** len(self.sizes))
+        loops = PlaneLoops(pixels, points, taps, batch, count)
         if slot == 0:
             return loops.spread(b).reshape(len(b), *self.sizes)
         planes = a.reshape(len(a), pixels)
-        return loops.dots(planes, b) if slot == 1 else loops.read(planes)
+        return loops.dots(planes, b, len(self.terms)) if slot == 1 else loops.read(planes)
 
-    def _line(self, axis: int, coordinate: Array) -> list[tuple[Array, Array, Array]]:
-        """For each tap along an axis: its step in the plane, whether it reads, and its weight."""
-        (start, shares), stride = self._along(axis, coordinate), math.prod(self.sizes[axis + 1 :])
+    def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
+        axes = range(len(self.sizes))
+        terms = [tuple(x[i] + (i == axis) for i in axes) for x in self.terms for axis in axes[::-1]]
+        higher, points = replace(self, terms=(*terms,)), len(tangent)
+        if slot == 1:
+            slopes = multilinear.apply(higher, *others, slot=1)
+            return (reshape(slopes, points, len(self.terms), len(axes)) * tangent[:, None]).sum(2)
+        given, i = [*others], int(slot == 2)
+        given[i] = reshape(given[i][..., None] * tangent[:, None], points, len(terms))
+        return multilinear.apply(higher, *given, slot=slot)
+
+    def _line(self, axis: int, place: Array) -> list[tuple[Array, Array, Sequence[Array]]]:
+        """For each tap along an axis: its step in the plane, whether it reads, and its weights."""
+        (start, shares), stride = self._along(axis, place), math.prod(self.sizes[axis + 1 :])
         pixels = (self._pixel(axis, start + tap) for tap in range(self.how.width))
-        return [(x * stride, inside, w) for (x, inside), w in zip(pixels, shares, strict=True)]
+        return [(x * stride, inside, w) for (x, inside), *w in zip(pixels, *shares, strict=True)]
 
     def _pixel(self, axis: int, place: Array) -> tuple[Array, Array]:
         """What a place on an axis that has its borders reads, and whether it reads anything."""
@@ -110,43 +136,47 @@ class _Planar:
         table = np.pad(np.arange(size, dtype=np.int32), width, self.border)
         return take(jnp.asarray(table), place), jnp.ones(place.shape, bool)
 
-    def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
-        orders = tuple(order + (axis == which - 2) for axis, order in enumerate(self.orders))
-        higher = replace(self, orders=orders)
-        if slot == 1:
-            return multilinear.apply(higher, *others, slot=1) * tangent
-        scaled = [x * tangent if i == (slot == 2) else x for i, x in enumerate(others)]
-        return multilinear.apply(higher, *scaled, slot=slot)
-
-    def _taps(self, channels: int, coordinates: Sequence[Array]) -> tuple[Array, Array, Array]:
-        """Each tap's flat index, whether it is in the image, and its weight.
+    def _taps(self, channels: int, places: Array) -> tuple[Array, Array, list[Array]]:
+        """Each tap's flat index, whether it is in the image, and its weight in each term.
 
         Each is (channels, a tap along each axis, points).
         """
         rank, width = len(self.sizes), self.how.width
-        shape = channels, *(width,) * rank, len(coordinates[0])
+        shape = channels, *(width,) * rank, len(places)
         index, inside = lax.broadcasted_iota(np.int32, shape, 0), jnp.ones(shape, bool)
-        weights = jnp.ones(shape, coordinates[0].dtype)
-        for axis, (size, coordinate) in enumerate(zip(self.sizes, coordinates, strict=True)):
-            start, shares = self._along(axis, jnp.expand_dims(coordinate, range(1 + rank)))
+        factors = []
+        for axis, size in enumerate(self.sizes):
+            start, shares = self._along(
+                axis, jnp.expand_dims(places[:, -1 - axis], range(1 + rank))
+            )
             tap = lax.broadcasted_iota(np.int32, shape, 1 + axis)
             pixel, is_read = self._pixel(axis, start + tap)
             index, inside = index * size + pixel, inside & is_read
-            weights *= lax.select_n(tap, *(jnp.broadcast_to(share, shape) for share in shares))
-        return index, inside, weights
+            factors.append(
+                [lax.select_n(tap, *(jnp.broadcast_to(x, shape) for x in each)) for each in shares]
+            )
+        return index, inside, [*map(_product, zip(*factors, strict=True))]
 
-    def _along(self, axis: int, coordinate: Array) -> tuple[Array, Sequence[Array]]:
-        """A point's first place on an axis that has its borders, and the weights from there on."""
-        width, weights = self.how.width, self.how.weights
-        size = self.sizes[axis] + 2 * width
-        start, fraction = first_pixel(coordinate, size, width)
-        for _ in range(self.orders[axis]):
-            weights = functools.partial(_slopes, weights)
+    def _along(self, axis: int, place: Array) -> tuple[Array, list[Sequence[Array]]]:
+        """A point's first pixel on an axis that has its borders, and each term's weights from it."""
+        size, width = self.sizes[axis], self.how.width
+
+        def located(place: Array) -> tuple[Array, Array]:
+            return first_pixel(self.locate(place, size), size + 2 * width, width)
+
+        def weights(order: int, place: Array) -> Sequence[Array]:
+            if not order:
+                return self.how.weights(located(place)[1])
+            return jax.jvp(
+                functools.partial(weights, order - 1), (place,), (jnp.ones_like(place),)
+            )[1]
+
+        by_order = {order: weights(order, place) for order in sorted({x[axis] for x in self.terms})}
         # This bound changes nothing, but differs by derivative. If XLA saw that they all read the
         # same taps, it would write those out to share them.
-        bound = size + sum(order * (1 + i) for i, order in enumerate(self.orders))
-        return jnp.minimum(start, bound), weights(fraction)
+        start = jnp.minimum(located(place)[0], size + 2 * width + sum(self.terms[0]))
+        return start, [by_order[x[axis]] for x in self.terms]
 
 
-def _slopes(weights: Callable[[Array], Sequence[Array]], fraction: Array) -> Sequence[Array]:
-    return jax.jvp(weights, (fraction,), (jnp.ones_like(fraction),))[1]
+_sum: Callable[[Iterable[Array]], Array] = functools.partial(functools.reduce, jnp.add)
+_product: Callable[[Iterable[Array]], Array] = functools.partial(functools.reduce, jnp.multiply)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.fused import tasks
-from loopgrad.ops.fused.tasks import part, put, stored
+from loopgrad.ops.fused.tasks import part, put, stored, stored_index
 from loopgrad.ops.pieces.blocking import sum_unrolled
 from loopgrad.ops.pieces.dtypes import accumulator, widen
 
@@ -47,15 +47,17 @@ class PlaneLoops:
 
         return self.over_points(x, self._block(len(x)), (len(x), self.points), x.dtype, write)
 
-    def dots(self, x: Array, y: Array) -> Array:
-        """The sum over the channels of `read(x) * y`."""
+    def dots(self, x: Array, y: Array, count: int) -> Array:
+        """The sum over the channels of `read(x) * y`, for `count` sets of weights: (points, count)."""
 
         def write(sums: Array, rows: Array, channels: Span, points: Span) -> Array:
-            values = stored(self.blend(rows, points)[:, : channels[1]].T)
-            total = (values * widen(part(y, channels, points))).sum(0)
-            return put(sums, total, channels[0] // channels[1], points[0])
+            (index, weights), given = self.taps(points), widen(part(y, channels, points))
+            assert weights is not None
+            blends = _blended(take_rows(rows, self._index(index)), weights)
+            totals = (stored(blends[..., : channels[1]].mT) * given).sum(1)
+            return put(sums, totals.T, channels[0] // channels[1], points[0])
 
-        return self._summed_over_blocks(x, (self.points,), write)
+        return self._summed_over_blocks(x, (self.points, count), write)
 
     def tap_dots(self, x: Array, y: Array) -> Array:
         """The gradient of the weights: (`width`, points)."""
@@ -80,9 +82,7 @@ class PlaneLoops:
         """In a task: (points, channels)."""
         index, weights = self.taps(points)
         values = take_rows(rows, self._index(index))
-        if weights is None:
-            return values[0]
-        return (values * stored(weights.astype(rows.dtype))[..., None]).sum(0)
+        return values[0] if weights is None else _blended(values, weights)
 
     def over_points(
         self, x: Array, block: int, shape: tuple[int, ...], dtype: Any, write: Callable[..., Array]
@@ -144,8 +144,8 @@ class PlaneLoops:
         return sum_unrolled(lambda each: each, sums).astype(x.dtype)
 
     def _index(self, index: Array) -> Array:
-        """Unsigned, -1 lies past the end, and so is clipped to the row of zeros."""
-        return stored(index.astype(np.uint32))
+        """-1 becomes the row of zeros."""
+        return stored_index(index, self.pixels + 1)
 
     def _block(self, channels: int, batch: int | None = None) -> int:
         """With a `batch`, there are also enough blocks for the cores."""
@@ -157,6 +157,11 @@ class PlaneLoops:
 
     def _chunks(self, block: int) -> tuple[int, int]:
         return tasks.pieces(self.points, min(256, max(16, _TILE // (block + 2 * self.width))), 16)
+
+
+def _blended(values: Array, weights: Array) -> Array:
+    """From (taps, points, channels) and (..., taps, points) to (..., points, channels)."""
+    return (values * stored(weights.astype(values.dtype))[..., None]).sum(-3)
 
 
 def row_length(channels: int) -> int:

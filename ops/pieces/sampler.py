@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.fused import tasks
-from loopgrad.ops.fused.tasks import part, put, stored
+from loopgrad.ops.fused.tasks import part, put, stored_index
 from loopgrad.ops.pieces.blocking import CHAIN
 from loopgrad.ops.pieces.fusion import row_major
 from loopgrad.ops.pieces.gather import take
@@ -81,11 +81,11 @@ class Sampler:
             each = _over_batch(lambda *xs: self.solve_in_tasks(slot, xs, batch * len(first)), slot)
             return each(*others)
         (points, samples), channels = first.shape, (b if slot == 0 else a).shape[1]
-        offsets = jnp.asarray(self.offsets, np.uint32)[:, None, None]
+        offsets = jnp.asarray(self.offsets, np.int32)[:, None, None]
         taps = samples * len(offsets)
 
         def index(span: tuple[Array | int, int]) -> Array:
-            return stored(part(first, span).astype(np.uint32) + offsets)
+            return stored_index(part(first, span) + offsets, self.rows)
 
         chunks, chunk = tasks.pieces(points, max(8, _TILE // max(taps, channels)), 8)
 
@@ -117,9 +117,7 @@ class Sampler:
                     part(a, None, span).transpose(1, 2, 0)[..., None]
                     * part(b, span, (start, block))[:, None, None]
                 )
-                corners = jnp.stack(
-                    [rows, jnp.broadcast_to(start.astype(np.uint32), rows.shape)], -1
-                )
+                corners = jnp.stack([rows, jnp.broadcast_to(start, rows.shape)], -1)
                 return lax.scatter_add(x, corners, terms, numbers, mode="clip")
 
             x = put(x, jnp.zeros((self.rows, block), x.dtype), 0, start)
