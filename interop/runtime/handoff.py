@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack
 
 from loopgrad.interop.runtime import disk_cache, recycling, streams
 from loopgrad.interop.runtime.devices import jax_device
-from loopgrad.interop.runtime.openmp import with_threads_asleep
+from loopgrad.interop.runtime.openmp import with_torchs_threads
 from loopgrad.interop.runtime.progress import working_on
 from loopgrad.interop.settings import Target
 from loopgrad.interop.specs import Flat, Specs, dense_strides
@@ -124,7 +124,7 @@ def build(fn: Flat, inputs: Specs, outputs: Specs, target: Target, is_repeatable
     supplies = [recycling.supply(aval, here) for aval in spares]
     if device.type == "cuda":
         return functools.partial(_run_on_cuda, compiled, jax_device(device), device.index)
-    run = with_threads_asleep(functools.partial(_until_done, compiled))
+    run = with_torchs_threads(functools.partial(_until_done, compiled))
     return functools.partial(_run_on_cpu, run, jax_device(device), recycled, supplies)
 
 

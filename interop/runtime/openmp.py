@@ -1,20 +1,23 @@
-"""Keep torch's threads from spinning on the cores that XLA needs.
+"""Put torch's threads to work, or else keep them from spinning on the cores that XLA needs.
 
 After each of torch's ops, its OpenMP threads wait for the next one by spinning, for some
-milliseconds. That can be turned off only before torch is loaded. So around a long kernel we open a
-parallel region of our own, in which every thread but this one sleeps on a semaphore.
+milliseconds. So they can take a native kernel's tasks at once, where XLA's would have to be woken.
+They cannot run XLA's own code, and the spinning can be turned off only before torch is loaded. So
+around a program with much of that, we open a parallel region in which they sleep on a semaphore.
 """
 
 import ctypes
 import functools
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from loopgrad.interop.torch_internals import EXTENSION_FILE
+from loopgrad.ops.fused.runtime import TEAM
 
 _T = TypeVar("_T")
 
@@ -30,20 +33,23 @@ def _runtime() -> Any:
     return library if hasattr(library, "GOMP_parallel_start") else None
 
 
-def with_threads_asleep(run: Callable[..., _T]) -> Callable[..., _T]:
-    """`run`, during which torch's threads sleep once it is known to be long."""
-    omp, seconds = _runtime(), 0.0
+def with_torchs_threads(run: Callable[..., _T]) -> Callable[..., _T]:
+    """`run`, whose kernels torch's threads help with. They sleep if the rest has been long."""
+    if (omp := _runtime()) is None:
+        return run
+    parallel, seconds = ctypes.cast(omp.GOMP_parallel, ctypes.c_void_p).value, 0.0
 
-    def timed(*arguments: Any) -> _T:
+    def timed(helpers: int | None, arguments: Sequence[Any]) -> _T:
         nonlocal seconds
-        start = time.perf_counter()
+        TEAM.leader, TEAM.parallel = threading.get_ident(), helpers
+        start = time.perf_counter_ns() - TEAM.nanoseconds
         result = run(*arguments)
-        seconds = time.perf_counter() - start
+        seconds = (time.perf_counter_ns() - TEAM.nanoseconds - start) / 1e9
         return result
 
     def quiet(*arguments: Any) -> _T:
         if seconds < _FEWEST_SECONDS or seconds < _SECONDS_PER_THREAD * torch.get_num_threads():
-            return timed(*arguments)
+            return timed(parallel, arguments)
         if omp.omp_in_parallel():  # A finalizer or a callback has called an op.
             return run(*arguments)
         semaphore = (ctypes.c_long * _SEMAPHORE_WORDS)()
@@ -51,11 +57,11 @@ def with_threads_asleep(run: Callable[..., _T]) -> Callable[..., _T]:
         level = omp.omp_get_level()
         try:
             omp.GOMP_parallel_start(omp.sem_wait, semaphore, 0)
-            return timed(*arguments)
+            return timed(None, arguments)
         finally:
             if omp.omp_get_level() > level:
                 for _ in range(omp.omp_get_num_threads() - 1):
                     omp.sem_post(semaphore)
                 omp.GOMP_parallel_end()
 
-    return quiet if omp else run
+    return quiet

@@ -1,7 +1,8 @@
 """The native side of the call from XLA, in LLVM's text: it shares a kernel's tasks among threads.
 
 The structures are those of XLA's stable C interface, `xla/ffi/api/c_api.h`, at version 0.3.
-No thread ever waits. Whichever finishes the last task tells XLA so.
+None of XLA's threads ever waits. Whichever finishes the last task tells XLA so. A call that XLA
+makes on the thread of a `runtime.Team` is shared among that team's threads instead.
 """
 
 _TYPES = """
@@ -12,15 +13,19 @@ _TYPES = """
 
 ; The kernel, its tasks, the most threads that have scratch, and whether XLA has let go of it.
 %State = type {ptr, i32, i32, i32}
-; The kernel, the API, the future, the tasks, how many of those have been taken and have been done,
-; how many threads have come and have yet to leave, and the kernel's arguments.
-%Job = type {ptr, ptr, ptr, i32, i32, i32, i32, i32, [0 x ptr]}
+; The kernel, the API, the future, the tasks, the threads that may take them, how many tasks have
+; been taken and done, how many threads have come and have yet to leave, and the kernel's arguments.
+%Job = type {ptr, ptr, ptr, i32, i32, i32, i32, i32, i32, [0 x ptr]}
+%Team = type {i64, ptr, i64}
 
 @kind = external global i64
 @most_threads = external global i32
+@team = external global %Team
 @no_room = private constant [14 x i8] c"out of memory\\00"
 declare ptr @malloc(i64)
 declare void @free(ptr)
+declare i64 @pthread_self()
+declare i32 @clock_gettime(i32, ptr)
 """
 
 # XLA's threads take subnormal numbers for zero, and torch's do not.
@@ -93,7 +98,7 @@ define void @release(ptr %state) {
 }
 
 define private void @leave(ptr %job) {
-  %staying = getelementptr %Job, ptr %job, i32 0, i32 7
+  %staying = getelementptr %Job, ptr %job, i32 0, i32 8
   %before = atomicrmw sub ptr %staying, i32 1 acq_rel
   %is_last = icmp eq i32 %before, 1
   br i1 %is_last, label %last, label %end
@@ -104,20 +109,22 @@ end:
   ret void
 }
 
-define private void @work(ptr %job) {
+define private void @take_tasks(ptr %job) {
 start:
-  %head = load {ptr, ptr, ptr, i32}, ptr %job
-  %kernel = extractvalue {ptr, ptr, ptr, i32} %head, 0
-  %api = extractvalue {ptr, ptr, ptr, i32} %head, 1
-  %future = extractvalue {ptr, ptr, ptr, i32} %head, 2
-  %tasks = extractvalue {ptr, ptr, ptr, i32} %head, 3
-  %taken = getelementptr %Job, ptr %job, i32 0, i32 4
-  %done = getelementptr %Job, ptr %job, i32 0, i32 5
-  %come = getelementptr %Job, ptr %job, i32 0, i32 6
-  %arguments = getelementptr %Job, ptr %job, i32 0, i32 8
+  %head = load {ptr, ptr, ptr, i32, i32}, ptr %job
+  %kernel = extractvalue {ptr, ptr, ptr, i32, i32} %head, 0
+  %api = extractvalue {ptr, ptr, ptr, i32, i32} %head, 1
+  %future = extractvalue {ptr, ptr, ptr, i32, i32} %head, 2
+  %tasks = extractvalue {ptr, ptr, ptr, i32, i32} %head, 3
+  %threads = extractvalue {ptr, ptr, ptr, i32, i32} %head, 4
+  %taken = getelementptr %Job, ptr %job, i32 0, i32 5
+  %done = getelementptr %Job, ptr %job, i32 0, i32 6
+  %come = getelementptr %Job, ptr %job, i32 0, i32 7
+  %arguments = getelementptr %Job, ptr %job, i32 0, i32 9
   %thread = atomicrmw add ptr %come, i32 1 monotonic
   %mode = call i64 @mode()
-  br label %take
+  %has_scratch = icmp slt i32 %thread, %threads
+  br i1 %has_scratch, label %take, label %end
 take:
   %task = atomicrmw add ptr %taken, i32 1 monotonic
   %is_left = icmp slt i32 %task, %tasks
@@ -134,7 +141,55 @@ complete:
   call {ptr, ptr} @ask(ptr %api, i32 14, i64 3, ptr %future, ptr null, ptr null, ptr null)
   br label %end
 end:
+  ret void
+}
+
+define private void @work(ptr %job) {
+  call void @take_tasks(ptr %job)
   call void @leave(ptr %job)
+  ret void
+}
+
+; By Linux's monotonic clock.
+define private i64 @nanoseconds() {
+  %slot = alloca {i64, i64}
+  call i32 @clock_gettime(i32 1, ptr %slot)
+  %time = load {i64, i64}, ptr %slot
+  %seconds = extractvalue {i64, i64} %time, 0
+  %rest = extractvalue {i64, i64} %time, 1
+  %whole = mul i64 %seconds, 1000000000
+  %sum = add i64 %whole, %rest
+  ret i64 %sum
+}
+
+; Run a job on XLA's threads and this one, or on a team.
+define private void @share(ptr %job, i32 %threads, ptr %api, ptr %context, ptr %parallel) {
+start:
+  %has_team = icmp ne ptr %parallel, null
+  %needs_help = icmp sgt i32 %threads, 1
+  %is_for_team = and i1 %has_team, %needs_help
+  br i1 %is_for_team, label %together, label %next
+together:
+  ; To ask for fewer threads than the team has would end the others.
+  call void %parallel(ptr @take_tasks, ptr %job, i32 0, i32 0)
+  call void @free(ptr %job)
+  ret void
+next:
+  %helpers = phi i32 [1, %start], [%more, %schedule], [%more, %refused]
+  %is_short = icmp slt i32 %helpers, %threads
+  br i1 %is_short, label %schedule, label %run
+schedule:
+  %more = add i32 %helpers, 1
+  %sent = call {ptr, ptr} @ask(ptr %api, i32 11, i64 5, ptr %context, ptr @work, ptr %job, ptr null)
+  %refusal = extractvalue {ptr, ptr} %sent, 0
+  %has_pool = icmp eq ptr %refusal, null
+  br i1 %has_pool, label %next, label %refused
+refused:
+  call {ptr, ptr} @ask(ptr %api, i32 2, i64 3, ptr %refusal, ptr null, ptr null, ptr null)
+  call void @leave(ptr %job)
+  br label %next
+run:
+  call void @work(ptr %job)
   ret void
 }
 
@@ -189,7 +244,7 @@ reserve:
   %operand_count = extractvalue %Buffers %operands, 2
   %result_count = extractvalue %Buffers %results, 2
   %count = add i64 %operand_count, %result_count
-  %end_of_job = getelementptr %Job, ptr null, i32 0, i32 8, i64 %count
+  %end_of_job = getelementptr %Job, ptr null, i32 0, i32 9, i64 %count
   %bytes = ptrtoint ptr %end_of_job to i64
   %job = call ptr @malloc(i64 %bytes)
   %has_memory = icmp ne ptr %job, null
@@ -215,28 +270,28 @@ fill:
   %job.1 = insertvalue %Job %job.0, ptr %api, 1
   %job.2 = insertvalue %Job %job.1, ptr %future, 2
   %job.3 = insertvalue %Job %job.2, i32 %tasks, 3
-  %job.7 = insertvalue %Job %job.3, i32 %threads, 7
-  store %Job %job.7, ptr %job
-  %arguments = getelementptr %Job, ptr %job, i32 0, i32 8
+  %job.4 = insertvalue %Job %job.3, i32 %threads, 4
+  %job.8 = insertvalue %Job %job.4, i32 %threads, 8
+  store %Job %job.8, ptr %job
+  %arguments = getelementptr %Job, ptr %job, i32 0, i32 9
   %rest = call ptr @copy_addresses(%Buffers %operands, ptr %arguments)
   call ptr @copy_addresses(%Buffers %results, ptr %rest)
-  br label %next
-next:
-  %helpers = phi i32 [1, %fill], [%more, %schedule], [%more, %refused]
-  %is_short = icmp slt i32 %helpers, %threads
-  br i1 %is_short, label %schedule, label %run
-schedule:
-  %more = add i32 %helpers, 1
-  %sent = call {ptr, ptr} @ask(ptr %api, i32 11, i64 5, ptr %context, ptr @work, ptr %job, ptr null)
-  %refusal = extractvalue {ptr, ptr} %sent, 0
-  %has_pool = icmp eq ptr %refusal, null
-  br i1 %has_pool, label %next, label %refused
-refused:
-  call {ptr, ptr} @ask(ptr %api, i32 2, i64 3, ptr %refusal, ptr null, ptr null, ptr null)
-  call void @leave(ptr %job)
-  br label %next
-run:
-  call void @work(ptr %job)
+  %team = load %Team, ptr @team
+  %leader = extractvalue %Team %team, 0
+  %this_thread = call i64 @pthread_self()
+  %is_leader = icmp eq i64 %leader, %this_thread
+  br i1 %is_leader, label %lead, label %in_pool
+in_pool:
+  call void @share(ptr %job, i32 %threads, ptr %api, ptr %context, ptr null)
+  ret ptr null
+lead:
+  %parallel = extractvalue %Team %team, 1
+  %began = call i64 @nanoseconds()
+  call void @share(ptr %job, i32 %threads, ptr %api, ptr %context, ptr %parallel)
+  %ended = call i64 @nanoseconds()
+  %spent = sub i64 %ended, %began
+  %total = getelementptr %Team, ptr @team, i32 0, i32 2
+  atomicrmw add ptr %total, i64 %spent monotonic
   ret ptr null
 }
 declare i32 @llvm.smin.i32(i32, i32)

@@ -29,6 +29,19 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 _most_threads = c_int32(CORES)
 
 
+class Team(Structure):
+    """OpenMP's threads, for the kernels that XLA calls on the `leader` thread itself.
+
+    `parallel` is the address of `GOMP_parallel`, or None to leave the work to XLA's threads. Either
+    way, the leader's time in kernels adds to `nanoseconds`. Any mix of old and new fields is safe.
+    """
+
+    _fields_ = (("leader", c_size_t), ("parallel", c_void_p), ("nanoseconds", c_int64))
+
+
+TEAM = Team()
+
+
 def is_supported() -> bool:
     """llvmlite has no JITLink for Windows."""
     return os.name == "posix" and toolchain.architecture() in handler.ARCHITECTURES
@@ -84,7 +97,7 @@ class _Linker:
         self._lock, self._names = threading.RLock(), map(str, itertools.count())
         self._kernels: list[tuple[Any, Any]] = []  # each one's state, and its library
         self._type_id, self._jit = c_int64(), None
-        self._kept: list[Any] = [_most_threads]
+        self._kept: list[Any] = [_most_threads, TEAM]
 
     def register(self) -> None:
         with self._lock:
@@ -97,7 +110,7 @@ class _Linker:
         code = toolchain.for_host(handler.source(toolchain.architecture()))
         self._jit = toolchain.new_linker()
         library = self._link(
-            code, "execute", "release", kind=self._type_id, most_threads=_most_threads
+            code, "execute", "release", kind=self._type_id, most_threads=_most_threads, team=TEAM
         )
         self._execute = _Function(library["execute"])
         about = _TypeInfo(ctypes.sizeof(_TypeInfo), None, library["release"])

@@ -19,7 +19,7 @@ def _three_threads():
 def test_only_a_long_run_gets_a_region_and_torch_works_inside_it_and_after_an_error():
     omp, x = openmp._runtime(), torch.ones(1 << 20)
 
-    @openmp.with_threads_asleep
+    @openmp.with_torchs_threads
     def run(fails):
         time.sleep(0.002)
         if fails:
