@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.fused.tasks import part, stored
+from loopgrad.ops.fused.tasks import Span, part, stored
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.checks import (
     check_entries,
@@ -25,7 +25,7 @@ from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
 from loopgrad.ops.pieces.interpolation import first_pixel, near, sampler_for
 from loopgrad.ops.pieces.permute import transposed
-from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Taps
 
 
 def correlation_lookup(a: Array, b: Array, coordinates: Array, radius: Any, levels: int) -> Array:

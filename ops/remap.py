@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.fused.tasks import part
+from loopgrad.ops.fused.tasks import Span, part
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.checks import check_entries, check_shape, check_spatial
 from loopgrad.ops.pieces.dtypes import promote, widen
@@ -18,7 +18,7 @@ from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import Gather, take
 from loopgrad.ops.pieces.images import flat_planes, reshape_images
 from loopgrad.ops.pieces.permute import transposed
-from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Taps
 from loopgrad.ops.pieces.sampler import Sampler
 
 

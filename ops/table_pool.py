@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from loopgrad.ops.pieces.blocking import sum_of
 from loopgrad.ops.pieces.dtypes import is_complex, widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import take
@@ -45,7 +46,7 @@ def _values(taps: TapTable, x: Array) -> list[Array]:
         return [take(x, index) for (index,) in pixels]
     weights = _by_tap(taps._weights).astype(x.dtype)[:, :, None, None]
     return [
-        functools.reduce(jnp.add, (take(x, i) * w for i, w in zip(*tap, strict=True)))
+        sum_of(take(x, i) * w for i, w in zip(*tap, strict=True))
         for tap in zip(pixels, weights, strict=True)
     ]
 
@@ -85,4 +86,4 @@ def _maximum_jvp(
             else values * winners(taps._weights.astype(x.dtype), term)
         )
 
-    return y, functools.reduce(jnp.add, map(read, range(_by_tap(taps._pixels).shape[1])))
+    return y, sum_of(map(read, range(_by_tap(taps._pixels).shape[1])))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from loopgrad.compiler.guards.reach import Reach
+from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.torch_internals import is_fake
 
 # What to ask again before each later call, and the answer that a front end got.
@@ -51,10 +52,8 @@ class State:
     codes: list[CodeType] = field(default_factory=list)
     owners: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # of NumPy's memory
     family: Any = None  # what `sizes.family_of` has found
-
-    @property
-    def has_jax_arrays(self) -> bool:
-        return any(about.is_jax for about in self.described)
+    has_jax_arrays: bool = False
+    is_transformed: bool = field(default_factory=is_transformed)
 
     @property
     def is_for_a_graph(self) -> bool:

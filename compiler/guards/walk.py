@@ -32,7 +32,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -53,7 +53,6 @@ from loopgrad.compiler.guards.names import (
 )
 from loopgrad.compiler.guards.reach import Reach, changeable_answers, is_cache
 from loopgrad.compiler.guards.state import Arrays, Described, Globals, State, cell_value
-from loopgrad.interop.bridge.op import is_transformed
 from loopgrad.interop.python_internals import ANNOTATES, FOREIGN_CALLERS, LOCKS
 from loopgrad.interop.specs import TORCH_DTYPES
 from loopgrad.interop.torch_internals import (
@@ -72,8 +71,9 @@ _LISTINGS = frozenset((
     "parameters", "children", "buffers", "modules", "named_parameters", "named_children",
     "named_buffers", "named_modules", "state_dict", "get_submodule", "apply", *LAYER_PARTS,
 ))  # fmt: skip
-_CONTAINERS = (np.ndarray, list, collections.deque, dict, set, frozenset, functools.partial)
-_BARE = frozenset({tuple, *_CONTAINERS}) - {functools.partial}  # These can have no attributes.
+_CONTAINERS = np.ndarray, tuple, list, collections.deque, dict, set, frozenset, functools.partial
+_BARE = frozenset(_CONTAINERS) - {functools.partial}  # These can have no attributes.
+_METHODS = FunctionType, staticmethod, classmethod
 _BY_IDENTITY = object.__hash__, Tensor.__hash__
 # These read every attribute of an object, and name none.
 _COPIERS = copy, copy.copy, copy.deepcopy, dataclasses.replace
@@ -82,6 +82,8 @@ _DATA = frozenset({int, float, bool, str, Tensor})
 _UNWATCHED = ("numpy.random", "random", "ctypes", "numba", *FOREIGN_CALLERS)
 _IN_PYTHON = ("torch.distributions", "torch.nn.utils")  # Their objects hold tensors.
 _layout = operator.attrgetter("shape", "dtype", "strides")
+
+_Walker = Callable[[State, Any, str], None]
 
 
 def capture(
@@ -128,24 +130,40 @@ def _part(state: State, part: object, path: str) -> None:
 
 
 def _walk(state: State, value: Any, path: str) -> None:
-    kind = type(value)
-    if kind in _ATOMS:
-        return _part(state, value, path)
-    if kind in (float, bool, complex, slice) or isinstance(value, np.generic | np.dtype):
-        return _part(state, (kind, repr(value)), path)
-    if isinstance(value, tuple):
-        _walk_items(state, value, path)
-        return _walk_extras(state, value, path)
-    if isinstance(value, MethodType):
-        return _walk_items(state, (value.__func__, value.__self__), path)
-    if id(value) in state.seen:
-        return _part(state, (State, state.seen[id(value)]), path)
-    state.seen[id(value)] = len(state.objects)
-    state.objects.append(value)
-    walker = next((walker for kinds, walker in _WALKERS if isinstance(value, kinds)), _walk_object)
+    if type(value) in _ATOMS:
+        state.key.append(value)
+        return state.labels.append(path)
+    walker, has_identity, has_extras = _rule_for(type(value), value.__class__)
+    if has_identity:
+        if id(value) in state.seen:
+            return _part(state, (State, state.seen[id(value)]), path)
+        state.seen[id(value)] = len(state.objects)
+        state.objects.append(value)
     walker(state, value, path)
-    if isinstance(value, _CONTAINERS):
+    if has_extras:
         _walk_extras(state, value, path)
+
+
+@functools.lru_cache(1024)
+def _rule_for(kind: type, claimed: type) -> tuple[_Walker, bool, bool]:
+    """How to walk an instance, whether its identity counts, and whether a subclass adds to it.
+
+    As for `isinstance`, a proxy is also of the class that it has `claimed`.
+    """
+
+    def is_a(kinds: Any) -> bool:
+        return issubclass(kind, kinds) or issubclass(claimed, kinds)
+
+    if kind in (float, bool, complex, slice) or is_a(np.generic | np.dtype):
+        return lambda state, x, path: _part(state, (kind, repr(x)), path), False, False
+    if is_a(MethodType):
+        return (
+            lambda state, x, path: _walk_items(state, (x.__func__, x.__self__), path),
+            False,
+            False,
+        )
+    walker = next((walker for kinds, walker in _WALKERS if is_a(kinds)), _walk_object)
+    return walker, not is_a(tuple), is_a(_CONTAINERS) and kind not in _BARE
 
 
 def _walk_array(state: State, array: Any, path: str) -> None:
@@ -153,10 +171,11 @@ def _walk_array(state: State, array: Any, path: str) -> None:
         if array.layout is not torch.strided or array.is_nested:
             raise _unguardable(state, path, "is not a dense tensor", "Pass .to_dense().")
         wanted = array.requires_grad and torch.is_grad_enabled()
-        differentiable = wanted or (is_transformed() and array.is_floating_point())
-        overlaps = not array.is_contiguous() and _overlaps(array)
-        strides = None if array.is_contiguous() or overlaps else array.stride()
-        leaf = wanted and array.is_leaf and not is_transformed()
+        differentiable = wanted or (state.is_transformed and array.is_floating_point())
+        is_dense = array.is_contiguous()
+        overlaps = not is_dense and _overlaps(array)
+        strides = None if is_dense or overlaps else array.stride()
+        leaf = wanted and array.is_leaf and not state.is_transformed
         about = Described(
             tuple(array.shape),
             strides,
@@ -169,7 +188,7 @@ def _walk_array(state: State, array: Any, path: str) -> None:
             array.requires_grad,
         )
     else:
-        dtype = TORCH_DTYPES[array.dtype]
+        dtype, state.has_jax_arrays = TORCH_DTYPES[array.dtype], True
         about = Described(
             array.shape, None, dtype, torch.device("cpu"), dtype.is_floating_point, False, True
         )
@@ -243,8 +262,9 @@ def _walk_dict(state: State, mapping: dict[Any, Any], path: str) -> None:
 
 def _walk_named(state: State, namespace: Any, names: Iterable[str], prefix: str) -> None:
     for name in names:
-        _part(state, name, prefix + name)
-        _walk(state, namespace[name], prefix + name)
+        state.key.append(name)
+        state.labels.append(path := prefix + name)
+        _walk(state, namespace[name], path)
 
 
 def _named(state: State, namespace: Any, inherited: frozenset[str] = frozenset()) -> list[str]:
@@ -264,8 +284,6 @@ def _walk_attributes(state: State, value: Any, path: str) -> None:
 
 def _walk_extras(state: State, container: Any, path: str) -> None:
     """What a subclass adds to a built-in container."""
-    if type(container) in _BARE:
-        return
     if hasattr(container, "__dict__"):
         state.objects.append(vars(container))
     _walk_attributes(state, container, path)
@@ -275,7 +293,8 @@ def _walk_added(state: State, holder: Any, path: str) -> None:
     """The attributes that someone has set on a function or a tensor."""
     attributes = vars(holder)
     state.objects.append(attributes)  # so that a change to one is undone, and repeated
-    _walk_named(state, attributes, _named(state, attributes), f"{path}.")
+    if attributes:
+        _walk_named(state, attributes, _named(state, attributes), f"{path}.")
 
 
 def _walk_function(state: State, fn: FunctionType, path: str) -> None:
@@ -333,7 +352,11 @@ def _walk_class(state: State, cls: type, path: str) -> None:
             ]
             plain = _members(state, members)
             if (reach := state.reach) is not None:
-                plain += [n for n, m in members.items() if _has_run(reach, m) and n not in plain]
+                plain += [
+                    n
+                    for n, m in members.items()
+                    if isinstance(m, _METHODS) and n not in plain and _has_run(reach, m)
+                ]
             # A constructor runs only if the code names the class, and most names are its own.
             is_made = base.__name__ in state.names or state.reach is not None
             special = [n for n in special if n != ANNOTATES and (n != "__init__" or is_made)]
@@ -343,9 +366,8 @@ def _walk_class(state: State, cls: type, path: str) -> None:
 
 def _has_run(reach: Reach, member: Any) -> bool:
     """A library may call a method that the user never names, as autograd calls `backward`."""
-    if not isinstance(member, FunctionType | staticmethod | classmethod):
-        return False
-    return id(getattr(inspect.unwrap(cast(Any, member)), "__code__", None)) in reach.codes
+    fn = inspect.unwrap(member) if hasattr(member, "__wrapped__") else member
+    return id(getattr(fn, "__code__", None)) in reach.codes
 
 
 def _walk_wrapper(state: State, wrapper: Any, path: str) -> None:
@@ -360,7 +382,8 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
     # Torch's own layers read settings that the user's code never names.
     forward = getattr(kind, "forward", None)  # A scripted layer's class has none.
     given = is_library(getattr(forward, "__module__", "torch"))
-    if (state.reach is not None or WITH_HOOKS in state.names) and has_hooks(layer):
+    is_hooked = has_hooks(layer)
+    if is_hooked and (state.reach is not None or WITH_HOOKS in state.names):
         if has_global_hooks():
             raise _unguardable(state, path, "is under a global hook", "Remove the hook.")
         hooks = tuple(tuple(attributes[part].values()) for part in LAYER_HOOKS)
@@ -377,9 +400,9 @@ def _walk_layer(state: State, layer: torch.nn.Module, path: str) -> None:
     for part in LAYER_PARTS:
         members = attributes[part]
         state.objects.append(members)
-        read = members if lists_all else _named(state, members, inherited)
+        read = members if lists_all or not members else _named(state, members, inherited)
         _walk_named(state, members, read, f"{path}.")
-    _part(state, has_hooks(layer), f"{path}'s hooks")
+    _part(state, is_hooked, f"{path}'s hooks")
     _walk(state, forward, f"{path}.forward")  # The user may have put it on torch's class.
 
 
@@ -492,12 +515,12 @@ def _unguardable(state: State, path: str, cause: str, cure: str) -> Exception:
     return refusal(f"`{path}` {cause}", next(uses, None) or start_of(state.fn), cure)
 
 
-_WALKERS: list[tuple[Any, Callable[[State, Any, str], None]]] = [
-    ((Tensor, jax.Array), _walk_array),
+_WALKERS: list[tuple[Any, _Walker]] = [
+    ((Tensor, jax.Array, jax.core.Tracer), _walk_array),
     (FunctionType, _walk_function),
     (ModuleType, _walk_module),
     (np.ndarray, _walk_numpy),
-    (list, _walk_items),
+    ((tuple, list), _walk_items),
     (
         collections.deque,
         lambda state, items, path: _walk_items(state, (items.maxlen, *items_of(items)), path),

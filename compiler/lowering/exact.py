@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from loopgrad.compiler.lowering.opaque import mended, opaque
 from loopgrad.interop import torch_internals as internals
+from loopgrad.ops.pieces.blocking import sum_of
 
 Function = Callable[..., Array]
 
@@ -33,7 +34,7 @@ def with_slopes(fn: Function, *slopes: Function) -> Function:
     def jvp(args: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
         y, pairs = rule(*args), zip(slopes, tangents, strict=True)
         terms = [t * slope(y, *args) for slope, t in pairs if not isinstance(t, SymbolicZero)]
-        return y, functools.reduce(jnp.add, terms)
+        return y, sum_of(terms)
 
     rule.defjvp(jvp, symbolic_zeros=True)
     return lambda *args: (rule if jnp.issubdtype(args[0].dtype, jnp.floating) else fn)(*args)
@@ -264,7 +265,7 @@ def root_of_squares(x: Array) -> Array:
 def total(x: Array, axis: int) -> Array:
     """A short chain of additions fuses with what feeds it, and XLA's CPU reduction does not."""
     if 0 < x.shape[axis] <= _LONGEST_CHAIN and x.dtype != bool:
-        return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
+        return sum_of(jnp.unstack(x, axis=axis))
     return jnp.sum(x, axis)
 
 

@@ -14,6 +14,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import sum_of
 
 Function = Callable[..., Array]
 
@@ -56,7 +57,7 @@ def pointwise(fn: Function) -> Function:
             for i, tangent in enumerate(tangents)
             if not isinstance(tangent, SymbolicZero)
         ]
-        return y, functools.reduce(jnp.add, terms)
+        return y, sum_of(terms)
 
     masked.defjvp(jvp, symbolic_zeros=True)
     return masked

@@ -4,9 +4,10 @@ One node for all results would tie them together: a backward pass from one would
 others need, and visit inputs that it does not depend on. So each result gets a node, which only
 notes its cotangent. Between those nodes and the inputs stand *gates*, one for each set of inputs
 that the same results depend on. The first gate that a pass reaches runs the backward kernel, once
-for all the results that the pass has visited.
+for all the results that the pass has visited. A lone result needs no gates.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,11 @@ def with_histories(
 
     `sources` has the positions of those inputs for each result. All of them need a gradient.
     """
+    if len(attaching := [i for i, positions in enumerate(sources) if positions]) == 1:
+        (i,), outputs = attaching, [*results]
+        given = [x if position in sources[i] else None for position, x in enumerate(inputs)]
+        outputs[i] = named(_LoneResult, label).apply(pullback, i, results, saved, *given)
+        return outputs
     users = defaultdict(list)
     for i, positions in enumerate(sources):
         for position in positions:
@@ -132,3 +138,26 @@ class _Result(torch.autograd.Function):
         if cotangent is not None and asked:
             ctx.shared.note(ctx.index, cotangent, ctx.saved_tensors, asked)
         return (None,) * len(ctx.needs_input_grad)
+
+
+class _LoneResult(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, pullback: Pullback, i: int, results: Sequence[Tensor],
+        saved: Sequence[Tensor | None], *inputs: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        ctx.pullback, ctx.index, ctx.count = pullback, i, len(results)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return results[i]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        asked = [*itertools.compress(itertools.count(), ctx.needs_input_grad[4:])]
+        if len(asked) > 1:
+            edges = zip(asked, ctx.next_functions, strict=True)
+            asked = [position for position, (node, _) in edges if internals.engine_wants(node)]
+        if cotangent is None or not asked:
+            return (None,) * len(ctx.needs_input_grad)
+        cotangents = [cotangent if i == ctx.index else None for i in range(ctx.count)]
+        return None, None, None, None, *ctx.pullback(ctx.saved_tensors, cotangents, asked)

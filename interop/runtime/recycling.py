@@ -67,17 +67,16 @@ def supply(aval: Any, sharding: Any) -> Callable[[], jax.Array]:
 
 def dense_copy(tensor: Tensor) -> Tensor:
     """A contiguous clone, which lies in recycled memory if it is large."""
-    spec = Spec(tuple(tensor.shape), tensor.dtype)
-    is_large = tensor.is_cpu and tensor.dtype in JAX_DTYPES and is_worthwhile(spec)
+    is_large = tensor.nbytes >= _SMALLEST_BYTES and tensor.is_cpu and tensor.dtype in JAX_DTYPES
     if not (is_large and runtime_has_started()) or is_forked():
-        return torch.empty(spec.shape, dtype=spec.dtype, device=tensor.device).copy_(tensor)
+        return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
     # Each size needs an allocator of its own, so sizes are rounded up, by a quarter at most.
     count = tensor.numel()
     unit = 1 << (count.bit_length() - 3)
     with jax.enable_x64(True):
-        array = _supply_of(Spec((count + -count % unit,), spec.dtype))()
+        array = _supply_of(Spec((count + -count % unit,), tensor.dtype))()
     watch(array, memory := capsule_to_tensor(array_to_capsule(array)))
-    return memory[:count].view(spec.shape).detach().copy_(tensor)
+    return memory[:count].view(tensor.shape).detach().copy_(tensor)
 
 
 @functools.lru_cache(_MOST_SHAPES)

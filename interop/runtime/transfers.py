@@ -8,6 +8,8 @@ from torch import Tensor
 
 def moved(x: Tensor, device: torch.device) -> Tensor:
     """`x.to(device)`. CUDA has read ordinary memory when that returns, but not pinned memory."""
+    if x.device == device:
+        return x
     is_upload = device.type == "cuda" and x.is_cpu and not torch.compiler.is_compiling()
     # A CUDA graph would read the host's memory again at each replay.
     is_read_once = is_upload and not (x.is_pinned() or torch.cuda.is_current_stream_capturing())

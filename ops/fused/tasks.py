@@ -21,9 +21,11 @@ from loopgrad.ops.fused.builder import LIMITED, STORED, STORED_INDEX
 from loopgrad.ops.fused.copies import coalesced, without_dead_stores
 from loopgrad.ops.fused.expressions import Buffer, Index, flattened
 from loopgrad.ops.fused.merging import merged
-from loopgrad.ops.fused.translate import translate_task
+from loopgrad.ops.fused.translate import Batched, translate_task
 from loopgrad.ops.fused.views import Shape
 from loopgrad.ops.tracing import equations
+
+Span = tuple[Array, int]  # a start and a length
 
 _MOST_ELEMENTS = 1 << 30  # A padded copy must still have indices of 32 bits.
 _LEAST_WORK = 1 << 16  # Fewer elements than this do not repay the waking of a thread.
@@ -83,6 +85,11 @@ def pieces(size: int, most: int, unit: int = 1) -> tuple[int, int]:
     return -(-size // length), length
 
 
+def is_new(piece: Array, length: int, size: int) -> Array:
+    """Which places of a piece no earlier one has covered, as the last may have moved back."""
+    return lax.iota(np.int32, length) >= (piece + 1) * length - size
+
+
 def divisor(size: int, most: int, unit: int = 1) -> int:
     """The length of pieces that cover a size without overlap, as near to `most` as may be."""
     lengths = [size, *(n for n in range(unit, size, unit) if not size % n)]
@@ -112,6 +119,18 @@ def put(result: Array, block: Array, *starts: Any) -> Array:
     return lax.dynamic_update_slice(result, block, corner, allow_negative_indices=False)
 
 
+def take_rows(rows: Array, index: Array) -> Array:
+    """In a step. An index that is out of range gives the nearest row."""
+    numbers = lax.GatherDimensionNumbers((index.ndim,), (0,), (0,))
+    return lax.gather(rows, index[..., None], numbers, (1, rows.shape[1]), mode="clip")
+
+
+def add_to_rows(rows: Array, index: Array, terms: Array) -> Array:
+    """The transpose of `take_rows`. It adds in the order of `index`."""
+    numbers = lax.ScatterDimensionNumbers((index.ndim,), (0,), (0,))
+    return lax.scatter_add(rows, index[..., None], terms, numbers, mode="clip")
+
+
 def repeat(
     most: int, step: Callable[[Array, Any], Any], state: Any, count: Array | None = None
 ) -> Any:
@@ -122,11 +141,10 @@ def repeat(
         return lax.scan(lambda x, i: (step(i, x), None), state, rows)[0]
 
 
-Batched = tuple[tuple[int, tuple[bool, ...]], ...]  # by `vmap`: its size, and the operands with it
-
-
-def program_of(body: ClosedJaxpr, grid: Shape, batched: Batched = ()) -> nests.Program:
-    statements, arguments, counters = translate_task(body, grid, batched)
+def program_of(
+    body: ClosedJaxpr, grid: Shape, batched: Batched, shapes: Sequence[Shape]
+) -> nests.Program:
+    statements, arguments, counters = translate_task(body, grid, batched, shapes)
     statements = without_dead_stores(
         merged(without_dead_stores(coalesced(without_dead_stores(statements))))
     )
@@ -149,7 +167,8 @@ def _result(*_: Any, body: ClosedJaxpr, grid: Shape, batched: Batched) -> Any:
 
 
 def _run(*operands: Array, body: ClosedJaxpr, **params: Any) -> Array:
-    kernel, result = cpu.kernel_for_tasks(program_of(body, **params)), _result(body=body, **params)
+    kernel = cpu.kernel_for_tasks(program_of(body, shapes=[x.shape for x in operands], **params))
+    result = _result(body=body, **params)
     # For an axis of size 1, XLA may choose another layout than the call's, and copy.
     flat = [jnp.ravel(x) for x in (*operands, *body.consts)]
     return kernel(flat, [jax.ShapeDtypeStruct((result.size,), result.dtype)])[0].reshape(
@@ -161,10 +180,8 @@ def _batch(
     args: Sequence[Array], axes: Sequence[int | None], *, batched: Batched, **params: Any
 ) -> Any:
     """The batch becomes a first axis of the grid."""
-    moved = [x if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(args, axes, strict=True)]
-    marks = tuple(at is not None for at in axes)
-    size = len(moved[marks.index(True)])
-    return _tasks_p.bind(*moved, batched=((size, marks), *batched), **params), 0
+    size = next(x.shape[at] for x, at in zip(args, axes, strict=True) if at is not None)
+    return _tasks_p.bind(*args, batched=((size, (*axes,)), *batched), **params), 0
 
 
 _tasks_p = Primitive("loopgrad_tasks")

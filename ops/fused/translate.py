@@ -6,13 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Var
 
-from loopgrad.ops.fused import arithmetic
+from loopgrad.ops.fused import arithmetic, views
 from loopgrad.ops.fused import expressions as e
 from loopgrad.ops.fused.builder import Builder, Result, Stack, shape_of, times_read
 from loopgrad.ops.fused.expressions import Buffer, Index
 from loopgrad.ops.fused.nests import Statement
 from loopgrad.ops.fused.views import Array, Shape, array
 from loopgrad.ops.tracing.equations import Atom, Loop, aval
+
+# For each `vmap`, the outermost first: its size, and the axis on which each operand has it.
+Batched = tuple[tuple[int, tuple[int | None, ...]], ...]
 
 
 def translate(loop: Loop) -> tuple[list[Statement], list[Buffer]]:
@@ -32,7 +35,7 @@ def translate(loop: Loop) -> tuple[list[Statement], list[Buffer]]:
         return arguments[-1]
 
     def operand(position: int, x: Var) -> Array:
-        return _argument(argument("x", position, x, position >= first_row), (), aval(x).dtype)
+        return _argument(argument("x", position, x, position >= first_row), aval(x).dtype)
 
     operands = [*itertools.starmap(operand, enumerate(body.invars))]
     results = [argument("y", i, y, i >= loop.carries) for i, y in enumerate(body.outvars)]
@@ -45,30 +48,30 @@ def translate(loop: Loop) -> tuple[list[Statement], list[Buffer]]:
 
 
 def translate_task(
-    step: ClosedJaxpr, grid: Shape, batched: Sequence[tuple[int, Sequence[bool]]]
+    step: ClosedJaxpr, grid: Shape, batched: Batched, shapes: Sequence[Shape]
 ) -> tuple[list[Statement], list[Buffer], Index]:
     """The statements, the kernel's arguments, and the counters that tell its tasks apart.
 
-    The step takes its place in the grid, the result and the operands. Each of `batched` is the
-    size of a further first axis of the result, and says which operands have that axis too.
+    The step takes its place in the grid, the result and the operands, whose `shapes`
+    include the `batched` axes. The result has all of them first.
     """
-    jaxpr, sizes = step.jaxpr, (*(size for size, _ in batched), *grid)
-    counters = tuple(e.counter(f"task{i}", size) for i, size in enumerate(sizes))
-    result, *operands = jaxpr.invars[len(grid) :]
+    jaxpr, sizes = step.jaxpr, [size for size, _ in batched]
+    counters = tuple(e.counter(f"task{i}", size) for i, size in enumerate((*sizes, *grid)))
+    (result, *operands), row = jaxpr.invars[len(grid) :], counters[: len(batched)]
+    shapes = *shapes, *map(shape_of, jaxpr.constvars), (*sizes, *shape_of(result))
     arguments, arrays = list[Buffer](), list[Array]()
-    for i, x in enumerate((*operands, *jaxpr.constvars, result)):
-        marks = [x is result or (i < len(operands) and has[i]) for _, has in batched]
-        row, dtype = tuple(itertools.compress(counters, marks)), aval(x).dtype
-        shape = *itertools.compress(sizes, marks), *shape_of(x)
-        arguments.append(Buffer(f"x{i}", shape, arithmetic.stored_as(dtype), i))
-        arrays.append(_argument(arguments[-1], row, dtype))
-    builder = Builder(Result(arrays[-1], arguments[-1], row, dtype))
+    for i, (x, shape) in enumerate(zip((*operands, *jaxpr.constvars, result), shapes, strict=True)):
+        arguments.append(Buffer(f"x{i}", shape, arithmetic.stored_as(aval(x).dtype), i))
+        arrays.append(_argument(arguments[-1], aval(x).dtype))
+        for counter, (_, axes) in zip(row, batched, strict=True):
+            axis = 0 if x is result else axes[i] if i < len(operands) else None
+            arrays[-1] = arrays[-1] if axis is None else views.row(arrays[-1], counter, axis)
+    builder = Builder(Result(arrays[-1], arguments[-1], row, aval(result).dtype))
     place = [array((), lambda _, x=x: x) for x in counters[len(batched) :]]  # type: ignore[misc]
     given, constants = arrays[: len(operands)], arrays[len(operands) : -1]
     builder.run(jaxpr, [*constants, *place, arrays[-1], *given], times_read(jaxpr), {})
     return builder.body, arguments, counters
 
 
-def _argument(buffer: Buffer, row: Index, dtype: np.dtype) -> Array:
-    shape = buffer.shape[len(row) :]
-    return array(shape, lambda index: arithmetic.unpacked(e.load(buffer, (*row, *index)), dtype))
+def _argument(buffer: Buffer, dtype: np.dtype) -> Array:
+    return array(buffer.shape, lambda index: arithmetic.unpacked(e.load(buffer, index), dtype))

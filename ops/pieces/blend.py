@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.fused.tasks import part
+from loopgrad.ops.fused.tasks import Span, part
 from loopgrad.ops.pieces.blocking import sum_unrolled
 from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.gather import FixedMap, Gather, take
-from loopgrad.ops.pieces.plane_loops import Span, Taps
+from loopgrad.ops.pieces.plane_loops import Taps
 
 
 class Blend(FixedMap):

@@ -1,7 +1,7 @@
 """Run a kernel over an axis in steps that fit a CPU's cache, or in chains that XLA fuses."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -89,10 +89,15 @@ def sum_unrolled(term: Callable[..., Array], *arrays: Array, step: int = CHAIN) 
     def chain(*pieces: Array) -> Array:
         if pieces[0].shape[0] == 0:
             return sum_reduced(term, *pieces)
-        return functools.reduce(jnp.add, map(term, *pieces))
+        return sum_of(map(term, *pieces))
 
     return sum_in_steps(chain, *arrays, step=step)
 
 
 def _piece(arrays: Sequence[Array], first: Array | int, size: int) -> list[Array]:
     return [lax.dynamic_slice_in_dim(x, first, size, allow_negative_indices=False) for x in arrays]
+
+
+def sum_of(terms: Iterable[Array]) -> Array:
+    """`sum`, with no zero to start from."""
+    return functools.reduce(jnp.add, terms)

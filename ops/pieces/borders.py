@@ -1,6 +1,5 @@
 """Surround an image with copies of its own pixels."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import sum_of
 from loopgrad.ops.pieces.dtypes import widen
 from loopgrad.ops.pieces.fusion import fence
 from loopgrad.ops.pieces.gather import Gather
@@ -56,4 +56,4 @@ class _Borders:
             return jnp.pad(total, widths)
 
         spans = (start, stop), (0, start), (stop, len(index))
-        return functools.reduce(jnp.add, (part(*span) for span in spans if span[0] < span[1]))
+        return sum_of(part(*span) for span in spans if span[0] < span[1])

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from loopgrad.ops.fused.tasks import part
+from loopgrad.ops.fused.tasks import Span, part
+from loopgrad.ops.pieces.blocking import sum_of
 from loopgrad.ops.pieces.dtypes import widen
-from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Taps
 
 # Up to this fan-in, a chain of additions fuses into one pass. XLA's CPU reduction is slower,
 # but its code does not grow with the fan-in.
@@ -178,7 +179,7 @@ def _group_by_fan_in(fan_in: np.ndarray) -> list[np.ndarray]:
 
 def _sum_columns(term: Lookup, bucket: np.ndarray, axis: int) -> Array:
     if len(bucket) <= _LONGEST_CHAIN:
-        return functools.reduce(jnp.add, (or_zero(term, readers, axis) for readers in bucket))
+        return sum_of(or_zero(term, readers, axis) for readers in bucket)
     # A chain over slabs of the readers shrinks what the reduction has to write out.
     padded = np.pad(bucket, ((0, -len(bucket) % _SLABS), (0, 0)), constant_values=-1)
     slabs = padded.reshape(_SLABS, -1, bucket.shape[1]).swapaxes(1, 2)

@@ -72,21 +72,6 @@ def sampler_for(
     return Sampler(math.prod(sizes), tuple(offsets.tolist())), first
 
 
-def taps_at(
-    sizes: Sequence[int],
-    coordinates: Sequence[Array],
-    how: Interpolation,
-    scale: Array | None = None,
-) -> tuple[Sampler, Array, Array]:
-    """A sampler, with its weights and its first rows, for coordinates (..., points, samples)."""
-    widths = [how.width] * len(sizes)
-    starts, fractions = zip(*map(first_pixel, coordinates, sizes, widths), strict=True)
-    sampler, first = sampler_for(sizes, starts, widths)
-    shares = [*(how.weights(fence(x)) for x in fractions), *([] if scale is None else [[scale]])]
-    weights = [functools.reduce(jnp.multiply, factors) for factors in itertools.product(*shares)]
-    return sampler, jnp.stack(weights), first
-
-
 def interpolate(
     images: Array, coordinates: Sequence[Array], how: Interpolation, scale: Array | None = None
 ) -> Array:
@@ -96,6 +81,10 @@ def interpolate(
     """
     rank, samples = len(coordinates), [x[..., None] for x in coordinates]
     scale = None if scale is None else scale[..., None]
-    sampler, weights, first = taps_at(images.shape[-1 - rank : -1], samples, how, scale)
+    sizes, widths = images.shape[-1 - rank : -1], [how.width] * rank
+    starts, fractions = zip(*map(first_pixel, samples, sizes, widths), strict=True)
+    sampler, first = sampler_for(sizes, starts, widths)
+    shares = [*(how.weights(fence(x)) for x in fractions), *([] if scale is None else [[scale]])]
+    weights = [functools.reduce(jnp.multiply, factors) for factors in itertools.product(*shares)]
     rows = lax.collapse(images, images.ndim - 1 - rank, images.ndim - 1)
-    return multilinear.apply(sampler, rows, weights, first)
+    return multilinear.apply(sampler, rows, jnp.stack(weights), first)

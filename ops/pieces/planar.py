@@ -8,21 +8,21 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from loopgrad.ops.fused.tasks import part
-from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.fused.tasks import Span, part
+from loopgrad.ops.pieces import multilinear, slopes
+from loopgrad.ops.pieces.blocking import sum_of
 from loopgrad.ops.pieces.checks import check_entries
 from loopgrad.ops.pieces.gather import take
 from loopgrad.ops.pieces.images import reshape
 from loopgrad.ops.pieces.interpolation import Interpolation, first_pixel
-from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, Taps
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, Taps
 
 Locate = Callable[[Array, int], Array]  # from a place and its axis' size, to a coordinate in pixels
 
@@ -51,18 +51,14 @@ def spread_on_planes(
 
 @dataclass(frozen=True)
 class _Planar:
-    """Slots: the image, scales (points, terms), and the result. The parameter is the places.
-
-    The result sums some terms, each of which reads with a derivative of the weights. To vary the
-    places splits each term into one for each axis, so one pass gives the gradients of all axes.
-    """
+    """A form as in `slopes`. It reads planes, and has a place for each point of the result."""
 
     sizes: tuple[int, ...]
     how: Interpolation
     locate: Locate
     border: Any
-    terms: tuple[tuple[int, ...], ...]  # each one's order of derivative, by axis
-    slots = 3
+    terms: slopes.Terms
+    slots, vary = 3, slopes.vary
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         a, b, places = others
@@ -70,7 +66,7 @@ class _Planar:
         index, inside, weights = self._taps(channels, places)
         if slot != 1:
             scales = jnp.expand_dims((b if slot else a).T, (*axes, axes.stop))
-            weights = [_sum(map(jnp.multiply, scales, weights))]
+            weights = [sum_of(map(jnp.multiply, scales, weights))]
         if slot == 0:
             zeros = jnp.zeros_like(b, shape=channels * math.prod(self.sizes))
             at = zeros.at[jnp.where(inside, index, -1)]
@@ -96,12 +92,14 @@ class _Planar:
             index, weights = [], []
             for corner in itertools.product(*axes):
                 steps, inside, shares = zip(*corner, strict=True)
-                index.append(jnp.where(functools.reduce(jnp.logical_and, inside), _sum(steps), -1))
+                index.append(
+                    jnp.where(functools.reduce(jnp.logical_and, inside), sum_of(steps), -1)
+                )
                 weights.append([*map(_product, zip(*shares, strict=True))])
             if slot == 1:
                 return jnp.stack(index), jnp.array([*zip(*weights, strict=True)])
             scales = [*part(b if slot else a, span).T]
-            scaled = [_sum(map(jnp.multiply, scales, each)) for each in weights]
+            scaled = [sum_of(map(jnp.multiply, scales, each)) for each in weights]
             return jnp.stack(index), jnp.stack(scaled)
 
         loops = PlaneLoops(pixels, points, taps, batch, count)
@@ -109,17 +107,6 @@ class _Planar:
             return loops.spread(b).reshape(len(b), *self.sizes)
         planes = a.reshape(len(a), pixels)
         return loops.dots(planes, b, len(self.terms)) if slot == 1 else loops.read(planes)
-
-    def vary(self, slot: int, others: Sequence[Array], which: int, tangent: Array) -> Array:
-        axes = range(len(self.sizes))
-        terms = [tuple(x[i] + (i == axis) for i in axes) for x in self.terms for axis in axes[::-1]]
-        higher, points = replace(self, terms=(*terms,)), len(tangent)
-        if slot == 1:
-            slopes = multilinear.apply(higher, *others, slot=1)
-            return (reshape(slopes, points, len(self.terms), len(axes)) * tangent[:, None]).sum(2)
-        given, i = [*others], int(slot == 2)
-        given[i] = reshape(given[i][..., None] * tangent[:, None], points, len(terms))
-        return multilinear.apply(higher, *given, slot=slot)
 
     def _line(self, axis: int, place: Array) -> list[tuple[Array, Array, Sequence[Array]]]:
         """For each tap along an axis: its step in the plane, whether it reads, and its weights."""
@@ -158,25 +145,20 @@ class _Planar:
         return index, inside, [*map(_product, zip(*factors, strict=True))]
 
     def _along(self, axis: int, place: Array) -> tuple[Array, list[Sequence[Array]]]:
-        """A point's first pixel on an axis that has its borders, and each term's weights from it."""
+        """A point's first pixel on an axis with its borders, and each term's weights from there."""
         size, width = self.sizes[axis], self.how.width
 
         def located(place: Array) -> tuple[Array, Array]:
             return first_pixel(self.locate(place, size), size + 2 * width, width)
 
-        def weights(order: int, place: Array) -> Sequence[Array]:
-            if not order:
-                return self.how.weights(located(place)[1])
-            return jax.jvp(
-                functools.partial(weights, order - 1), (place,), (jnp.ones_like(place),)
-            )[1]
-
-        by_order = {order: weights(order, place) for order in sorted({x[axis] for x in self.terms})}
+        by_order = {
+            order: slopes.derivative(lambda x: self.how.weights(located(x)[1]), order, place)
+            for order in sorted({x[axis] for x in self.terms})
+        }
         # This bound changes nothing, but differs by derivative. If XLA saw that they all read the
         # same taps, it would write those out to share them.
         start = jnp.minimum(located(place)[0], size + 2 * width + sum(self.terms[0]))
         return start, [by_order[x[axis]] for x in self.terms]
 
 
-_sum: Callable[[Iterable[Array]], Array] = functools.partial(functools.reduce, jnp.add)
 _product: Callable[[Iterable[Array]], Array] = functools.partial(functools.reduce, jnp.multiply)

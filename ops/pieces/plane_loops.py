@@ -14,11 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.fused import tasks
-from loopgrad.ops.fused.tasks import part, put, stored, stored_index
+from loopgrad.ops.fused.tasks import Span, add_to_rows, part, put, stored, stored_index, take_rows
 from loopgrad.ops.pieces.blocking import sum_unrolled
 from loopgrad.ops.pieces.dtypes import accumulator, widen
 
-Span = tuple[Array, int]  # a start and a length
 Taps = tuple[Array, Array | None]  # each (taps, points): the pixels, or -1 for a zero, and weights
 
 _TILE = 1 << 12  # values of a few points, which stay in the first cache
@@ -48,7 +47,7 @@ class PlaneLoops:
         return self.over_points(x, self._block(len(x)), (len(x), self.points), x.dtype, write)
 
     def dots(self, x: Array, y: Array, count: int) -> Array:
-        """The sum over the channels of `read(x) * y`, for `count` sets of weights: (points, count)."""
+        """The sums over channels of `read(x) * y`, for `count` sets of weights: (points, count)."""
 
         def write(sums: Array, rows: Array, channels: Span, points: Span) -> Array:
             (index, weights), given = self.taps(points), widen(part(y, channels, points))
@@ -120,15 +119,11 @@ class PlaneLoops:
             def add(i: Array, rows: Array) -> Array:
                 points = i * chunk, chunk
                 (index, weights), values = self.taps(points), terms(channels, points)
-                # The last chunk has moved back, over points that have been added already.
-                is_new = lax.iota(np.int32, chunk) >= (i + 1) * chunk - self.points
-                index = self._index(jnp.where(is_new, index, -1))
+                index = self._index(jnp.where(tasks.is_new(i, chunk, self.points), index, -1))
                 if weights is not None:
                     values = values * stored(weights.astype(rows.dtype))[..., None]
                 values = jnp.broadcast_to(values, (*index.shape, values.shape[2]))
-                numbers = lax.ScatterDimensionNumbers((2,), (0,), (0,))
-                terms_by_point = index.T[..., None], values.swapaxes(0, 1)
-                return lax.scatter_add(rows, *terms_by_point, numbers, mode="clip")
+                return add_to_rows(rows, index.T, values.swapaxes(0, 1))
 
             zeros = jnp.zeros((self.pixels + 1, row_length(block)), accumulator(dtype))
             return put(x, tasks.repeat(chunks, add, zeros)[:-1, :block].T, channels[0])
@@ -167,12 +162,6 @@ def _blended(values: Array, weights: Array) -> Array:
 def row_length(channels: int) -> int:
     """A row fills whole vectors, unless it is so short that the vectors lie along the points."""
     return channels if channels <= 2 else channels + -channels % _VECTOR
-
-
-def take_rows(rows: Array, index: Array) -> Array:
-    """In a task. An index that is out of range gives the nearest row."""
-    numbers = lax.GatherDimensionNumbers((index.ndim,), (0,), (0,))
-    return lax.gather(rows, index[..., None], numbers, (1, rows.shape[1]), mode="clip")
 
 
 def rows_of(planes: Array) -> Array:

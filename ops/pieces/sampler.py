@@ -1,6 +1,5 @@
 """Weighted reads at places that come from data, as in warping and deformable convolution."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,11 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.fused import tasks
-from loopgrad.ops.fused.tasks import part, put, stored_index
-from loopgrad.ops.pieces.blocking import CHAIN
+from loopgrad.ops.fused.tasks import part, put, stored_index, take_rows
+from loopgrad.ops.pieces.blocking import CHAIN, sum_of
 from loopgrad.ops.pieces.fusion import row_major
 from loopgrad.ops.pieces.gather import take
-from loopgrad.ops.pieces.plane_loops import take_rows
 
 _TILE = 1 << 11  # indices or values of a few points, which stay in a CPU's first cache
 _CACHE_LINE = 16  # values. Two threads that add to one line would wait for each other.
@@ -73,7 +71,7 @@ class Sampler:
             for sample in range(first.shape[1])
             for i, offset in enumerate(self.offsets)
         )
-        return functools.reduce(jnp.add, terms)
+        return sum_of(terms)
 
     def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
         a, b, first = others

@@ -17,6 +17,7 @@ from jax import Array, lax
 from loopgrad.ops.pieces import multilinear
 from loopgrad.ops.pieces.blocking import (
     CHAIN,
+    sum_of,
     sum_reduced,
     sum_reduced_in_chains,
     sum_unrolled,
@@ -130,9 +131,7 @@ class _Shifts:
         def term(start: np.ndarray) -> Array:
             return _box(planes, start[1:], self._sizes) * _box(weights, start, (1, *self._sizes))
 
-        sums = {
-            i: functools.reduce(jnp.add, map(term, starts[phases == i])) for i in np.unique(phases)
-        }
+        sums = {i: sum_of(map(term, starts[phases == i])) for i in np.unique(phases)}
         unread = jnp.zeros_like(next(iter(sums.values())))
         return jnp.stack([sums.get(i, unread) for i in range(math.prod(self.window.stride))], 1)
 
@@ -145,7 +144,7 @@ class _Shifts:
         weights = jnp.where(always, kernels[None], 0)
         sizes = 1, *self.window.positions
         terms = (_box(padded, start, sizes)[:, 0] * weights[:, t] for t, start in enumerate(starts))
-        return functools.reduce(jnp.add, terms)
+        return sum_of(terms)
 
     def _forward_reduced(self, x: Array, kernels: Array) -> Array:
         padded, starts = self._padded_image(x)

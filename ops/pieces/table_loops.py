@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from loopgrad.ops.fused import tasks
-from loopgrad.ops.fused.tasks import part, put, stored
+from loopgrad.ops.fused.tasks import Span, part, put, stored
 from loopgrad.ops.pieces.dtypes import accumulator, widen
 from loopgrad.ops.pieces.gather import FixedMap
-from loopgrad.ops.pieces.plane_loops import PlaneLoops, Span, row_length, rows_of
+from loopgrad.ops.pieces.plane_loops import PlaneLoops, row_length, rows_of
 
 _POSITIONS = 48  # at a time
 
@@ -50,8 +49,7 @@ class TableLoops:
 
             def add(i: Array, total: Array) -> Array:
                 first = place[0] * each + i
-                start = self._start(first)
-                is_new = lax.iota(np.int32, chunk) >= first * chunk - start
+                start, is_new = self._start(first), tasks.is_new(first, chunk, self._positions)
                 columns = self._columns(rows, start, is_new)
                 some = jnp.where(is_new, widen(part(y, None, (start, chunk))), 0)
                 return total + stored(some) @ columns

@@ -3,7 +3,6 @@
 A chain of additions fuses with what feeds it, and XLA's CPU reduction does not.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from loopgrad.ops.pieces import multilinear
+from loopgrad.ops.pieces.blocking import sum_of
 from loopgrad.ops.pieces.fusion import fence
 
 _LONGEST, _LINKS = 32, 8
@@ -26,7 +26,7 @@ def _chain(x: Array, axes: Ints) -> Array:
     parts = [x]
     for axis in reversed(axes):
         parts = [y for part in parts for y in jnp.unstack(part, axis=axis)]
-    return functools.reduce(jnp.add, parts)
+    return sum_of(parts)
 
 
 def _in_chains(x: Array, axes: Ints) -> Array:
@@ -36,7 +36,7 @@ def _in_chains(x: Array, axes: Ints) -> Array:
     axis = max(axes, key=x.shape.__getitem__)
     step, rest = divmod(x.shape[axis], _LINKS)
     *parts, last = jnp.split(x, step * np.arange(1, _LINKS + 1), axis)
-    total = fence(functools.reduce(jnp.add, parts)).sum(axes)
+    total = fence(sum_of(parts)).sum(axes)
     return total + last.sum(axes) if rest else total
 
 

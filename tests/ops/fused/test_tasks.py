@@ -45,7 +45,7 @@ def test_a_step_reads_and_writes_in_place(no_xla):
         return in_tasks(step, (3,), jax.ShapeDtypeStruct((3, 5, 4), x.dtype))
 
     (equation,) = jax.make_jaxpr(turned)(np.zeros((3, 4, 5), np.float32)).eqns
-    text = nests.as_text(tasks.program_of(**equation.params).body)
+    text = nests.as_text(tasks.program_of(**equation.params, shapes=[(3, 4, 5)]).body)
     assert text == "i0 < 5, i1 < 4:\n  x1[20*task0+4*i0+i1] = x0[20*task0+5*i1+i0]"
 
 
