@@ -7,7 +7,7 @@ index of its own, which XLA computes inside the kernel that reads it.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from loopgrad.ops.pieces.gather import take
 from loopgrad.ops.pieces.images import reshape
 from loopgrad.ops.pieces.interpolation import Interpolation, first_pixel
 from loopgrad.ops.pieces.plane_loops import PlaneLoops, Taps
+from loopgrad.ops.pieces.window import Ints
 
 Locate = Callable[[Array, int], Array]  # from a place and its axis' size, to a coordinate in pixels
 
@@ -62,20 +63,25 @@ class _Planar:
 
     def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
         a, b, places = others
-        channels, axes = len(a if slot else b), range(1, 1 + len(self.sizes))
-        index, inside, weights = self._taps(channels, places)
-        if slot != 1:
-            scales = jnp.expand_dims((b if slot else a).T, (*axes, axes.stop))
-            weights = [sum_of(map(jnp.multiply, scales, weights))]
-        if slot == 0:
-            zeros = jnp.zeros_like(b, shape=channels * math.prod(self.sizes))
-            at = zeros.at[jnp.where(inside, index, -1)]
-            terms = weights[0] * jnp.expand_dims(b, axes)
-            total = at.add(terms, mode="drop", wrap_negative_indices=False)
-            return reshape(total, channels, *self.sizes)
-        pixels = jnp.where(inside, take(reshape(a, math.prod(a.shape)), index), 0)
-        values = [(pixels * w).sum(axes) for w in weights]
-        return jnp.stack([(x * b).sum(0) for x in values], 1) if slot == 1 else values[0]
+        if slot == 1:
+            return jnp.stack([(self._read(a, places, x) * b).sum(0) for x in self.terms], 1)
+        scaled = zip(self.terms, (b if slot else a).T[:, None], strict=True)
+        if slot == 2:
+            return sum_of(self._read(a, places, term) * scale for term, scale in scaled)
+        return sum_of(self._spread(scale * b, places, term) for term, scale in scaled)
+
+    def _read(self, image: Array, places: Array, term: Ints) -> Array:
+        index, inside, weights = self._taps(len(image), places, term)
+        pixels = jnp.where(inside, take(reshape(image, math.prod(image.shape)), index), 0)
+        return (pixels * weights).sum(range(1, image.ndim))
+
+    def _spread(self, values: Array, places: Array, term: Ints) -> Array:
+        index, inside, weights = self._taps(len(values), places, term)
+        zeros = jnp.zeros_like(values, shape=len(values) * math.prod(self.sizes))
+        at = zeros.at[jnp.where(inside, index, -1)]
+        terms = weights * jnp.expand_dims(values, range(1, 1 + len(term)))
+        total = at.add(terms, mode="drop", wrap_negative_indices=False)
+        return reshape(total, len(values), *self.sizes)
 
     def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
         a, b, places = others
@@ -95,7 +101,9 @@ class _Planar:
                 index.append(
                     jnp.where(functools.reduce(jnp.logical_and, inside), sum_of(steps), -1)
                 )
-                weights.append([*map(_product, zip(*shares, strict=True))])
+                weights.append(
+                    [functools.reduce(jnp.multiply, x) for x in zip(*shares, strict=True)]
+                )
             if slot == 1:
                 return jnp.stack(index), jnp.array([*zip(*weights, strict=True)])
             scales = [*part(b if slot else a, span).T]
@@ -110,7 +118,8 @@ class _Planar:
 
     def _line(self, axis: int, place: Array) -> list[tuple[Array, Array, Sequence[Array]]]:
         """For each tap along an axis: its step in the plane, whether it reads, and its weights."""
-        (start, shares), stride = self._along(axis, place), math.prod(self.sizes[axis + 1 :])
+        start, stride = self._located(axis, place)[0], math.prod(self.sizes[axis + 1 :])
+        shares = [self._weights(axis, place, term[axis]) for term in self.terms]
         pixels = (self._pixel(axis, start + tap) for tap in range(self.how.width))
         return [(x * stride, inside, w) for (x, inside), *w in zip(pixels, *shares, strict=True)]
 
@@ -123,42 +132,34 @@ class _Planar:
         table = np.pad(np.arange(size, dtype=np.int32), width, self.border)
         return take(jnp.asarray(table), place), jnp.ones(place.shape, bool)
 
-    def _taps(self, channels: int, places: Array) -> tuple[Array, Array, list[Array]]:
-        """Each tap's flat index, whether it is in the image, and its weight in each term.
+    def _taps(self, channels: int, places: Array, term: Ints) -> tuple[Array, Array, Array]:
+        """Each tap's flat index, whether it is in the image, and its weight.
 
         Each is (channels, a tap along each axis, points).
         """
         rank, width = len(self.sizes), self.how.width
         shape = channels, *(width,) * rank, len(places)
         index, inside = lax.broadcasted_iota(np.int32, shape, 0), jnp.ones(shape, bool)
-        factors = []
-        for axis, size in enumerate(self.sizes):
-            start, shares = self._along(
-                axis, jnp.expand_dims(places[:, -1 - axis], range(1 + rank))
-            )
+        weights = jnp.ones(shape, places.dtype)
+        # This bound changes nothing, but differs by term. If XLA saw that they all read the same
+        # taps, it would write those out to share them.
+        slack = 2 * width + sum(order * (1 + i) for i, order in enumerate(term))
+        for axis, (size, order) in enumerate(zip(self.sizes, term, strict=True)):
+            place = jnp.expand_dims(places[:, -1 - axis], range(1 + rank))
+            start = jnp.minimum(self._located(axis, place)[0], size + slack)
             tap = lax.broadcasted_iota(np.int32, shape, 1 + axis)
             pixel, is_read = self._pixel(axis, start + tap)
             index, inside = index * size + pixel, inside & is_read
-            factors.append(
-                [lax.select_n(tap, *(jnp.broadcast_to(x, shape) for x in each)) for each in shares]
-            )
-        return index, inside, [*map(_product, zip(*factors, strict=True))]
+            shares = self._weights(axis, place, order)
+            weights *= lax.select_n(tap, *(jnp.broadcast_to(share, shape) for share in shares))
+        return index, inside, weights
 
-    def _along(self, axis: int, place: Array) -> tuple[Array, list[Sequence[Array]]]:
-        """A point's first pixel on an axis with its borders, and each term's weights from there."""
+    def _located(self, axis: int, place: Array) -> tuple[Array, Array]:
+        """A point's first pixel on an axis that has its borders, and its fraction."""
         size, width = self.sizes[axis], self.how.width
+        return first_pixel(self.locate(place, size), size + 2 * width, width)
 
-        def located(place: Array) -> tuple[Array, Array]:
-            return first_pixel(self.locate(place, size), size + 2 * width, width)
-
-        by_order = {
-            order: slopes.derivative(lambda x: self.how.weights(located(x)[1]), order, place)
-            for order in sorted({x[axis] for x in self.terms})
-        }
-        # This bound changes nothing, but differs by derivative. If XLA saw that they all read the
-        # same taps, it would write those out to share them.
-        start = jnp.minimum(located(place)[0], size + 2 * width + sum(self.terms[0]))
-        return start, [by_order[x[axis]] for x in self.terms]
-
-
-_product: Callable[[Iterable[Array]], Array] = functools.partial(functools.reduce, jnp.multiply)
+    def _weights(self, axis: int, place: Array, order: int) -> Sequence[Array]:
+        return slopes.derivative(
+            lambda x: self.how.weights(self._located(axis, x)[1]), order, place
+        )
