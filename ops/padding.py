@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from loopgrad.ops.pieces.borders import with_borders
+from loopgrad.ops.pieces.borders import Widths, with_borders, with_margins
 from loopgrad.ops.pieces.checks import check_entries, is_sequence, like_torch, whole_number
-
-Widths = tuple[tuple[int, int], ...]  # before and after, for the last axes in their order
 
 _MODES = "constant", "reflect", "replicate", "circular"
 
@@ -20,7 +18,9 @@ _MODES = "constant", "reflect", "replicate", "circular"
 def pad(input: Array, pad: Any, mode: str, value: Any) -> Array:
     """The kernel of `loopgrad.pad`."""
     widths, filler = check_pad(input, pad, mode, value)
-    return _fill(input, filler, widths) if mode == "constant" else _copy(input, widths, mode)
+    if mode == "constant":
+        return _fill(input, widths, filler.astype(jax.typeof(input).dtype).tobytes())
+    return _copy(input, widths, mode)
 
 
 @like_torch
@@ -84,9 +84,7 @@ def _scalar(value: Any, dtype: np.dtype) -> np.ndarray:
     return np.array(number, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _fill(x: Array, value: Array, widths: Widths) -> Array:
-    return lax.pad(x, value, [(0, 0, 0)] * (x.ndim - len(widths)) + [(*w, 0) for w in widths])
+_fill = jax.jit(with_margins, static_argnums=(1, 2))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

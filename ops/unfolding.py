@@ -2,11 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import Array
 
+from loopgrad.ops.pieces import copy_loops, multilinear
 from loopgrad.ops.pieces.checks import is_sequence, like_torch, per_axis
 from loopgrad.ops.pieces.images import reshape_images
 from loopgrad.ops.pieces.separable import Axis, Separable
@@ -68,17 +71,36 @@ def _check_input(input: Array, axes: int, names: str) -> None:
         )
 
 
-def _columns(window: Window) -> Separable:
-    return Separable(tuple(map(Axis.of, window.tables(), window.sizes)))
-
-
 @functools.partial(jax.jit, static_argnums=1)
 def _unfold(x: Array, window: Window) -> Array:
-    rows = x.shape[1] * window.taps
-    return reshape_images(_columns(window)(x), rows, math.prod(window.positions))
+    return multilinear.apply(_Columns(window), x)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _fold(columns: Array, window: Window) -> Array:
-    shape = (columns.shape[1] // window.taps, *window.kernel, *window.positions)
-    return _columns(window).transposed(reshape_images(columns, *shape))
+    return multilinear.apply(_Columns(window), columns, slot=0)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Slots: images (batch, channels, *sizes) and columns (batch, channels * taps, positions)."""
+
+    window: Window
+    slots = 2
+
+    def solve(self, slot: int, others: Sequence[Array], blocked: bool) -> Array:
+        (x,), window = others, self.window
+        gather = Separable(tuple(map(Axis.of, window.tables(), window.sizes)))
+        if slot == 1:
+            return reshape_images(gather(x), x.shape[1] * window.taps, math.prod(window.positions))
+        shape = x.shape[1] // window.taps, *window.kernel, *window.positions
+        return gather.transposed(reshape_images(x, *shape))
+
+    def solve_in_tasks(self, slot: int, others: Sequence[Array], batch: int) -> Array:
+        (x,), window = others, self.window
+        planes = x if slot else x.reshape(len(x), -1, window.taps, *window.positions)
+        if not copy_loops.have_work(planes, planes.ndim - 2, batch):
+            return self.solve(slot, others, blocked=True)
+        if slot == 1:
+            return copy_loops.unfolded(x, window).reshape(len(x), -1, math.prod(window.positions))
+        return copy_loops.folded(planes, window)

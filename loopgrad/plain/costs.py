@@ -19,13 +19,16 @@ _HELD: dict[str, Callable[[Any], float]] = {
     "neighborhood_attention": lambda a: 3 * a.k.numel() * _taps(a.size, a.q.ndim - 3),
 }
 
-_DROP_INS = "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "pad", "unfold", "fold"
-# On fewer values than this, a drop-in's kernel cannot repay the bridge.
-_FEWEST_VALUES = 1 << 16
-# Torch copies as quickly as a kernel until its allocator takes fresh pages for each result.
-_MOST_BYTES_IN_HEAP = 32 << 20
-# Our 2-D sampler moves a pixel's channels as one vector, and leads from these sizes on.
-_FEWEST_CHANNELS, _FEWEST_SAMPLES = 3, 1 << 18
+# On fewer values than this, a drop-in's kernel cannot repay the bridge. `pad` goes by its mode.
+_FEWEST_VALUES = {
+    **dict.fromkeys(("unfold", "fold", "circular"), 1 << 16),
+    **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle"), 1 << 17),
+    **dict.fromkeys(("reflect", "replicate"), 1 << 20),
+}
+# Torch does these at the speed of memory, until its allocator takes fresh pages for each result.
+_PURE_COPIES, _MOST_BYTES_IN_HEAP = ("channel_shuffle", "constant"), 32 << 20
+# Of the result of a 2-D `grid_sample`
+_FEWEST_SAMPLES = {"bilinear": 1 << 18, "bicubic": 1 << 14}
 
 
 def held_values(op: str, arguments: dict[str, Any]) -> float:
@@ -43,9 +46,13 @@ def is_quicker(op: str, arguments: dict[str, Any]) -> bool:
     x = arguments.get("input")
     if x is None or not x.is_cpu:
         return False
-    if op == "grid_sample" and x.ndim == 4 and not is_transformed():
-        is_small = x.shape[1] * arguments["grid"].numel() < 2 * _FEWEST_SAMPLES
-        return is_small or x.shape[1] < _FEWEST_CHANNELS or arguments["mode"] == "nearest"
-    if op == "channel_shuffle":
+    kind = str(arguments.get("mode", op))
+    if op == "grid_sample":
+        if x.ndim != 4 or is_transformed():
+            return False
+        # Our sampler gains by moving a pixel's channels together.
+        is_small = x.shape[1] * arguments["grid"].numel() < 2 * _FEWEST_SAMPLES.get(kind, math.inf)
+        return is_small or (kind == "bilinear" and x.shape[1] == 1)
+    if kind in _PURE_COPIES:
         return x.numel() * x.itemsize <= _MOST_BYTES_IN_HEAP
-    return op in _DROP_INS and x.numel() < _FEWEST_VALUES
+    return x.numel() < _FEWEST_VALUES.get(kind, 0)

@@ -110,9 +110,13 @@ def test_a_drop_in_that_would_lose_uses_torchs_kernel_and_keeps_its_derivatives(
     def is_ours(y):
         return y.grad_fn.name().startswith("loopgrad::")
 
-    grid = randn(1, 300, 300, 2)
-    assert [is_ours(sample(randn(1, channels, 4, 4))) for channels in (2, 3)] == [False, True]
-    assert [is_ours(lg.pad(randn(size), (1, 1))) for size in (9, 1 << 16)] == [False, True]
+    grid = randn(1, 512, 512, 2)
+    assert [is_ours(sample(randn(1, channels, 4, 4))) for channels in (1, 2)] == [False, True]
+    assert is_ours(lg.grid_sample(randn(1, 1, 4, 4), grid, "bicubic"))
+    assert not is_ours(lg.grid_sample(randn(1, 8, 4, 4), grid, "nearest"))
+    wrapped = [lg.pad(randn(1, size), (1, 1), "circular") for size in (9, 1 << 16)]
+    assert [*map(is_ours, wrapped)] == [False, True]
+    assert not is_ours(lg.pad(randn(1 << 20), (1, 1)))
     assert not is_ours(lg.channel_shuffle(randn(1, 4, 1 << 16), 2))
     args = doubles((1, 2, 3, 3), (1, 2, 2, 2))
     assert torch.autograd.gradgradcheck(lg.grid_sample, args, check_fwd_over_rev=True)

@@ -102,6 +102,21 @@ def test_correlation_lookup(rank, channels, data):
     )
 
 
+@pytest.mark.parametrize("sizes", [(9,), (5, 7), (4, 5, 4)])
+def test_a_lookup_in_a_pyramid(sizes):
+    rank, pool = len(sizes), getattr(torch.nn.functional, f"avg_pool{len(sizes)}d")
+
+    def by_loop(a, b, at):
+        radius = (1, 0, 0)[:rank]
+        return torch.cat([lookup_loop(a, pool(b, n), (2 + at) / n, radius) for n in (1, 2, 4)], 1)
+
+    def ours(a, b, at):
+        return lg.correlation_lookup(a, b, 2 + at, (1, 0, 0)[:rank], levels=3)
+
+    points = (2, 1, 1)[:rank]
+    assert_same(ours, by_loop, *doubles((2, 3, *points), (2, 3, *sizes), (2, rank, *points)))
+
+
 def test_a_lookup_at_each_pixel_itself_is_the_cost_volume():
     here = torch.stack(torch.meshgrid(torch.arange(7.0), torch.arange(5.0), indexing="xy"))[None]
     assert_same(
@@ -267,6 +282,8 @@ def _deformable(value=(1, 4, 2, 3), shapes=((2, 2),), at=(1, 5, 2, 1, 4, 2), eac
         (lambda x: lg.correlation_lookup(x, x[:, :1], x, 1), ValueError, "same channels"),
         (lambda x: lg.correlation_lookup(x, x, x.mT, 1), ValueError, "`coordinates` has shape"),
         (lambda x: lg.correlation_lookup(x, x, x, -1), ValueError, "`radius` is -1"),
+        (lambda x: lg.correlation_lookup(x, x, x, 1, levels=0), ValueError, "`levels` is 0"),
+        (lambda x: lg.correlation_lookup(x, x, x, 1, levels=9), ValueError, "`levels` is 9.*most"),
         (lambda x: lg.correlation(x, x, 1, groups=3), ValueError, "`groups` needs a multiple of 3"),
         (lambda x: lg.correlation(x, x, (0, (2, 1))), ValueError, r"`max_displacement\[1\]` is"),
         (lambda x: lg.correlation(x, x, (0, (0, 3)), step=2), ValueError, "does not divide"),

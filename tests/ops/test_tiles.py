@@ -13,9 +13,17 @@ from hypothesis import strategies as st
 
 import loopgrad as lg
 from checks import MOVABLE, assert_same, doubles, exact
-from loopgrad.ops import locally_connected
+from loopgrad.ops import deformable_attention, locally_connected
 from loopgrad.ops.fused import runtime, tasks
-from loopgrad.ops.pieces import gather, permute, plane_loops, sampler, shift_loops, table_loops
+from loopgrad.ops.pieces import (
+    copy_loops,
+    gather,
+    permute,
+    plane_loops,
+    sampler,
+    shift_loops,
+    table_loops,
+)
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("cpu_forms")]
 
@@ -33,6 +41,8 @@ SMALL = [
     (shift_loops, "_BAND", 0),
     (shift_loops, "_CHANNELS", 6),
     (table_loops, "_POSITIONS", 7),
+    (copy_loops, "_TILE", 40),
+    (deformable_attention, "_TILE", 20),
     (locally_connected, "_CHANNELS_PER_TASK", 2),
 ]
 
@@ -51,6 +61,20 @@ def assert_as_plain(op, *args):
             return op(*xs)
 
     assert_same(op, plain, *args)
+
+
+def attend(value, at, weights):
+    return lg.deformable_attention(value, [(3, 4), (2, 1)], 0.5 + 0.4 * at, weights)
+
+
+def with_gradients(op):
+    """A function of an op's gradients, whose own are second derivatives."""
+
+    def flat(*xs):
+        found = torch.autograd.grad(op(*xs).sin().sum(), xs, create_graph=True)
+        return torch.cat([x.flatten() for x in found])
+
+    return flat
 
 
 batches, channels = st.integers(1, 2), st.sampled_from([1, 2, 3, 5, 8, 19, 37])
@@ -131,6 +155,50 @@ def test_local_conv(batch, count, size, stride, dilation):
 def test_locally_connected(batch, count, stride):
     args = doubles((batch, count, 5, 7), (4 // stride + 1, 7 // stride + 1, 3, count, 3, 2))
     assert_as_plain(functools.partial(lg.locally_connected, stride=stride, padding=1), *args)
+
+
+@given(batches, channels, st.integers(1, 9), st.integers(1, 3), st.integers(1, 3))
+def test_deformable_attention(batch, count, queries, heads, points):
+    each = batch, queries, heads, 2, points
+    assert_as_plain(attend, *doubles((batch, 14, heads, count), (*each, 2), each))
+
+
+@given(st.sampled_from(["constant", "reflect", "replicate", "circular"]), st.data())
+def test_pad(mode, data):
+    sizes = data.draw(st.lists(st.integers(3, 6), min_size=1, max_size=3))
+    widths = data.draw(st.tuples(*[st.integers(-1, 2)] * 2 * len(sizes)))
+    value = -1.5 if mode == "constant" else None
+    assert_as_plain(lambda x: lg.pad(x, widths, mode, value), *doubles((1, 7, *sizes)))
+
+
+@given(st.lists(st.tuples(*[st.integers(1, 3)] * 3, st.integers(0, 3)), min_size=1, max_size=3))
+def test_unfold_and_fold(axes):
+    (kernel, dilation, stride, padding), sizes = zip(*axes, strict=True), (7, 9, 8)[: len(axes)]
+    (x,), how = doubles((1, 7, *sizes)), (kernel, dilation, padding, stride)
+    assert_as_plain(lambda x: lg.unfold(x, *how), x)
+    assert_as_plain(lambda y: lg.fold(y, sizes, *how), *doubles(lg.unfold(x, *how).shape))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (
+            functools.partial(lg.grid_sample, mode="bicubic", padding_mode="reflection"),
+            [(2, 19, 4, 5), (2, 5, 7, 2)],
+        ),
+        (lg.splat, [(1, 19, 5, 7), (1, 2, 5, 7)]),
+        (
+            functools.partial(lg.correlation_lookup, radius=1, levels=2),
+            [(1, 19, 5, 7), (1, 19, 4, 5), (1, 2, 5, 7)],
+        ),
+        (attend, [(1, 14, 2, 3), (1, 7, 2, 2, 3, 2), (1, 7, 2, 2, 3)]),
+        (lambda x, w: lg.table_conv(x, lg.TapTable.sphere(5, 6), w), [(2, 5, 5, 6), (3, 5, 3, 3)]),
+        (lg.local_conv, [(1, 19, 5, 7), (1, 35, 3, 3)]),
+    ],
+    ids=["grid_sample", "splat", "lookup", "attention", "table_conv", "local_conv"],
+)
+def test_second_derivatives(op, shapes):
+    assert_as_plain(with_gradients(op), *doubles(*shapes))
 
 
 def test_positions_that_come_again_to_fill_a_tile_spread_no_nan():

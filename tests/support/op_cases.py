@@ -57,7 +57,7 @@ OPS = {
     ),
     "splat": Op(lg.splat, [(2, 2, 2, 3), (2, 2, 2, 3)], 2, True),
     "correlation_lookup": Op(
-        lambda a, b, at: lg.correlation_lookup(a, b, at, (0, 1)),
+        lambda a, b, at: lg.correlation_lookup(a, b, at, (0, 1), levels=2),
         [(2, 2, 1, 3), (2, 2, 2, 2), (2, 2, 1, 3)],
         3,
         True,

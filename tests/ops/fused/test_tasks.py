@@ -54,3 +54,22 @@ def test_pieces_cover_their_size(size):
     count, length = tasks.pieces(size, 24, 6)
     assert (count - 1) * length < size <= count * length and length <= min(size, 24)
     assert not size % tasks.divisor(size, 24, 4)
+
+
+def test_vmap_transposes_no_operand():
+    rows, counts = np.float32(np.random.rand(3, 4, 6, 2)), np.random.randint(5, size=(3, 6))
+    mapped = jax.vmap(prefix_sums, (2, 1))
+    assert "transpose" not in str(jax.make_jaxpr(mapped)(rows, counts))
+    want = np.einsum("ijak,iaj->aik", rows, np.arange(4) < counts[..., None])
+    np.testing.assert_allclose(jax.jit(mapped)(rows, counts), want, rtol=1e-6)
+
+
+def test_a_stored_index_that_is_out_of_range_reads_the_last_row():
+    def read(rows, index):
+        def step(_, y):
+            return put(y, tasks.take_rows(rows, tasks.stored_index(index, len(rows))))
+
+        return in_tasks(step, (1,), jax.ShapeDtypeStruct((len(index), 2), rows.dtype))
+
+    rows, index = np.float32(np.random.rand(3, 2)), np.int32([0, 1, -1, 3, 2**31 - 1, -(2**31)])
+    np.testing.assert_array_equal(jax.jit(read)(rows, index), rows[[0, 1, 2, 2, 2, 2]])
