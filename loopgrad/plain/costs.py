@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from loopgrad.interop.bridge.op import is_transformed
+from loopgrad.ops.fused import runtime
 
 # By op, about how many values its plain form holds that its kernel does not.
 _HELD: dict[str, Callable[[Any], float]] = {
@@ -18,6 +19,12 @@ _HELD: dict[str, Callable[[Any], float]] = {
     "deformable_attention": lambda a: 2 * a.weights.numel() * math.prod(a.value.shape[-1:]),
     "neighborhood_attention": lambda a: 3 * a.k.numel() * _taps(a.size, a.q.ndim - 3),
 }
+
+# Left to XLA's gathers and scatters, these take up to twenty times as long as their plain forms.
+_NEED_NATIVE_LOOPS = frozenset((
+    "local_conv", "correlation", "deform_conv2d", "grid_sample", "splat", "correlation_lookup",
+    "deformable_attention", "neighborhood_attention",
+))  # fmt: skip
 
 # On fewer values than this, a drop-in's kernel cannot repay the bridge. `pad` goes by its mode.
 _FEWEST_VALUES = {
@@ -42,9 +49,13 @@ def _taps(size: Any, rank: int) -> float:
 
 
 def is_quicker(op: str, arguments: dict[str, Any]) -> bool:
-    """Whether torch's own kernel wins, as measured on a CPU."""
-    x = arguments.get("input")
-    if x is None or not x.is_cpu:
+    """Whether the plain form wins, as measured on a CPU."""
+    x = next(iter(arguments.values()))
+    if not x.is_cpu:
+        return False
+    if op in _NEED_NATIVE_LOOPS and (x.is_complex() or not runtime.is_supported()):
+        return True
+    if "input" not in arguments:
         return False
     kind = str(arguments.get("mode", op))
     if op == "grid_sample":

@@ -122,6 +122,13 @@ def test_a_drop_in_that_would_lose_uses_torchs_kernel_and_keeps_its_derivatives(
     assert torch.autograd.gradgradcheck(lg.grid_sample, args, check_fwd_over_rev=True)
 
 
+@pytest.mark.skipif(not randn().is_cpu, reason="the rules are for a CPU")
+def test_without_native_loops_the_ops_that_need_them_run_plain(auto, monkeypatch):
+    assert is_compiled(3) and not is_compiled(3, lambda x: op(x.to(torch.complex64)))
+    monkeypatch.setattr("loopgrad.ops.fused.runtime.is_supported", lambda: False)
+    assert not is_compiled(3) and is_compiled(3, lambda x: lg.space_to_depth(x, 3))
+
+
 ON_A_GPU = pytest.mark.skipif(checks.DEVICE.type != "cuda", reason="only a GPU's steps are timed")
 
 
