@@ -5,6 +5,8 @@ import functools
 import inspect
 import re
 import sys
+import weakref
+from collections.abc import Callable
 from types import (
     CodeType,
     GetSetDescriptorType,
@@ -13,9 +15,11 @@ from types import (
     SimpleNamespace,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+_T = TypeVar("_T")
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {"torch", "numpy", "scipy", "numba"}
 _LIBRARIES |= {"jax", "jaxlib", "loopgrad"}
@@ -27,6 +31,20 @@ REFLECTION = frozenset((
 ))  # fmt: skip
 _WITH_LOOPS = ("loopgrad.bench.", "loopgrad.doctor")  # Their loops are compiled as a user's are.
 _ON_ANY_CLASS = ("__dict__", "__weakref__")
+
+
+def cached_by_class(fn: Callable[[type], _T]) -> Callable[[type], _T]:
+    """A cache that lets its classes go, as torch's `parametrize` makes one that holds its layer."""
+    answers: weakref.WeakKeyDictionary[type, _T] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(fn)
+    def cached(kind: type) -> _T:
+        try:
+            return answers[kind]
+        except KeyError:
+            return answers.setdefault(kind, fn(kind))
+
+    return cached
 
 
 @functools.cache
@@ -57,7 +75,7 @@ def names_in(code: CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
     )
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def inherited_names(kind: type) -> frozenset[str]:
     """The names in the methods that a class has from libraries, as an enum's `_value_`."""
     bases = (b for b in kind.__mro__ if is_library(b.__module__) and b is not torch.nn.Module)
@@ -66,7 +84,7 @@ def inherited_names(kind: type) -> frozenset[str]:
     return frozenset().union(*(names_in(code)[0] for code in codes if isinstance(code, CodeType)))
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def built_in_repr(kind: type) -> Any:
     """What shows the value that an instance has from a base such as `int`, if it has one."""
     bases = (base for base in kind.__mro__ if base not in (object, SimpleNamespace))
@@ -74,7 +92,7 @@ def built_in_repr(kind: type) -> Any:
     return next((show for show in shows if isinstance(show, WrapperDescriptorType)), None)
 
 
-@functools.lru_cache(1024)
+@cached_by_class
 def is_extension(kind: type) -> bool:
     """Whether a class that is no library's is written in C, so that `vars` misses its state."""
     bases = [base for base in kind.__mro__ if not is_library(base.__module__)]

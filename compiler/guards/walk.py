@@ -44,6 +44,7 @@ from loopgrad.compiler.guards.containers import SEQUENCES, entries_of, items_of
 from loopgrad.compiler.guards.names import (
     REFLECTION,
     built_in_repr,
+    cached_by_class,
     inherited_names,
     is_extension,
     is_library,
@@ -133,7 +134,9 @@ def _walk(state: State, value: Any, path: str) -> None:
     if type(value) in _ATOMS:
         state.key.append(value)
         return state.labels.append(path)
-    walker, has_identity, has_extras = _rule_for(type(value), value.__class__)
+    walker, has_identity, has_extras = _rule_for(type(value))
+    if walker is _walk_object and value.__class__ is not type(value):  # a proxy, to `isinstance`
+        walker, has_identity, has_extras = _rule_for(value.__class__)
     if has_identity:
         if id(value) in state.seen:
             return _part(state, (State, state.seen[id(value)]), path)
@@ -144,26 +147,18 @@ def _walk(state: State, value: Any, path: str) -> None:
         _walk_extras(state, value, path)
 
 
-@functools.lru_cache(1024)
-def _rule_for(kind: type, claimed: type) -> tuple[_Walker, bool, bool]:
-    """How to walk an instance, whether its identity counts, and whether a subclass adds to it.
+@cached_by_class
+def _rule_for(kind: type) -> tuple[_Walker, bool, bool]:
+    """How to walk an instance, whether its identity counts, and whether a subclass adds to it."""
+    if kind in (float, bool, complex, slice) or issubclass(kind, np.generic | np.dtype):
+        return _walk_scalar, False, False
+    walker = next((walker for kinds, walker in _WALKERS if issubclass(kind, kinds)), _walk_object)
+    has_identity = not issubclass(kind, tuple | MethodType)
+    return walker, has_identity, issubclass(kind, _CONTAINERS) and kind not in _BARE
 
-    As for `isinstance`, a proxy is also of the class that it has `claimed`.
-    """
 
-    def is_a(kinds: Any) -> bool:
-        return issubclass(kind, kinds) or issubclass(claimed, kinds)
-
-    if kind in (float, bool, complex, slice) or is_a(np.generic | np.dtype):
-        return lambda state, x, path: _part(state, (kind, repr(x)), path), False, False
-    if is_a(MethodType):
-        return (
-            lambda state, x, path: _walk_items(state, (x.__func__, x.__self__), path),
-            False,
-            False,
-        )
-    walker = next((walker for kinds, walker in _WALKERS if is_a(kinds)), _walk_object)
-    return walker, not is_a(tuple), is_a(_CONTAINERS) and kind not in _BARE
+def _walk_scalar(state: State, value: object, path: str) -> None:
+    _part(state, (type(value), repr(value)), path)
 
 
 def _walk_array(state: State, array: Any, path: str) -> None:
@@ -518,6 +513,7 @@ def _unguardable(state: State, path: str, cause: str, cure: str) -> Exception:
 _WALKERS: list[tuple[Any, _Walker]] = [
     ((Tensor, jax.Array, jax.core.Tracer), _walk_array),
     (FunctionType, _walk_function),
+    (MethodType, lambda state, x, path: _walk_items(state, (x.__func__, x.__self__), path)),
     (ModuleType, _walk_module),
     (np.ndarray, _walk_numpy),
     ((tuple, list), _walk_items),

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import checks
+import loopgrad as lg
 from checks import assert_like_loop, randn, strict
 
 pytestmark = pytest.mark.usefixtures("unlifted", "vectorised_only")
@@ -158,3 +159,21 @@ def test_tensors_are_freed_without_the_collector():
         assert [ref() for ref in alive] == [None, None]
     finally:
         gc.enable()
+
+
+def through(layer, x):
+    h = x[0]
+    for t in range(len(x)):
+        h = torch.tanh(layer(h) + x[t])
+    return h
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, torch.nn.utils.parametrizations.weight_norm])
+def test_a_layer_is_freed_with_its_compiled_function(wrap):
+    op, layer = lg.compile(through, strict=True), wrap(torch.nn.Linear(4, 4))
+    op(layer, randn(6, 4)).sum().backward()
+    alive = weakref.ref(layer)
+    del op, layer
+    for _ in range(2):  # The first pass runs the finalizers that drop the programs.
+        gc.collect()
+    assert alive() is None
