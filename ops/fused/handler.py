@@ -126,15 +126,31 @@ start:
   %has_scratch = icmp slt i32 %thread, %threads
   br i1 %has_scratch, label %take, label %end
 take:
-  %task = atomicrmw add ptr %taken, i32 1 monotonic
-  %is_left = icmp slt i32 %task, %tasks
-  br i1 %is_left, label %run, label %end
-run:
+  ; Neighbouring tasks lie side by side in memory, so take half a fair share of those that are left.
+  %seen = load atomic i32, ptr %taken monotonic, align 4
+  %left = sub i32 %tasks, %seen
+  %shares = shl i32 %threads, 1
+  %share = sdiv i32 %left, %shares
+  %wanted = call i32 @llvm.smax.i32(i32 %share, i32 1)
+  %first = atomicrmw add ptr %taken, i32 %wanted monotonic
+  %rest = sub i32 %tasks, %first
+  %count = call i32 @llvm.smin.i32(i32 %wanted, i32 %rest)
+  %is_left = icmp sgt i32 %count, 0
+  br i1 %is_left, label %begin, label %end
+begin:
+  %stop = add i32 %first, %count
   call void @set_mode(i64 %mode, i1 true)
+  br label %run
+run:
+  %task = phi i32 [%first, %begin], [%following, %run]
   call void %kernel(ptr %arguments, i32 %task, i32 %thread)
+  %following = add i32 %task, 1
+  %goes_on = icmp slt i32 %following, %stop
+  br i1 %goes_on, label %run, label %report
+report:
   call void @set_mode(i64 %mode, i1 false)
-  %before = atomicrmw add ptr %done, i32 1 acq_rel
-  %finished = add i32 %before, 1
+  %before = atomicrmw add ptr %done, i32 %count acq_rel
+  %finished = add i32 %before, %count
   %is_last = icmp eq i32 %finished, %tasks
   br i1 %is_last, label %complete, label %take
 complete:
@@ -295,6 +311,7 @@ lead:
   ret ptr null
 }
 declare i32 @llvm.smin.i32(i32, i32)
+declare i32 @llvm.smax.i32(i32, i32)
 """
 
 
