@@ -21,7 +21,7 @@ from loopgrad.interop.bridge.autograd import named
 
 Gradients = Sequence[Tensor | None]
 # From the saved tensors, each result's cotangent and the inputs that are asked for, it gives a
-# gradient for each input.
+# gradient for each input. Only those that were asked for are read.
 Pullback = Callable[[Sequence[Any], Gradients, Collection[int]], Gradients]
 
 
@@ -160,4 +160,5 @@ class _LoneResult(torch.autograd.Function):
         if cotangent is None or not asked:
             return (None,) * len(ctx.needs_input_grad)
         cotangents = [cotangent if i == ctx.index else None for i in range(ctx.count)]
-        return None, None, None, None, *ctx.pullback(ctx.saved_tensors, cotangents, asked)
+        found = ctx.pullback(ctx.saved_tensors, cotangents, asked)
+        return None, None, None, None, *[g if i in asked else None for i, g in enumerate(found)]
