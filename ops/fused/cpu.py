@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from llvmlite import ir
 
-from loopgrad.ops.fused import arithmetic, loops, nests, runtime, tiling, toolchain
+from loopgrad.ops.fused import arithmetic, loops, nests, runtime, streaming, tiling, toolchain
 from loopgrad.ops.fused.emit import I8, I32, I64, POINTER, VOID, Emitter, Memory
 from loopgrad.ops.fused.expressions import Buffer
 from loopgrad.ops.fused.nests import Declined, Nest, Program, Statement
@@ -77,7 +77,7 @@ class Kernel:
         (task, *pointers), b = function.args, ir.IRBuilder(function.append_basic_block())
         for pointer in pointers:
             pointer.add_attribute("noalias")
-        emitter = Emitter(b)
+        emitter = Emitter(b, streamed=streaming.streamed(self.program))
         pointers += [emitter.array(x, math.prod(self.tiling.shape(x))) for x in on_stack]
         for buffer, pointer in zip([*given, *on_stack], pointers, strict=True):
             emitter.memory[buffer] = Memory(pointer, self.tiling.strides(buffer))

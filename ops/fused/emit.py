@@ -6,7 +6,7 @@ A value that is the same all along the vector stays a scalar.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -88,6 +88,7 @@ class Emitter:
     memory: dict[Buffer, Memory] = field(default_factory=dict)
     origins: Sequence[Value] = ()  # by axis of lanes, the first lane of this tile
     counters: dict[Expr, Value] = field(default_factory=dict)
+    streamed: Container[Buffer] = ()  # written past the cache
 
     def call(self, name: str, result: Any, *args: Value) -> Value:
         module = self.builder.module
@@ -325,7 +326,21 @@ class Point:
             emitter.call(name, VOID, value, pointers, I32(size), mask)
             return
         with b.if_then(functools.reduce(b.and_, masks)) if masks else contextlib.nullcontext():
-            b.store(value, first, align=size)
+            if width and buffer in emitter.streamed:
+                self._stream(value, first, size)
+            else:
+                b.store(value, first, align=size)
+
+    def _stream(self, vector: Value, pointer: Value, itemsize: int) -> None:
+        """The atomic step that reports a task as done also makes other threads see these stores."""
+        b, alignment = self._builder, itemsize * (self.width & -self.width)
+        excess = b.and_(b.ptrtoint(pointer, I64), I64(alignment - 1))
+        with b.if_else(b.icmp_unsigned("==", excess, I64(0)), likely=True) as (aligned, other):
+            with aligned:
+                store = b.store(vector, pointer, align=alignment)
+                store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+            with other:  # XLA may write into an array that its caller has given up.
+                b.store(vector, pointer, align=itemsize)
 
 
 def _constant(number: Any) -> Value:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from loopgrad.ops.fused import nests, tasks
+from loopgrad.ops.fused import nests, streaming, tasks
 from loopgrad.ops.fused.tasks import in_tasks, part, put, repeat
 
 pytestmark = pytest.mark.kernel
@@ -73,3 +73,37 @@ def test_a_stored_index_that_is_out_of_range_reads_the_last_row():
 
     rows, index = np.float32(np.random.rand(3, 2)), np.int32([0, 1, -1, 3, 2**31 - 1, -(2**31)])
     np.testing.assert_array_equal(jax.jit(read)(rows, index), rows[[0, 1, 2, 2, 2, 2]])
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 1000])
+def test_each_task_runs_once(count):
+    def step(place, y):
+        cleared = put(y, jnp.zeros(3), place[0])
+        return put(cleared, part(cleared, place[0]) + place[0] + 1, place[0])
+
+    got = jax.jit(lambda: in_tasks(step, (count,), jax.ShapeDtypeStruct((count, 3), np.float32)))()
+    np.testing.assert_array_equal(got, np.arange(1, count + 1)[:, None].repeat(3, 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "is_streamed"),
+    [(np.float32, 272, True), (bool, 1088, True), (np.float32, 270, False), (np.uint8, 64, False)],
+)
+def test_large_copies_of_whole_cache_lines_are_streamed(monkeypatch, dtype, length, is_streamed):
+    found, streamed = [], streaming.streamed
+    monkeypatch.setattr(streaming, "streamed", lambda x: found.extend(streamed(x)) or streamed(x))
+    count = -(-(16 << 20) // (6 * length * np.dtype(dtype).itemsize))
+    x = (
+        np.random.default_rng(0)
+        .integers(3, size=(count, 2, 3, length), dtype=np.uint8)
+        .astype(dtype)
+    )
+
+    def swapped(x):
+        def step(place, y):
+            return put(y, part(x, place[0]).swapaxes(0, 1), place[0])
+
+        return in_tasks(step, (count,), jax.ShapeDtypeStruct((count, 3, 2, length), x.dtype))
+
+    assert np.array_equal(jax.jit(swapped)(x), x.swapaxes(1, 2))
+    assert bool(found) == is_streamed
