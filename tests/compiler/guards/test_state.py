@@ -170,7 +170,8 @@ def through(layer, x):
 
 @pytest.mark.parametrize("wrap", [lambda x: x, torch.nn.utils.parametrizations.weight_norm])
 def test_a_layer_is_freed_with_its_compiled_function(wrap):
-    op, layer = lg.compile(through, strict=True), wrap(torch.nn.Linear(4, 4))
+    op = lg.compile(through, strict=True)
+    layer = wrap(torch.nn.Linear(4, 4, device=checks.DEVICE))
     op(layer, randn(6, 4)).sum().backward()
     alive = weakref.ref(layer)
     del op, layer
